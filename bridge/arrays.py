@@ -1,0 +1,154 @@
+"""Plain torch tensors to JAX arrays and back, on the device where they are."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from flaxbridge import compat_jax, compat_torch, dtypes
+
+_HOST_ALIGNMENT = 64
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Arrays that a torch stream is still reading, each with the event that marks the end of the read.
+_being_read: collections.deque[tuple[Any, jax.Array]] = collections.deque()
+
+
+def to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    """A NumPy view of a CPU tensor, bfloat16 and the 8-bit floats included."""
+    dtype = dtypes.jax_dtype(tensor.dtype)
+    with compat_torch.plain_torch():
+        tensor = tensor.detach().resolve_conj().resolve_neg()
+        if dtype.isbuiltin == 1:
+            return tensor.numpy()
+        return tensor.view(_BITS[dtype.itemsize]).numpy().view(dtype)
+
+
+def from_numpy(array: np.ndarray) -> torch.Tensor:
+    """A new CPU tensor with the array's values."""
+    with compat_torch.plain_torch():
+        tensor = torch.empty(array.shape, dtype=dtypes.torch_dtype(array.dtype))
+    to_numpy(tensor)[...] = array
+    return tensor
+
+
+def jax_device_of(device: torch.device) -> Any:
+    """The JAX device that is the same hardware as a torch device."""
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"A tensor on {device} has no memory that JAX can read. Move it to the CPU or to CUDA first."
+        )
+    try:
+        devices = jax.local_devices(backend=device.type)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"The tensor is on {device}, but JAX has no {device.type} back end. Install JAX's build for it "
+            "and check JAX_PLATFORMS, or move the tensor."
+        ) from error
+    if device.type == "cpu":
+        return devices[0]
+    for candidate in devices:
+        if candidate.local_hardware_id == device.index:
+            return candidate
+    raise RuntimeError(f"The tensor is on {device}, which is not among JAX's devices {devices}.")
+
+
+def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = True) -> jax.Array:
+    """The tensor's values on the same device. With `copy=False` it shares their memory, or raises."""
+    with compat_torch.plain_torch(), compat_jax.eagerly():
+        device = jax_device_of(tensor.device)
+        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+            raise TypeError("Only dense tensors cross to JAX. Call to_dense() or dequantize() first.")
+        dtypes.jax_dtype(tensor.dtype)
+        tensor = tensor.detach()
+        if not copy:
+            _check_shareable(tensor)
+            return jax.dlpack.from_dlpack(tensor, copy=False)
+        source = dtypes.narrow(tensor).resolve_conj().resolve_neg().contiguous()
+        if not (source.is_cuda and dlpack and source.numel()):
+            # JAX adopts aligned host memory as it is and reads it later, so it gets a copy of its own.
+            private = source.to("cpu", copy=source.data_ptr() == tensor.data_ptr())
+            return _put(to_numpy(private), device)
+        if source.data_ptr() % 256:
+            source = source.clone()
+        shared = jax.dlpack.from_dlpack(source)
+        array = jnp.copy(shared)
+        # Torch's stream now waits for the copy, so neither a later write nor the allocator can overtake it.
+        torch.from_dlpack(array)
+        return array
+
+
+def _put(host: np.ndarray, device: Any) -> jax.Array:
+    # An array that is not committed to a device may be used together with sharded ones.
+    with jax.default_device(device):
+        return jax.device_put(host) if device == jax.local_devices()[0] else jax.device_put(host, device)
+
+
+def _check_shareable(tensor: torch.Tensor) -> None:
+    if dtypes.is_narrowed(tensor.dtype):
+        reason = f"JAX's x64 is off, so it holds no {tensor.dtype}. {dtypes.ACCURACY_HINT}"
+    elif tensor.is_conj() or tensor.is_neg():
+        reason = "it is a lazily conjugated or negated view."
+    elif not tensor.is_contiguous():
+        reason = "it is not contiguous."
+    elif tensor.data_ptr() % _HOST_ALIGNMENT:
+        reason = f"its memory is not aligned to {_HOST_ALIGNMENT} bytes."
+    else:
+        return
+    raise ValueError(
+        f"Can't share a {tensor.dtype} tensor of shape {tuple(tensor.shape)} with JAX: {reason} "
+        "Pass copy=True to copy it."
+    )
+
+
+def array_to_tensor(array: jax.Array, *, copy: bool = True, dlpack: bool = True) -> torch.Tensor:
+    """The array's values on the same device; a sharded array is gathered on its first one."""
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError(
+            "A traced JAX value has no memory that a plain torch tensor could hold. Inside jax.jit, jax.grad "
+            "and other transformations, wrap it with env.j2t_iso or call torch through interop.call_torch."
+        )
+    dtypes.torch_dtype(array.dtype)
+    device = min(array.devices(), key=lambda d: d.id)
+    whole = len(array.devices()) == 1
+    if not copy and not (whole and device.platform in ("cpu", "gpu")):
+        raise ValueError(
+            f"Can't share an array on {sorted(map(str, array.devices()))} with torch, which needs it on one "
+            "CPU or CUDA device. Pass copy=True to copy it."
+        )
+    with compat_torch.plain_torch(), compat_jax.eagerly():
+        if not copy:
+            return torch.from_dlpack(array)
+        if device.platform != "gpu":
+            return from_numpy(np.asarray(array))
+        if not torch.cuda.is_available():
+            raise RuntimeError("The array is on a GPU, but this build of torch has no CUDA. Use env.j2t_copy.")
+        target = torch.device("cuda", device.local_hardware_id)
+        if not (dlpack and array.size):
+            return from_numpy(np.asarray(array)).to(target)
+        return _copy_on_gpu(array if whole else jax.device_put(array, device), target)
+
+
+def _copy_on_gpu(array: jax.Array, device: torch.device) -> torch.Tensor:
+    with torch.cuda.device(device):
+        tensor = torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
+        # JAX would reuse the memory as soon as the array is dropped, with the clone still queued.
+        _being_read.append((torch.cuda.current_stream().record_event(), array))
+    while _being_read:
+        oldest = _being_read.popleft()
+        if not oldest[0].query():
+            _being_read.appendleft(oldest)
+            break
+    return tensor
+
+
+def array_to_host(array: jax.Array, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A new CPU tensor with the array's values, widened to `dtype` if that is given."""
+    tensor = from_numpy(np.asarray(array))
+    with compat_torch.plain_torch():
+        return tensor if dtype is None else tensor.to(dtype)

@@ -1,0 +1,42 @@
+import os
+
+# Tests compile thousands of tiny programs, so compile time is all that counts. Four host devices make meshes.
+os.environ.setdefault(
+    "XLA_FLAGS",
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0"
+    " --xla_cpu_parallel_codegen_split_count=1",
+)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+import torch
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded_default_mode():
+    torch.manual_seed(0)
+    yield
+    jax.config.update("jax_enable_x64", False)
+    jax.config.update("jax_default_matmul_precision", None)
+
+
+@pytest.fixture
+def env():
+    """The default environment, entered."""
+    import flaxbridge as fb
+
+    with fb.default_env() as entered:
+        yield entered
+
+
+@pytest.fixture
+def accuracy_mode():
+    import flaxbridge as fb
+
+    fb.enable_accuracy_mode()
