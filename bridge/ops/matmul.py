@@ -1,0 +1,170 @@
+"""Matrix and vector products."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array, lax
+
+from flaxbridge.ops.promotion import cast, math_dtype, widen
+from flaxbridge.ops.table import aten, lowering
+
+# Torch's meta kernels for products accept mixed dtypes and addends that are too large, so these replace them.
+
+
+def _product_meta(rank: int, a: torch.Tensor, b: torch.Tensor, out_dtype: Any = None) -> torch.Tensor:
+    names = ("mat1", "mat2") if rank == 2 else ("batch1", "batch2")
+    for name, operand in zip(names, (a, b), strict=True):
+        if operand.ndim != rank:
+            kind = "matrix" if rank == 2 else "3D tensor"
+            raise RuntimeError(f"{name} must be a {kind}, got {operand.ndim}-D tensor")
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2]:
+        shapes = " and ".join("x".join(map(str, operand.shape)) for operand in (a, b))
+        raise RuntimeError(f"{names[0]} and {names[1]} shapes cannot be multiplied ({shapes})")
+    if a.dtype != b.dtype:
+        raise RuntimeError(
+            f"{names[0]} and {names[1]} must have the same dtype, but got {a.dtype} and {b.dtype}"
+        )
+    if a.dtype == torch.bool:
+        raise NotImplementedError("Matrix products are not implemented for 'Bool'")
+    if out_dtype not in (None, a.dtype) and (out_dtype != torch.float32 or a.element_size() != 2):
+        raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
+    return a.new_empty((*a.shape[:-1], b.shape[-1]), dtype=out_dtype)
+
+
+def _sum_meta(addend: torch.Tensor, product: torch.Tensor, operand: torch.Tensor) -> torch.Tensor:
+    if addend.dtype not in (operand.dtype, product.dtype):
+        raise RuntimeError(
+            f"self and mat2 must have the same dtype, but got {addend.dtype} and {operand.dtype}"
+        )
+    addend.expand(product.shape)
+    return product
+
+
+def _addmm_meta(x: Any, a: Any, b: Any, out_dtype: Any = None, **_: Any) -> torch.Tensor:
+    return _sum_meta(x, _product_meta(2, a, b, out_dtype), b)
+
+
+def _baddbmm_meta(x: Any, a: Any, b: Any, out_dtype: Any = None, **_: Any) -> torch.Tensor:
+    return _sum_meta(x, _product_meta(3, a, b, out_dtype), b)
+
+
+def _addbmm_meta(x: Any, a: Any, b: Any, **_: Any) -> torch.Tensor:
+    return _sum_meta(x, a.new_empty(_product_meta(3, a, b).shape[1:]), b)
+
+
+def _mv_meta(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
+    if matrix.ndim != 2 or vector.ndim != 1:
+        raise RuntimeError(f"vector + matrix @ vector expected, got 1, {matrix.ndim}, {vector.ndim}")
+    return _product_meta(2, matrix, vector[:, None]).squeeze(1)
+
+
+@lowering(aten.mm, meta=lambda *args: _product_meta(2, *args), precision="matmul")
+@lowering(aten.bmm, meta=lambda *args: _product_meta(3, *args), precision="matmul")
+@lowering(aten.mv, meta=_mv_meta)
+@lowering(aten.dot, aten._int_mm)
+def product(a: Array, b: Array, out_dtype: Any = None, *, out: Any) -> Array:
+    return jnp.matmul(a, b, preferred_element_type=out.dtype)
+
+
+@lowering(aten.vdot)
+def vdot(a: Array, b: Array) -> Array:
+    return jnp.vdot(a, b)
+
+
+def _scaled_sum(addend: Array, term: Array, beta: Any, alpha: Any) -> Array:
+    if alpha != 1:
+        term = term * cast(alpha, term.dtype)
+    if beta == 0:
+        # The addend may be uninitialised, so that not even its NaNs count.
+        return term
+    addend = cast(addend, term.dtype)
+    return term + (addend if beta == 1 else addend * cast(beta, term.dtype))
+
+
+def biased_product_dtype(dtype: Any) -> Any:
+    """The dtype in which to hand a product to the sum with its bias.
+
+    Accelerators add the bias inside the product's kernel, and a float32 product would make the backward
+    products float32 too. The CPU multiplies in float32 anyway, and would round twice.
+    """
+    return math_dtype(dtype) if jax.default_backend() == "cpu" else dtype
+
+
+@lowering(aten.addmm, meta=_addmm_meta, precision="matmul")
+@lowering(aten.baddbmm, meta=_baddbmm_meta, precision="matmul")
+@lowering(aten.addmv, meta=lambda x, a, b, **_: _sum_meta(x, _mv_meta(a, b), b))
+def add_product(
+    x: Array, a: Array, b: Array, out_dtype: Any = None, *, beta: Any, alpha: Any, out: Any
+) -> Array:
+    term = jnp.matmul(a, b, preferred_element_type=biased_product_dtype(out.dtype))
+    if alpha == 0:
+        term = jnp.zeros_like(term)
+    return _scaled_sum(x, term if alpha == 1 and beta in (0, 1) else widen(term), beta, alpha)
+
+
+@lowering(aten.addbmm, meta=_addbmm_meta, precision="matmul")
+def addbmm(x: Array, a: Array, b: Array, *, beta: Any, alpha: Any) -> Array:
+    term = jnp.einsum("bij,bjk->ik", a, b, preferred_element_type=math_dtype(a.dtype))
+    return _scaled_sum(x, term, beta, alpha)
+
+
+def _trilinear_meta(a: Any, b: Any, c: Any, *dims: Any) -> torch.Tensor:
+    if not a.dtype == b.dtype == c.dtype:
+        raise RuntimeError(f"expected operands of one dtype, but got {a.dtype}, {b.dtype} and {c.dtype}")
+    rank = a.ndim + len(dims[0])
+    shapes = []
+    for operand, missing in zip((a, b, c), dims, strict=False):
+        sizes = dict(zip(_other_axes(rank, missing), operand.shape, strict=True))
+        shapes.append([sizes.get(axis, 1) for axis in range(rank)])
+    shape = torch.broadcast_shapes(*shapes)
+    return a.new_empty([shape[axis] for axis in _other_axes(rank, dims[3])])
+
+
+def _other_axes(rank: int, axes: Sequence[int]) -> list[int]:
+    return sorted(set(range(rank)) - {axis % rank for axis in axes})
+
+
+@lowering(aten._trilinear, meta=_trilinear_meta, precision="matmul")
+def trilinear(a: Array, b: Array, c: Array, *dims: Any, out: Any) -> Array:
+    rank = a.ndim + len(dims[0])
+    axes = [_other_axes(rank, missing) for missing in dims[:4]]
+    kept = [axis for axis in axes[3] if any(axis in present for present in axes[:3])]
+    return jnp.einsum(widen(a), axes[0], widen(b), axes[1], widen(c), axes[2], kept).reshape(out.shape)
+
+
+def _grouped_meta(a: Any, b: Any, offsets: Any, bias: Any, out_dtype: Any) -> torch.Tensor:
+    # Torch's meta kernel describes the CUDA kernel, which takes only bfloat16.
+    if a.ndim not in (2, 3) or b.ndim not in (2, 3):
+        raise RuntimeError(f"mat_a and mat_b have to be 2 or 3d, got {a.ndim}d and {b.ndim}d")
+    if (offsets is None) != (a.ndim == b.ndim == 3):
+        raise RuntimeError("Have to provide offsets if there is a 2d matrix, or no offset if both are 3d")
+    if bias is not None:
+        raise RuntimeError("Bias not supported yet")
+    if out_dtype not in (None, a.dtype):
+        raise RuntimeError("Grouped gemm output dtype must match `mat_a` dtype")
+    if offsets is None:
+        return _product_meta(3, a, b)
+    if offsets.ndim != 1 or offsets.dtype != torch.int32:
+        raise RuntimeError("Offsets have to be a 1D int32 tensor")
+    if any(operand.ndim == 3 and operand.shape[0] != offsets.shape[0] for operand in (a, b)):
+        raise RuntimeError("matrix batch sizes have to match")
+    matrix = _product_meta(2, a.new_empty(a.shape[-2:]), b.new_empty(b.shape[-2:]))
+    return matrix.new_empty((offsets.shape[0], *matrix.shape)) if a.ndim == b.ndim else matrix
+
+
+@lowering(aten._grouped_mm, meta=_grouped_meta, precision="matmul")
+def grouped_mm(a: Array, b: Array, offsets: Array | None, bias: None, out_dtype: Any) -> Array:
+    if offsets is None:
+        return jnp.matmul(a, b)
+    sizes = jnp.diff(offsets, prepend=0).astype(jnp.int32)
+    if b.ndim == 3:
+        return lax.ragged_dot(a, b, sizes)
+    if a.ndim == 3:
+        return lax.ragged_dot(b.T, a.mT, sizes).T
+    numbers = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
+    return lax.ragged_dot_general(a, b, sizes, numbers)
