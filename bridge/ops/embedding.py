@@ -11,26 +11,20 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.positions import bounded, check_range, read
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
 _SUM, _MEAN, _MAX = range(3)
 
 
-def _in_range(indices: Array, count: int) -> bool:
-    values = np.asarray(indices)
-    return bool(((values >= 0) & (values < count)).all())
-
-
-def _check_indices(weight: Array, indices: Array, *_: Any) -> None:
-    if not _in_range(indices, weight.shape[0]):
-        raise IndexError("index out of range in self")
+def _check_indices(weight: Array, indices: Array, *_: Any, wrap: bool = False) -> None:
+    count = weight.shape[0]
+    check_range(indices, -count if wrap else 0, count, lambda _: IndexError("index out of range in self"))
 
 
 def _rows(weight: Array, indices: Array) -> Array:
-    if weight.shape[0] == 0:
-        return jnp.full((*indices.shape, weight.shape[1]), jnp.nan).astype(weight.dtype)
-    return weight.at[indices].get(mode="fill", wrap_negative_indices=False)
+    return read(weight, (bounded(indices, weight.shape[0]),))
 
 
 def _rows_that_learn(weight: Array, indices: Array, padding_idx: int, by_frequency: bool) -> Array:
@@ -84,11 +78,11 @@ def embedding_backward(
     return jax.vjp(lambda w: _rows_that_learn(w, indices, padding_idx, by_frequency), table)[1](grad)[0]
 
 
-def _check_renormed(weight: Array, indices: Array, *_: Any) -> None:
-    _check_indices(weight, np.where(np.asarray(indices) < 0, indices + weight.shape[0], indices))  # type: ignore[arg-type]
-
-
-@lowering(aten.embedding_renorm, check=_check_renormed, meta=lambda weight, *_: torch.empty_like(weight))
+@lowering(
+    aten.embedding_renorm,
+    check=functools.partial(_check_indices, wrap=True),
+    meta=lambda weight, *_: torch.empty_like(weight),
+)
 def embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: float) -> Array:
     # Torch rescales outside autograd, so the gradient passes through the change untouched.
     rows = lax.stop_gradient(widen(weight[indices.ravel()]))
@@ -113,8 +107,8 @@ def _check_bags(weight: Array, indices: Array, offsets: Array, *_: Any) -> None:
         raise RuntimeError(f"offsets[-1] can not be greater than input's length {indices.size}")
     if (np.diff(starts) < 0).any():
         raise RuntimeError("offsets must not decrease")
-    if not _in_range(indices, weight.shape[0]):
-        raise RuntimeError(f"embedding_bag: Expected idx >= 0 && idx < num_embeddings ({weight.shape[0]})")
+    message = f"embedding_bag: Expected idx >= 0 && idx < num_embeddings ({weight.shape[0]}) but found idx"
+    check_range(indices, 0, weight.shape[0], lambda index: RuntimeError(f"{message} to be {index}"))
 
 
 def _bag_meta(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:
@@ -122,9 +116,7 @@ def _bag_meta(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:
     if weight.ndim != 2 or indices.ndim != 1 or offsets.ndim != 1:
         raise RuntimeError("embedding_bag expects a 2D weight, and 1D indices and offsets")
     if sample_weights is not None and sample_weights.dtype != weight.dtype:
-        raise RuntimeError(
-            f"Expected per_sample_weights to have the weight's dtype {weight.dtype}, got {sample_weights.dtype}"
-        )
+        raise RuntimeError(f"Expected per_sample_weights of dtype {weight.dtype}, got {sample_weights.dtype}")
     y, bags, _, winners = aten._embedding_bag(weight, indices, offsets, *options)
     return y, bags, bags.new_empty(y.shape[0]), winners
 

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.positions import check_range
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -43,16 +44,10 @@ def _pick(x: Array, target: Array, axis: int) -> Array:
     return jnp.where(chosen, x, 0).sum(axis) * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
 
 
-def _first_outside(target: Array, low: int, count: int, ignored: int | None = None) -> int | None:
-    values = np.asarray(target).astype(np.int64)
-    outside = values[((values < low) | (values >= count)) & (values != ignored)]
-    return outside[0] if outside.size else None
-
-
 def _check_nll(x: Array, target: Array, weight: Any, reduction: int, ignore_index: int) -> None:
-    outside = _first_outside(target, 0, x.shape[min(1, x.ndim - 1)], ignore_index)
-    if outside is not None:
-        raise IndexError(f"Target {outside} is out of bounds.")
+    labels: Any = np.asarray(target).astype(np.int64)
+    classes, counted = x.shape[min(1, x.ndim - 1)], labels[labels != ignore_index]
+    check_range(counted, 0, classes, lambda label: IndexError(f"Target {label} is out of bounds."))
 
 
 def _nll_meta(op: Any) -> Callable[..., Any]:
@@ -97,8 +92,7 @@ def nll_loss_backward(grad: Array, x: Array, *args: Any) -> Array:
 
 
 def _check_margin(x: Array, target: Array, *_: Any) -> None:
-    if _first_outside(target, 0, x.shape[-1] if x.ndim else 1) is not None:
-        raise RuntimeError("target out of range")
+    check_range(target, 0, x.shape[-1] if x.ndim else 1, lambda _: RuntimeError("target out of range"))
 
 
 @lowering(aten.multi_margin_loss, check=_check_margin)
@@ -118,8 +112,8 @@ def multi_margin_loss_backward(grad: Array, x: Array, *args: Any) -> Array:
 
 
 def _check_multilabel(x: Array, target: Array, reduction: int) -> None:
-    if _first_outside(target, -1, x.shape[-1] if x.ndim else 1) is not None:
-        raise RuntimeError("argument #2 'target' is out of range")
+    error = RuntimeError("argument #2 'target' is out of range")
+    check_range(target, -1, x.shape[-1] if x.ndim else 1, lambda _: error)
 
 
 @lowering(aten.multilabel_margin_loss_forward, check=_check_multilabel)

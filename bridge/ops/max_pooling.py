@@ -15,6 +15,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge.ops.pooling import Window, adaptive_windows
+from flaxbridge.ops.positions import bounded, check_range, write
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -95,17 +96,16 @@ def fractional_max_pool(x: Array, kernel: Ints, outputs: Ints, samples: Array) -
     return _max_among(x, positions)
 
 
-def _slots(target: Array, indices: Array, rank: int) -> Any:
-    planes = _planes(target, rank)
-    return planes.at[jnp.arange(planes.shape[0])[:, None], _planes(indices, rank)]
+def _place(values: Array, indices: Array, shape: Ints, rank: int, reduce: str | None = None) -> Array:
+    """Zeros of `shape`, with `values` at `indices`."""
+    planes = _planes(jnp.zeros(shape, values.dtype), rank)
+    positions = jnp.arange(planes.shape[0])[:, None], bounded(_planes(indices, rank), planes.shape[1])
+    return write(planes, positions, _planes(values, rank), reduce).reshape(shape)
 
 
 def _check_unpool(x: Array, indices: Array, size: Ints, *_: Any) -> None:
-    values = np.asarray(indices)
-    invalid = values[(values < 0) | (values >= math.prod(size))]
-    if invalid.size:
-        shape = "x".join(map(str, size))
-        raise RuntimeError(f"Found an invalid max index: {invalid[0]} (output volumes are of size {shape})")
+    message = "Found an invalid max index: {} (output volumes are of size " + "x".join(map(str, size)) + ")"
+    check_range(indices, 0, math.prod(size), lambda index: RuntimeError(message.format(index)))
 
 
 def _unpool_meta(x: torch.Tensor, indices: torch.Tensor, size: Ints, *options: Ints) -> torch.Tensor:
@@ -126,19 +126,7 @@ def _unpool_meta(x: torch.Tensor, indices: torch.Tensor, size: Ints, *options: I
 
 @lowering(aten.max_unpool2d, aten.max_unpool3d, check=_check_unpool, meta=_unpool_meta)
 def max_unpool(x: Array, indices: Array, size: Ints, *_: Any, out: Any) -> Array:
-    rank = len(size)
-    if 0 in out.shape:
-        return jnp.zeros(out.shape, x.dtype)
-    # Overlapping windows repeat an index. The last write stays, but torch gives each one the full gradient.
-    frozen = lax.stop_gradient(x)
-    order = lax.broadcasted_iota(jnp.int32, _planes(x, rank).shape, 1)
-    last = _slots(jnp.full(out.shape, -1, jnp.int32), indices, rank).max(order).reshape(out.shape)
-    y = jnp.where(last < 0, 0, _pick(frozen, jnp.maximum(last, 0), rank))
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return y
-    zero = _planes(jnp.where(jnp.isfinite(x), x - frozen, 0), rank)
-    y += _slots(jnp.zeros_like(y), indices, rank).add(zero).reshape(out.shape)
-    return jnp.where(((indices < 0) | (indices >= math.prod(size))).any(), jnp.nan, y)
+    return _place(x, indices, out.shape, len(size))
 
 
 def _register(rank: int, forward: Any, *backwards: Any) -> None:
@@ -148,8 +136,10 @@ def _register(rank: int, forward: Any, *backwards: Any) -> None:
 
     @lowering(*backwards, meta=lambda grad, x, *_: torch.empty_like(x))
     def max_pool_backward(grad: Array, x: Array, *options: Any) -> Array:
-        slots = _slots(jnp.zeros_like(widen(x)), options[-1], rank)
-        return slots.add(_planes(widen(grad), rank)).reshape(x.shape)
+        # A dilated window that saw only padding has no index inside the input.
+        indices = options[-1]
+        inside = indices < math.prod(x.shape[-rank:])
+        return _place(jnp.where(inside, grad, 0), jnp.where(inside, indices, 0), x.shape, rank, "sum")
 
 
 _register(
