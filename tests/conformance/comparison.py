@@ -1,0 +1,139 @@
+"""Whether a result is torch's, by torch's own tolerances."""
+
+import dataclasses
+
+import jax
+import torch
+import torch.utils._pytree as pytree
+from torch.testing._comparison import default_tolerances
+from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
+
+import flaxbridge as fb
+
+
+class WrongValue(AssertionError):
+    """The bridge returned something, and it is not torch's answer."""
+
+
+def leaves(result):
+    """The tensors and numbers in a result, whatever named tuple holds them."""
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in leaves(item)]
+    return [result]
+
+
+def require_bridge_tensors(result):
+    for leaf in leaves(result):
+        if isinstance(leaf, torch.Tensor) and not (
+            isinstance(leaf, fb.Tensor) and isinstance(leaf.jax(), jax.Array)
+        ):
+            raise WrongValue(f"the result is a plain tensor on {leaf.device}, so JAX did not compute it")
+
+
+def to_host(result):
+    require_bridge_tensors(result)
+    return [x.detach().to("cpu") if isinstance(x, torch.Tensor) else x for x in leaves(result)]
+
+
+def in_double(tree):
+    def widen(x):
+        if isinstance(x, torch.dtype) and (x.is_floating_point or x.is_complex):
+            return torch.complex128 if x.is_complex else torch.float64
+        return x.to(widen(x.dtype)) if isinstance(x, torch.Tensor) else x
+
+    return pytree.tree_map(widen, tree)
+
+
+def require_same_types(actual, expected):
+    if len(actual) != len(expected):
+        raise WrongValue(f"{len(actual)} results, where torch gives {len(expected)}")
+    for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+        ours, theirs = (
+            f"{x.dtype}{list(x.shape)} {x.layout}" if isinstance(x, torch.Tensor) else type(x).__name__
+            for x in (ours, theirs)
+        )
+        if ours != theirs:
+            raise WrongValue(f"result {number} is {ours}, not {theirs}".replace(" torch.strided", ""))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """Torch's default for the inputs' or the result's dtype, or a wider one that the entry declares."""
+
+    dtype: torch.dtype
+    rtol: float = 0.0
+    atol: float = 0.0
+
+    @classmethod
+    def declared_by(cls, entry, dtype):
+        rtol = atol = 0.0
+        for info in entry.decorators:
+            if not _applies_on_cpu(info, dtype):
+                continue
+            for decorator in getattr(info, "decorators", [info]):
+                if isinstance(decorator, precisionOverride) and dtype in decorator.d:
+                    atol = max(atol, decorator.d[dtype])
+                elif isinstance(decorator, toleranceOverride) and dtype in decorator.d:
+                    rtol, atol = max(rtol, decorator.d[dtype].rtol), max(atol, decorator.d[dtype].atol)
+        return cls(dtype, rtol, atol)
+
+    def excess(self, actual, expected, dtype=None):
+        """The largest error as a multiple of what is allowed, and the two values at that place."""
+        if not isinstance(expected, torch.Tensor):
+            if not isinstance(expected, float | complex):
+                return (0.0 if actual == expected else float("inf")), actual, expected
+            actual, expected = (torch.tensor(x, dtype=torch.complex128) for x in (actual, expected))
+        if not expected.numel():
+            return 0.0, None, None
+        dtype = dtype or expected.dtype
+        actual, expected = (in_double(x.detach()).reshape(-1) for x in (actual, expected))
+        same = (actual == expected) | (actual.isnan() & expected.isnan())
+        if dtype.is_floating_point or dtype.is_complex:
+            if not jax.enable_x64.value and dtype in (torch.float64, torch.complex128):
+                dtype = torch.float32
+            rtol, atol = default_tolerances(self.dtype, dtype)
+            allowed = max(atol, self.atol) + max(rtol, self.rtol) * expected.abs()
+            errors = ((actual - expected).abs() / allowed).nan_to_num(nan=torch.inf, posinf=torch.inf)
+        else:
+            errors = torch.full(same.shape, torch.inf)
+        worst, place = errors.masked_fill(same, 0).max(0)
+        return worst.item(), actual[place].item(), expected[place].item()
+
+    def require_close(self, actual, expected, exact=None):
+        """Raises `WrongValue`, or tells whether the result passed only against the float64 answer.
+
+        Where torch's own rounding exceeds its tolerance, its result can't be the judge. Then `exact()`, its
+        answer in float64, is: ours may be as far from that as torch's is, plus the tolerance.
+        """
+        require_same_types(actual, expected)
+        truth = None
+        for number, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
+            excess, got, wanted = self.excess(ours, theirs)
+            if excess <= 1:
+                continue
+            message = f"result {number} has {got}, not {wanted} ({excess:.3g} times the tolerance)"
+            truth = truth or (exact() if exact else None)
+            if not (truth and _is_rounded(theirs, truth[number])):
+                raise WrongValue(message)
+            ours_off, theirs_off = (self.excess(x, truth[number], theirs.dtype)[0] for x in (ours, theirs))
+            if not ours_off <= theirs_off + 1 < torch.inf:
+                raise WrongValue(
+                    f"{message}; from float64, ours is {ours_off:.3g} and torch {theirs_off:.3g}"
+                )
+        return truth is not None
+
+
+def _is_rounded(result, truth):
+    return isinstance(result, torch.Tensor) and result.shape == truth.shape and result.dtype != truth.dtype
+
+
+def _applies_on_cpu(info, dtype):
+    if not hasattr(info, "decorators"):
+        return True
+    for_apple_gpus = info.cls_name == "TestConsistency" or "mps" in (info.test_name or "")
+    return (
+        info.device_type in (None, "cpu")
+        and (info.dtypes is None or dtype in info.dtypes)
+        and info.active_if is True
+        and not for_apple_gpus
+    )
