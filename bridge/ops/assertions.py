@@ -1,0 +1,50 @@
+"""Torch's run-time assertions. Those on a tensor's value hold eagerly; a compiled program cannot raise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge.ops.table import aten, decomposition, lowering
+
+
+def _check_true(x: jax.Array, message: str = "") -> None:
+    if not x.item():
+        raise RuntimeError(message or "Expected Tensor with single nonzero value, but got zero")
+
+
+@lowering(aten._assert_async.default, aten._assert_async.msg, check=_check_true)
+def assert_async(x: jax.Array, message: str = "") -> None:
+    if x.size != 1:
+        amount = "more than one value" if x.size else "no values"
+        raise RuntimeError(f"Boolean value of Tensor with {amount} is ambiguous")
+
+
+@decomposition(aten._assert_scalar.default)
+def assert_scalar(condition: Any, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message or "Assertion is failed")
+
+
+@decomposition(aten._assert_tensor_metadata.default)
+def assert_tensor_metadata(
+    x: torch.Tensor,
+    size: Sequence[int] | None,
+    stride: Sequence[int] | None,
+    dtype: torch.dtype | None,
+    *,
+    device: torch.device | None = None,
+    layout: torch.layout | None = None,
+) -> None:
+    # The device is left out: an exported program names the one that it was traced on.
+    for name, expected, actual in (
+        ("sizes", size and tuple(size), tuple(x.shape)),
+        ("strides", stride and tuple(stride), x.stride()),
+        ("dtype", dtype, x.dtype),
+        ("layout", layout, x.layout),
+    ):
+        if expected and expected != actual:
+            raise RuntimeError(f"Tensor {name} mismatch! Expected: {expected}, Got: {actual}")

@@ -1,0 +1,47 @@
+"""Running sums, products and extremes along one dimension."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from flaxbridge.ops.elementwise import Out, promote
+from flaxbridge.ops.table import aten, lowering
+
+
+def _accumulation(fn: Callable[[jax.Array, int], jax.Array], *ops: Any) -> None:
+    @lowering(*ops)
+    def accumulate(x: jax.Array, dim: int, *, out: Out) -> jax.Array:
+        (x,) = promote(out.dtype, x)
+        return fn(x, dim % x.ndim) if x.ndim and x.size else x
+
+
+def _log_add_exp(a: jax.Array, b: jax.Array) -> jax.Array:
+    # Two masked entries add up to a third, and must not send NaN into the gradient of the others.
+    masked = jnp.isneginf(a.real) & jnp.isneginf(b.real)
+    return jnp.where(masked, a, jnp.logaddexp(jnp.where(masked, 0, a), b))
+
+
+_accumulation(lambda x, axis: jnp.cumsum(x, axis, x.dtype), aten.cumsum.default)
+_accumulation(lambda x, axis: jnp.cumprod(x, axis, x.dtype), aten.cumprod.default)
+_accumulation(lambda x, axis: lax.associative_scan(_log_add_exp, x, axis=axis), aten.logcumsumexp.default)
+
+
+def _running_extreme(fn: Callable[[jax.Array, int], jax.Array], op: Any) -> None:
+    @lowering(op)
+    def scan(x: jax.Array, dim: int, *, out: tuple[Out, Out]) -> tuple[jax.Array, jax.Array]:
+        if not x.ndim or not x.size:
+            return x, jnp.zeros(x.shape, out[1].dtype)
+        axis = dim % x.ndim
+        keys = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else lax.stop_gradient(x)
+        records = (keys == fn(keys, axis)) | jnp.isnan(keys)
+        latest = lax.cummax(jnp.where(records, lax.broadcasted_iota(out[1].dtype, x.shape, axis), 0), axis)
+        return jnp.take_along_axis(x, latest, axis), latest
+
+
+_running_extreme(lax.cummax, aten.cummax.default)
+_running_extreme(lax.cummin, aten.cummin.default)
