@@ -1,0 +1,54 @@
+"""The QR factorization, Householder reflections and the cross product."""
+
+from __future__ import annotations
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from flaxbridge.ops.linalg_solve import Arrays, adjoint, identity_like, solve_triangular
+from flaxbridge.ops.promotion import widen
+from flaxbridge.ops.table import aten, lowering
+
+
+@lowering(aten.linalg_qr.default)
+def qr(a: jax.Array, mode: str) -> Arrays:
+    rows, columns = a.shape[-2:]
+    # JAX does not differentiate the QR of a wide matrix, whose Q depends on the leading square alone.
+    q, r = jnp.linalg.qr(a[..., :rows], "complete" if mode == "complete" and rows > columns else "reduced")
+    if columns > rows:
+        r = jnp.concatenate([r, adjoint(q) @ a[..., rows:]], -1)
+    return jnp.zeros(0, a.dtype) if mode == "r" else q, r
+
+
+def _geqrf_meta(a: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    if a.dim() < 2:
+        raise RuntimeError("torch.geqrf: input must have at least 2 dimensions.")
+    return a.new_empty(a.mT.shape).mT, a.new_empty((*a.shape[:-2], min(a.shape[-2:])))
+
+
+@lowering(aten.geqrf.default, meta=_geqrf_meta)
+def geqrf(a: jax.Array) -> Arrays:
+    transposed, tau = jnp.linalg.qr(a, "raw")
+    return transposed.mT, tau
+
+
+@lowering(aten.ormqr.default)
+def ormqr(reflectors: jax.Array, tau: jax.Array, x: jax.Array, left: bool, transpose: bool) -> jax.Array:
+    # All reflections at once, as I - V W with a triangular solve for W: no loop, and differentiable.
+    v = (jnp.tril(reflectors, -1) + identity_like(reflectors))[..., : tau.shape[-1]]
+    scaled = tau[..., None] * adjoint(v)
+    w = solve_triangular(scaled @ v, scaled, upper=True, unitriangular=True)
+    if transpose:
+        v, w = adjoint(w), adjoint(v)
+    return x - (v @ (w @ x) if left else x @ v @ w)
+
+
+@lowering(aten.linalg_householder_product.default)
+def householder_product(reflectors: jax.Array, tau: jax.Array) -> jax.Array:
+    return ormqr(reflectors, tau, identity_like(reflectors), True, False)
+
+
+@lowering(aten.linalg_cross.default)
+def cross(a: jax.Array, b: jax.Array, *, dim: int) -> jax.Array:
+    return jnp.cross(widen(a), widen(b), axis=dim)
