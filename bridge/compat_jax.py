@@ -36,3 +36,40 @@ def trace_settings() -> Hashable:
 
 def is_pytree_node(cls: type) -> bool:
     return cls in tree_util._registry
+
+
+def cudnn_attention_passes(
+    operands: tuple[Any, ...], *, scale: float, causal: bool, window: int | None
+) -> tuple[Any, Any]:
+    """cuDNN's attention on `(q, k, v, bias, q_lengths, kv_lengths)`, the last three optional, as two passes.
+
+    `forward()` gives `(out, log_sums)`, and `backward(out, log_sums, d_out, with_bias)` the gradients.
+    `jax.nn.dot_product_attention` binds the same primitives, behind a `custom_vjp` that has no forward mode.
+    """
+    from jax._src import numpy as jnp
+    from jax._src.cudnn import fused_attention_stablehlo as fused
+
+    q, _, _, bias, lengths, _ = operands
+    # The last four are the offsets of packed sequences and the page tables.
+    arrays = [jnp.zeros(0, q.dtype) if x is None else x for x in (*operands, None, None, None, None)]
+    masks = ("NO_MASK", "CAUSAL") if lengths is None else ("PADDING", "PADDING_CAUSAL")
+    params = {
+        "scale": scale,
+        "seed": 42,
+        "dropout_rate": 0.0,
+        "mask_type": fused.MaskType[masks[causal]],
+        "layout": fused.AttentionLayout.BTNH.value,
+        "sliding_window_length": window,
+    }
+
+    def forward() -> tuple[Any, ...]:
+        bind = fused._dot_product_attention_fwd_p_wrapper.bind
+        return tuple(bind(*arrays, variadic_args=(bias is not None, False), is_training=True, **params))
+
+    def backward(out: Any, log_sums: Any, d_out: Any, with_bias: bool) -> tuple[Any, ...]:
+        bind = fused._dot_product_attention_bwd_p_wrapper.bind
+        return tuple(
+            bind(*arrays, log_sums, out, d_out, variadic_args=(bias is not None, with_bias), **params)
+        )
+
+    return forward, backward
