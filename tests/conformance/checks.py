@@ -89,7 +89,7 @@ class Trial:
 # What is computed. Each result ends with the inputs, so that a write to one is compared too.
 
 
-def _values(entry, call, fn=None):
+def values(entry, call, fn=None):
     return Trial(
         entry, call, lambda tensors, device: leaves([call.run(fn or entry.op, tensors, device), tensors])
     )
@@ -101,7 +101,7 @@ def _in_place(entry, call):
             raise WrongValue("the in-place form returned another tensor than its first argument")
         return target
 
-    return _values(entry, call, write)
+    return values(entry, call, write)
 
 
 def _into_out(entry, call, resize):
@@ -131,7 +131,7 @@ def _cotangents(entry, call):
     }
 
 
-def _gradients(entry, call):
+def gradients(entry, call):
     def compute(tensors, device):
         inputs = [x for x in tensors if x.requires_grad]
         # Some operators write to their input, which a leaf does not allow.
@@ -250,13 +250,13 @@ def _trials(entry, dtype, check, limit):
             return []
         if not (dtype.is_floating_point or dtype.is_complex):
             return []
-        return [_gradients(entry, call) for call in samples.calls(entry, dtype, True, limit)]
+        return [gradients(entry, call) for call in samples.calls(entry, dtype, True, limit)]
     if check == "errors":
         refused = entry.error_inputs_func(entry, "cpu") if entry.error_inputs_func else ()
-        return [_values(entry, samples.to_call(entry, n, x.sample_input)) for n, x in enumerate(refused)]
+        return [values(entry, samples.to_call(entry, n, x.sample_input)) for n, x in enumerate(refused)]
     calls = samples.calls(entry, dtype, False, limit)
     if check != "variants":
-        return [_values(entry, call) for call in calls]
+        return [values(entry, call) for call in calls]
     trials = [_in_place(entry, call) for call in calls] if entry.inplace_variant else []
     if entry.supports_out:
         trials += [_into_out(entry, call, resize=n == 1) for n, call in enumerate(calls)]

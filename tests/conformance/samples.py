@@ -18,7 +18,10 @@ database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
 
 ENTRIES = {entry.full_name: entry for entry in database.op_db}
 
+# These claim dtypes on the CPU, but torch runs none of their samples there.
+NEED_CUDA = ("jiterator_", "torch._scaled_mm")
 _READS_STORAGE = ("as_strided", "as_strided_copy", "as_strided_scatter")
+_NEEDS_NO_DEVICE = ("broadcast_shapes",)
 
 
 @dataclasses.dataclass
@@ -87,7 +90,9 @@ def to_call(entry, number, sample):
                 else tensor
             )
         args, kwargs = pytree.tree_unflatten(filled, structure)
-        if entry.is_factory_function or not (places or entry.name == "broadcast_shapes"):
+        if entry.is_factory_function or not (
+            places or entry.name in _NEEDS_NO_DEVICE or any(map(_is_cpu, leaves))
+        ):
             kwargs["device"] = device
         return args, kwargs
 

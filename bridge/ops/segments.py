@@ -1,0 +1,94 @@
+"""Rows of unequal lengths: reductions over segments, and packed sequences."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from flaxbridge.ops import positions as at
+from flaxbridge.ops.promotion import cast, widen
+from flaxbridge.ops.table import aten, decomposition, lowering
+
+# For each name: the scatter that serves it, and the value of an empty segment.
+_REDUCTIONS = {
+    "sum": ("sum", 0.0),
+    "mean": ("sum", 0.0),
+    "prod": ("prod", 1.0),
+    "max": ("amax", -math.inf),
+    "amax": ("amax", -math.inf),
+    "min": ("amin", math.inf),
+    "amin": ("amin", math.inf),
+}
+
+
+def _check_lengths(data: jax.Array, reduce: str, *, lengths: Any, axis: int, unsafe: bool, **_: Any) -> None:
+    if lengths is None or unsafe:
+        return
+    if (np.asarray(lengths) < 0).any():
+        raise RuntimeError("lengths contains negative value!")
+    if (np.asarray(lengths).sum(-1) != data.shape[axis]).any():
+        raise RuntimeError(
+            "segment_reduce(): Expected all rows of lengths along axis to sum to data.size(axis)"
+        )
+
+
+@lowering(aten.segment_reduce.default, check=_check_lengths)
+def segment_reduce(
+    data: jax.Array, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
+) -> jax.Array:
+    if reduce not in _REDUCTIONS:
+        raise RuntimeError(f"reduce argument must be either sum, prod, mean, amax or amin, got {reduce}")
+    method, identity = _REDUCTIONS[reduce]
+    if offsets is None:
+        offsets = jnp.cumulative_sum(lengths, axis=-1, include_initial=True)
+    axis %= data.ndim
+    rows, bounds = math.prod(data.shape[:axis]), offsets.shape[-1]
+    values = widen(data).reshape(rows, *data.shape[axis:])
+    # Segment 0 takes what lies before the first offset, and the last one what lies after the last.
+    segments = jax.vmap(lambda row: jnp.searchsorted(row, jnp.arange(data.shape[axis]), side="right"))(
+        offsets.reshape(rows, bounds)
+    )
+    start = cast(identity if initial is None else initial, values.dtype)
+    start = jnp.broadcast_to(start, (rows, bounds + 1, *values.shape[2:]))
+    result = at.write(start, (jnp.arange(rows)[:, None], segments), values, method)[:, 1:-1]
+    result = result.reshape(*data.shape[:axis], *result.shape[1:])
+    if reduce != "mean":
+        return result
+    counts = jnp.expand_dims(jnp.diff(offsets), range(axis + 1, data.ndim))
+    return at.nan_unless((counts > 0) | (initial is not None), result / jnp.maximum(counts, 1))
+
+
+@lowering(aten._segment_reduce_backward.default)
+def segment_reduce_backward(
+    grad: jax.Array, output: jax.Array, data: jax.Array, reduce: str, **options: Any
+) -> jax.Array:
+    return jax.vjp(lambda x: segment_reduce(x, reduce, **options), widen(data))[1](widen(grad))[0]
+
+
+@decomposition(aten._pack_padded_sequence.default)
+def pack_padded_sequence(
+    x: torch.Tensor, lengths: torch.Tensor, batch_first: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    x = x.transpose(0, 1) if batch_first else x
+    if not x.numel():
+        raise RuntimeError("Cannot pack empty tensors.")
+    if lengths.shape != x.shape[1:2]:
+        raise RuntimeError(
+            f"Expected `len(lengths)` to be equal to batch_size {x.shape[1]}, got {lengths.shape}"
+        )
+    sizes = np.array(lengths.tolist())
+    if sizes.min() <= 0 or sizes.max() > x.shape[0]:
+        raise RuntimeError(f"Length of all samples has to be greater than 0 and at most {x.shape[0]}")
+    if (np.diff(sizes) > 0).any():
+        raise RuntimeError(
+            "`lengths` array must be sorted in decreasing order when `enforce_sorted` is True."
+        )
+    present = np.arange(sizes[0])[:, None] < sizes
+    rows = torch.tensor(np.flatnonzero(present).tolist())
+    # Torch keeps the batch sizes on the CPU, whatever the device of the data.
+    return x.flatten(0, 1).index_select(0, rows), torch.tensor(present.sum(1).tolist())

@@ -1,0 +1,57 @@
+"""The harness must notice what it is there to notice."""
+
+import pytest
+import torch
+
+import flaxbridge as fb
+from tests.conformance import results
+from tests.conformance.comparison import Tolerance, WrongValue
+from tests.conformance.one_call import assert_conforms
+
+
+def on_bridge(wrong, right):
+    return lambda x: wrong(x) if isinstance(x, fb.Tensor) else right(x)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "check", "words"),
+    [
+        (lambda x: x * 2.001, "eager", "times the tolerance"),
+        (lambda x: x * 2.001, "jit", "times the tolerance"),
+        (lambda x: (x * 2).half(), "jit", "float16"),
+        (lambda x: (x * 2)[None], "eager", r"\[1, 3\]"),
+        (lambda x: x.cpu() * 2, "eager", "JAX did not compute it"),
+        (lambda x: x.mul_(2), "eager", "result 1"),
+        (lambda x: x + x.detach(), "backward", "times the tolerance"),
+        (lambda x: x + x.detach(), "jax_grad", "times the tolerance"),
+        (lambda x: x[7], "eager", "IndexError"),
+    ],
+)
+def test_a_fault_is_found(wrong, check, words):
+    with pytest.raises(AssertionError, match=words):
+        assert_conforms(on_bridge(wrong, lambda x: x * 2), torch.randn(3, requires_grad=True), only=[check])
+
+
+def test_a_wrong_distribution_is_found():
+    draw = on_bridge(lambda x: torch.randn_like(x) * 1.5, torch.randn_like)
+    with pytest.raises(AssertionError, match="distributed unlike"):
+        assert_conforms(draw, torch.zeros(2000), name="randn_like", only=["eager"])
+
+
+def test_float64_judges_only_as_far_as_torch_is_off():
+    tolerance, exact = Tolerance(torch.float32), lambda: [torch.tensor(1.0, dtype=torch.float64)]
+    assert tolerance.require_close([torch.tensor(0.9995)], [torch.tensor(1.001)], exact)
+    for wrong in (0.998, torch.nan):
+        with pytest.raises(WrongValue):
+            tolerance.require_close([torch.tensor(wrong)], [torch.tensor(1.001)], exact)
+
+
+def test_a_wrong_value_outranks_an_error_and_survives_merging(tmp_path):
+    outcome, key = results.Outcome(samples=3), results.Key("add", "float32", "accuracy", "jit")
+    for status in ("raises", "wrong value", "raises"):
+        outcome.fail(status, status)
+    results.save(tmp_path / "old.json", {key: results.Outcome(samples=1)}, [{"max_samples": 1}])
+    results.save(tmp_path / "new.json", {key: outcome}, [{"max_samples": 1}])
+    merged, settings = results.load([tmp_path / "old.json", tmp_path / "new.json"])
+    assert merged == {key: results.Outcome(3, 3, 0, "wrong value", "wrong value")}
+    assert settings == [{"max_samples": 1}]

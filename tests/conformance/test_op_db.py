@@ -1,0 +1,60 @@
+"""A seeded slice of the conformance suite, and every known failure."""
+
+import random
+
+import pytest
+
+from tests.conformance import checks, known_failures, samples
+from tests.conformance.comparison import WrongValue
+from tests.conformance.results import CHECKS, DTYPES, Key
+
+ENTRIES_IN_SLICE = 100
+SAMPLES_AN_ENTRY = 2
+SETTINGS = [("float32", "default"), *((dtype, "accuracy") for dtype in DTYPES)]
+
+
+class Raised(AssertionError):
+    """The bridge raised where torch gives a result."""
+
+
+def require_pass(key, outcome):
+    if outcome.failed:
+        raise (WrongValue if outcome.status == "wrong value" else Raised)(f"{key}: {outcome.message}")
+
+
+def slice_of_entries():
+    """Each chosen entry in one of its settings; half of them in float32 and the default mode."""
+    chooser = random.Random(0)
+    for name in sorted(chooser.sample(sorted(samples.ENTRIES), ENTRIES_IN_SLICE)):
+        supported = {str(dtype)[6:] for dtype in samples.ENTRIES[name].supported_dtypes("cpu")}
+        if settings := [setting for setting in SETTINGS if setting[0] in supported]:
+            setting = settings[0] if chooser.random() < 0.5 else chooser.choice(settings)
+            if not name.startswith(samples.NEED_CUDA):
+                yield name, *setting
+
+
+@pytest.mark.parametrize(("name", "dtype", "mode"), list(slice_of_entries()))
+def test_entry_matches_torch(name, dtype, mode):
+    keys = [Key(name, dtype, mode, check) for check in CHECKS[:-1]]
+    outcomes = {key: checks.run_check(*key, SAMPLES_AN_ENTRY) for key in keys}
+    assert any(outcome.samples for outcome in outcomes.values())
+    for key, outcome in outcomes.items():
+        known = known_failures.find(key)
+        if not (known and known.status == outcome.status):
+            require_pass(key, outcome)
+
+
+def known_cases():
+    for known in known_failures.KNOWN:
+        failure = WrongValue if known.status == "wrong value" else Raised
+        xfail = pytest.mark.xfail(reason=known.reason, raises=failure, strict=True)
+        setting = [words.split()[0] for words in (known.dtypes or "float32", known.modes, known.checks)]
+        for name in known.names.split():
+            # Older versions of torch lack some entries.
+            if name in samples.ENTRIES:
+                yield pytest.param(Key(name, *setting), marks=xfail, id="-".join([name, *setting]))
+
+
+@pytest.mark.parametrize("key", list(known_cases()))
+def test_known_failure(key):
+    require_pass(key, checks.run_check(*key, stop_early=True))

@@ -1,0 +1,72 @@
+import pytest
+import torch
+
+from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        torch.rand_like,
+        torch.randn_like,
+        lambda x: torch.empty_like(x).uniform_(-2, 5),
+        lambda x: torch.empty_like(x).normal_(3, 0.5),
+        lambda x: torch.empty_like(x, dtype=torch.complex64).normal_(3, 0.5),
+        lambda x: torch.rand_like(x, dtype=torch.complex64),
+        lambda x: torch.normal(x, x + 1),
+        lambda x: torch.randint_like(x, -3, 4),
+        lambda x: torch.randint_like(x, -(2**31), 2**31, dtype=torch.int32),
+        lambda x: torch.empty_like(x, dtype=torch.uint8).random_(),
+        lambda x: torch.empty_like(x, dtype=torch.bool).random_(),
+        lambda x: torch.empty_like(x, dtype=torch.int8).random_(-100, None),
+        torch.bernoulli,
+        lambda x: torch.empty_like(x).bernoulli_(0.2),
+        lambda x: torch.nn.init.trunc_normal_(torch.empty_like(x)),
+    ],
+)
+def test_draws_have_torchs_distribution(draw):
+    assert_conforms(draw, torch.rand(10_000), name="uniform", only=["eager"])
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_never_reaches_the_open_end(env, dtype):
+    draws = torch.rand(100_000, dtype=dtype, device="jax").cpu()
+    assert draws.min() >= 0 and 0.99 < draws.max() < 1
+
+
+def test_integers_cover_their_range_exactly(env, accuracy_mode):
+    draws = torch.randint(2**40, 2**40 + 3, (100,), device="jax")
+    assert set(draws.tolist()) == set(range(2**40, 2**40 + 3))
+
+
+def test_randperm_is_a_permutation(env):
+    order = torch.randperm(50, device="jax").tolist()
+    assert sorted(order) == list(range(50)) != order
+
+
+@pytest.mark.parametrize("p", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("dropout", [torch.dropout, lambda *args: torch.native_dropout(*args)[0]])
+def test_dropout_keeps_its_share_and_backward_uses_its_mask(env, dropout, p):
+    x = torch.ones(10_000, device="jax", requires_grad=True)
+    y = dropout(x, p, True)
+    y.sum().backward()
+    assert (y == 0).float().mean().item() == pytest.approx(p, abs=0.02)
+    assert y.max().item() == pytest.approx(1 / (1 - p) if p < 1 else 0)
+    assert torch.equal(x.grad.cpu(), y.detach().cpu())
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.uniform_(1, 0),
+        lambda x: x.normal_(0, -1),
+        lambda x: torch.normal(x, -x),
+        lambda x: x.bernoulli_(1.5),
+        lambda x: torch.bernoulli(x + 1),
+        lambda x: x.random_(3, 3),
+        lambda x: x.char().random_(0, 200),
+        lambda x: x.long().normal_(),
+    ],
+)
+def test_errors(fn):
+    assert_raises_as_torch(fn, torch.ones(3))

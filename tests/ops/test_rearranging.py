@@ -1,0 +1,18 @@
+import pytest
+import torch
+
+from tests.conformance.one_call import assert_conforms
+
+
+def test_cat_promotes_and_skips_an_empty_row():
+    parts = [torch.empty(0), torch.ones(2, 1, dtype=torch.bool), torch.randn(2, 3, requires_grad=True)]
+    assert_conforms(torch.cat, parts, -1)
+
+
+@pytest.mark.parametrize("diagonal", [-(2**40), -1, 0, 2**40])
+def test_triangles_drop_nan(diagonal):
+    assert_conforms(lambda x: (x.tril(diagonal), x.triu(diagonal)), torch.full((2, 3, 4), torch.nan))
+
+
+def test_roll_twice_along_one_dimension():
+    assert_conforms(torch.roll, torch.randn(3, 5, requires_grad=True), (1, -7, 2), (1, 0, -1))
