@@ -73,3 +73,10 @@ def cudnn_attention_passes(
         )
 
     return forward, backward
+
+
+def weakly_typed(array: Any) -> Any:
+    """The same values, promoting as a Python number does. JAX's public casts all give strong types."""
+    from jax._src.lax import lax
+
+    return lax._convert_element_type(array, array.dtype, weak_type=True)

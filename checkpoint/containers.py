@@ -1,0 +1,224 @@
+"""Takes containers apart, one level at a time, and builds them again from what a manifest says.
+
+A name from a file only ever picks from the tables here, so loading imports and calls nothing else.
+"""
+
+from __future__ import annotations
+
+import collections
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+from flax import linen, nnx
+from flax.core import FrozenDict
+
+from flaxbridge.checkpoint import values
+
+_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter, "frozen_dict": FrozenDict}
+_KIND_OF_CLASS = {cls: kind for kind, cls in (_SEQUENCES | _MAPPINGS).items()}
+_FACTORIES = {None: None, "dict": dict, "list": list, "set": set, "int": int, "float": float}
+_PARTITIONED: dict[str, Any] = {c.__name__: c for c in (linen.Partitioned, linen.LogicallyPartitioned)}
+_VARIABLES: dict[str, Any] = {
+    name: getattr(nnx, name)
+    for name in (
+        *("Variable", "Param", "LoRAParam", "BatchStat", "Cache", "Intermediate", "Perturbation"),
+        *("RngState", "RngKey", "RngCount", "OptState", "OptArray", "OptVariable"),
+    )
+}
+
+# A box holds one value and adds no level to paths. A set's members have no paths at all.
+BOXES = frozenset(("nnx_variable", "partitioned"))
+SETS = frozenset(("set", "frozenset"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """One level of a container. `refill` makes one of the very same class around other children."""
+
+    kind: str
+    keys: list[Any] | None
+    children: list[Any]
+    refill: Callable[[list[Any]], Any]
+    attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def child_paths(
+    path: tuple[Any, ...], kind: str, keys: list[Any] | None, count: int
+) -> list[tuple[Any, ...]]:
+    if kind in BOXES:
+        return [path]
+    return [(*path, key) for key in (range(count) if keys is None else keys)]
+
+
+def has_state_dict(value: Any) -> bool:
+    """True of torch's modules, optimizers, schedulers and gradient scalers."""
+    return not isinstance(value, type) and all(
+        callable(getattr(type(value), method, None)) for method in ("state_dict", "load_state_dict")
+    )
+
+
+def take_apart(value: Any) -> Parts | None:
+    """The parts of a container, or None for anything else."""
+    for attempt in (_standard_parts, _flax_parts, _object_parts):
+        parts = attempt(value)
+        if parts is not None:
+            return parts
+    return None
+
+
+def _parts(kind: str, keys: list[Any] | None, children: Any, **attributes: Any) -> Parts:
+    return Parts(kind, keys, list(children), lambda new: build(kind, keys, new, attributes), attributes)
+
+
+def _standard_parts(value: Any) -> Parts | None:
+    cls = type(value)
+    kind = _KIND_OF_CLASS.get(cls)
+    if kind in _SEQUENCES:
+        return _parts(kind, None, value)
+    if kind in _MAPPINGS:
+        return _parts(kind, list(value), value.values())
+    if cls is collections.OrderedDict:
+        # Torch keeps each layer's version in this attribute of a state dict, and reads it when loading.
+        extra = {"metadata": value._metadata} if hasattr(value, "_metadata") else {}
+        return _parts("ordered_dict", list(value), value.values(), **extra)
+    if cls is collections.defaultdict:
+        for name, factory in _FACTORIES.items():
+            if factory is value.default_factory:
+                return _parts("default_dict", list(value), value.values(), factory=name)
+    if cls is collections.deque:
+        return _parts("deque", None, value, maxlen=value.maxlen)
+    if cls is jax.sharding.PartitionSpec:
+        return _parts("partition_spec", None, value)
+    if isinstance(value, tuple) and hasattr(cls, "_fields"):
+        return Parts("named_tuple", list(cls._fields), list(value), cls._make, {"name": cls.__name__})
+    return None
+
+
+def _flax_parts(value: Any) -> Parts | None:
+    if isinstance(value, nnx.State):
+        return _parts("nnx_state", list(value), value.raw_mapping.values())
+    if isinstance(value, nnx.Variable):
+        return _variable_parts(value)
+    if isinstance(value, nnx.Pytree):
+        graph, state = nnx.split(value)
+        parts = take_apart(state)
+        assert parts is not None
+        return dataclasses.replace(parts, refill=lambda new: nnx.merge(graph, parts.refill(new)))
+    if type(value) in _PARTITIONED.values():
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "value"}
+        attributes = {"name": type(value).__name__, **_plain_metadata(fields)}
+        return Parts("partitioned", None, [value.value], lambda new: value.replace_boxed(*new), attributes)
+    return None
+
+
+def _variable_parts(variable: Any) -> Parts:
+    cls = variable.var_type
+    base = next(c for c in cls.__mro__ if c in _VARIABLES.values())
+    attributes = {"name": cls.__name__, "base": base.__name__, **_plain_metadata(variable.get_metadata())}
+    # The raw value, since the variable's hooks will be applied to it again after loading.
+    held = variable.get_raw_value()
+    held = held[...] if isinstance(held, jax.Ref) else held
+    return Parts("nnx_variable", None, [held], lambda new: variable.replace(*new), attributes)
+
+
+def _plain_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Hooks and meshes are part of the program rather than of its state, so only their names are kept."""
+    kept = {name: value for name, value in metadata.items() if _is_plain(value)}
+    return {"metadata": kept, "omitted": [name for name in metadata if name not in kept]}
+
+
+def _is_plain(value: Any) -> bool:
+    parts = _standard_parts(value)
+    if parts is None:
+        return values.is_value(value)
+    return all(map(_is_plain, [*(parts.keys or ()), *parts.children]))
+
+
+def _object_parts(value: Any) -> Parts | None:
+    if has_state_dict(value):
+        return take_apart(value.state_dict())
+    if isinstance(value, torch.Tensor | type):
+        return None
+    attributes = {"name": type(value).__name__}
+    entries, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
+    if not (len(entries) == 1 and entries[0][0] == ()):
+        keys = [_pytree_key(path[0]) for path, _ in entries]
+        return Parts("object", keys, [child for _, child in entries], structure.unflatten, attributes)
+    assign: Callable[[Any, Any, Any], None]
+    if dataclasses.is_dataclass(value):
+        items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        assign = object.__setattr__
+    elif isinstance(value, dict):
+        items, assign = dict(value), type(value).__setitem__
+    else:
+        return None
+
+    def refill(children: list[Any]) -> Any:
+        result = copy.copy(value)
+        for key, child in zip(items, children, strict=True):
+            assign(result, key, child)
+        return result
+
+    return Parts("object", list(items), list(items.values()), refill, attributes)
+
+
+def _pytree_key(key: Any) -> Any:
+    return next((getattr(key, field) for field in ("name", "key", "idx") if hasattr(key, field)), str(key))
+
+
+def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: dict[str, Any]) -> Any:
+    """The container that a manifest describes, with a stand-in for any class of the user's."""
+    if keys is None:
+        return _build_unkeyed(kind, children, attributes)
+    if kind == "named_tuple":
+        return _named_tuple(attributes["name"], tuple(keys))(*children)
+    items = dict(zip(keys, children, strict=True))
+    if kind == "object":
+        return items
+    if kind == "nnx_state":
+        return nnx.State(items)
+    if kind == "default_dict":
+        return collections.defaultdict(_FACTORIES[attributes["factory"]], items)
+    if kind == "ordered_dict":
+        ordered: Any = collections.OrderedDict(items)
+        if "metadata" in attributes:
+            ordered._metadata = attributes["metadata"]
+        return ordered
+    return _MAPPINGS[kind](items)
+
+
+def _build_unkeyed(kind: str, children: list[Any], attributes: dict[str, Any]) -> Any:
+    if kind == "deque":
+        return collections.deque(children, attributes["maxlen"])
+    if kind == "partition_spec":
+        return jax.sharding.PartitionSpec(*children)
+    if kind not in BOXES:
+        return _SEQUENCES[kind](children)
+    (held,) = children
+    if kind == "partitioned":
+        return _PARTITIONED[attributes["name"]](held, **attributes["metadata"])
+    # The entries that every variable must have differ between Flax releases.
+    metadata = nnx.Variable(0).get_metadata() | attributes["metadata"]
+    if metadata.get("ref") and isinstance(held, jax.Array):
+        held = jax.new_ref(held)
+    return _variable_class(attributes["name"], attributes["base"]).from_metadata(held, metadata)
+
+
+# Stand-ins are cached, because JAX compares the classes of two trees by identity.
+@functools.cache
+def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
+    cls: Any = collections.namedtuple("Restored", fields, rename=True)  # type: ignore[misc]
+    cls.__name__ = cls.__qualname__ = name
+    return cls
+
+
+@functools.cache
+def _variable_class(name: str, base: str) -> Any:
+    parent = _VARIABLES[base]
+    return parent if name == base else type(parent)(name, (parent,), {"__module__": __name__})

@@ -1,0 +1,143 @@
+"""Turns the bytes read from a checkpoint into tensors and arrays, on the devices where they belong."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from flaxbridge import arrays, compat_jax, compat_torch, dtypes
+from flaxbridge.checkpoint import element_types, leaves
+from flaxbridge.checkpoint.errors import naming
+from flaxbridge.checkpoint.records import Record
+from flaxbridge.checkpoint.structure import SavedArray
+from flaxbridge.runtime.tensor import Tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The form that a leaf is to take. `home` is a torch device or a JAX sharding; None is the default."""
+
+    library: str
+    dtype: str
+    home: Any = None
+    parameter: bool = False
+    requires_grad: bool = False
+
+
+def default_target(saved: SavedArray, framework: str) -> Target:
+    """The framework's own kind of leaf, unless that could not hold the same bits."""
+    traits, dtype = saved.traits, saved.dtype
+    if traits.key_impl is not None:
+        return Target("jax", dtype)
+    in_numpy, in_torch = element_types.numpy_type(dtype), element_types.torch_type(dtype)
+    if in_numpy is None or (framework == "torch" and in_torch is not None and traits.origin != "numpy"):
+        return Target("torch", dtype, None, traits.parameter, traits.requires_grad)
+    return Target("jax" if traits.origin != "numpy" and element_types.jax_holds(dtype) else "numpy", dtype)
+
+
+def target_like(leaf: Any, framework: str) -> Target:
+    """The form of a leaf of `like`. A bare shape and dtype leaves the choice to `framework`."""
+    if leaves.is_key(leaf):
+        return Target("jax", str(leaf.dtype), _sharding(leaf))
+    dtype = element_types.name_of(leaf.dtype)
+    if isinstance(leaf, torch.Tensor):
+        flags = isinstance(leaf, torch.nn.Parameter), leaf.requires_grad
+        if isinstance(leaf, Tensor):
+            return Target("bridge", dtype, _sharding(leaf.jax()), *flags)
+        return Target("torch", dtype, None if leaf.device.type in ("meta", "cpu") else leaf.device, *flags)
+    if isinstance(leaf, np.ndarray):
+        return Target("numpy", dtype)
+    is_bare = isinstance(leaf, jax.ShapeDtypeStruct) and leaf.sharding is None
+    if is_bare and framework == "torch" and element_types.torch_type(dtype) is not None:
+        return Target("torch", dtype)
+    return Target("jax", dtype, _sharding(leaf)) if element_types.jax_holds(dtype) else Target("numpy", dtype)
+
+
+def _sharding(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array) and not leaf.committed:
+        # Committing it to its device would stop it from being used together with sharded arrays.
+        return None
+    sharding = leaf.sharding
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        # `eval_shape` names no devices. A bare spec stands for the mesh that is set now.
+        return None if sharding.mesh.empty else sharding.spec
+    return sharding
+
+
+def allocate(record: Record) -> torch.Tensor:
+    """Bytes from torch's allocator, which are aligned so that torch, NumPy and JAX can all adopt them."""
+    with compat_torch.plain_torch():
+        return torch.empty(record.nbytes, dtype=torch.uint8)
+
+
+class Placer:
+    """Makes each stored array once for each form that is asked for, so that tied leaves are one object."""
+
+    def __init__(self, records: list[Record], buffers: dict[int, torch.Tensor]) -> None:
+        self._records = records
+        self._buffers = buffers
+        self._made: dict[Hashable, Any] = {}
+        self._adopted: set[int] = set()
+
+    def make(self, saved: SavedArray, target: Target) -> Any:
+        key = saved.index, target
+        if key not in self._made:
+            bare = dataclasses.replace(target, parameter=False, requires_grad=False)
+            if target == bare:
+                with naming(saved.path), compat_jax.eagerly():
+                    self._made[key] = self._convert(saved, target)
+            else:
+                self._made[key] = with_autograd(self.make(saved, bare), target)
+        return self._made[key]
+
+    def _convert(self, saved: SavedArray, target: Target) -> Any:
+        record, buffer = self._records[saved.index], self._buffers[saved.index]
+        with compat_torch.plain_torch():
+            # A write to a tensor must not show in an array made from the same bytes.
+            buffer = buffer.clone() if saved.index in self._adopted else buffer
+            self._adopted.add(saved.index)
+            if target.library == "torch" and target.dtype == record.dtype:
+                tensor = torch.empty(0, dtype=element_types.torch_type(record.dtype))
+                tensor.set_(buffer.untyped_storage(), 0, record.shape)
+                return tensor if target.home is None else tensor.to(target.home)
+            host = buffer.numpy().view(element_types.numpy_type(record.dtype)).reshape(record.shape)
+        if saved.traits.key_impl is not None:
+            key = jax.random.wrap_key_data(jax.device_put(host), impl=saved.traits.key_impl)
+            return key if target.home is None else jax.device_put(key, target.home)
+        made = place(host if target.dtype == record.dtype else cast_exactly(host, target.dtype), target)
+        return compat_jax.weakly_typed(made) if saved.traits.weak_type and target.library == "jax" else made
+
+
+def cast_exactly(host: np.ndarray, dtype: str) -> np.ndarray:
+    cast = host.astype(element_types.numpy_type(dtype))
+    if not np.array_equal(cast, host, equal_nan=True):
+        raise OverflowError(
+            f"The saved values do not fit in {dtype}, which `like` asks for. Use {host.dtype}."
+        )
+    return cast
+
+
+def place(host: np.ndarray, target: Target) -> Any:
+    """A leaf of the target's form from an array of its dtype that nobody else holds."""
+    if target.library == "numpy":
+        return host
+    if target.library == "jax":
+        return jax.device_put(host, target.home)
+    dtype = dtypes.torch_dtype(host.dtype)
+    with compat_torch.plain_torch():
+        if target.library == "torch":
+            return arrays.from_numpy(host).to(target.home or "cpu")
+        if dtypes.is_narrowed(dtype):
+            host = arrays.to_numpy(dtypes.narrow(arrays.from_numpy(host)))
+    return Tensor.wrap(jax.device_put(host, target.home), dtype)
+
+
+def with_autograd(leaf: Any, target: Target) -> Any:
+    if target.parameter:
+        return torch.nn.Parameter(leaf, target.requires_grad)
+    return leaf.detach().requires_grad_() if target.requires_grad else leaf

@@ -1,0 +1,166 @@
+"""The folder of numbered steps. A step appears, is replaced and goes away by renames alone."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from flaxbridge.checkpoint import manifest
+from flaxbridge.checkpoint.errors import CheckpointError
+
+if sys.platform != "win32":
+    import fcntl
+
+# While a step is being overwritten, its old contents wait under this prefix, and still count as the step.
+_REPLACED = ".replaced-"
+_WORKSPACE = ".saving-"
+_STEP = re.compile(rf"(?:{re.escape(_REPLACED)})?(0|[1-9][0-9]*)")
+_MARKS = (manifest.NAME, "_METADATA", "_CHECKPOINT_METADATA")
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    if re.match(r"\w\w+://", os.fspath(path)):
+        raise ValueError(
+            f"{path} is a URL, and checkpoints live in local folders. Mount it, or copy the files."
+        )
+    return Path(path).expanduser().resolve()
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _MARKS)
+
+
+def list_steps(root: Path) -> dict[int, Path]:
+    """The folder of each step under `root`, oldest first."""
+    found = {}
+    # In sorted order a step comes after what it replaced, and so wins.
+    for folder in sorted(root.iterdir()):
+        if (match := _STEP.fullmatch(folder.name)) and _is_checkpoint(folder):
+            found[int(match[1])] = folder
+    return dict(sorted(found.items()))
+
+
+def find(root: Path, step: int | None) -> Path:
+    """The folder of a step, or of the highest one. `root` may also be a step's own folder."""
+    if not root.exists():
+        raise FileNotFoundError(f"There is no checkpoint at {root}: the path does not exist.")
+    steps = list_steps(root) if root.is_dir() else {}
+    if step is None:
+        folder = steps[max(steps)] if steps and not _is_checkpoint(root) else root
+    elif step in steps:
+        folder = steps[step]
+    elif steps or (root / manifest.NAME).is_file():
+        choice = f"Its steps are {list(steps)}." if steps else "It is a single step, so leave `step` out."
+        raise FileNotFoundError(f"There is no step {step} in {root}. {choice}")
+    else:
+        folder = root
+    if (folder / manifest.NAME).is_file():
+        return folder
+    if folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir()):
+        raise FileNotFoundError(f"There is no checkpoint in {folder}.")
+    raise CheckpointError(
+        f"{folder} has no {manifest.NAME}, so it was not written by save_checkpoint or has lost that file. "
+        "Read other formats with their own library (torch.load, safetensors, Orbax) and pass the result to "
+        "save_checkpoint."
+    )
+
+
+def check_free(root: Path, step: int) -> None:
+    if any(os.path.lexists(root / name) for name in (str(step), f"{_REPLACED}{step}")):
+        raise FileExistsError(f"Step {step} already exists in {root}. Pass overwrite=True to replace it.")
+
+
+def _try_lock(file: IO[bytes]) -> bool:
+    """False if a running save holds the lock, or if the file system has no locks to tell by."""
+    if sys.platform == "win32":
+        return False
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
+def _remove_abandoned(root: Path) -> None:
+    for lock in root.glob(f"{_WORKSPACE}*/lock"):
+        # Another process may be removing it too, or own it.
+        with contextlib.suppress(FileNotFoundError, PermissionError), lock.open("r+b") as file:
+            if _try_lock(file):
+                _remove_workspace(lock.parent)
+
+
+def _remove_workspace(folder: Path) -> None:
+    # The lock file goes last, so that the next save finishes a removal that was cut short.
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            shutil.rmtree(entry, ignore_errors=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def workspace(root: Path) -> Iterator[Path]:
+    """A hidden folder that is removed afterwards, or by a later save if this process is killed."""
+    root.mkdir(parents=True, exist_ok=True)
+    _remove_abandoned(root)
+    folder = root / f"{_WORKSPACE}{uuid.uuid4().hex}"
+    folder.mkdir()
+    try:
+        with (folder / "unlocked").open("wb") as file:
+            if _try_lock(file):
+                (folder / "unlocked").rename(folder / "lock")
+            yield folder
+    finally:
+        # With the lock released, another save may get there first.
+        with contextlib.suppress(FileNotFoundError):
+            _remove_workspace(folder)
+
+
+def _sync(path: Path) -> None:
+    if sys.platform != "win32":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _discard(folder: Path, work: Path) -> None:
+    with contextlib.suppress(FileNotFoundError):
+        folder.rename(work / uuid.uuid4().hex)
+
+
+def publish(finished: Path, root: Path, step: int, *, overwrite: bool) -> None:
+    """Makes a finished checkpoint, which lies in a workspace, the step."""
+    for path in (*finished.rglob("*"), finished):
+        _sync(path)
+    final, replaced = root / str(step), root / f"{_REPLACED}{step}"
+    if not overwrite:
+        check_free(root, step)
+    elif os.path.lexists(final):
+        _discard(replaced, finished.parent)
+        final.rename(replaced)
+    try:
+        finished.rename(final)
+    except OSError:
+        if os.path.lexists(replaced) and not os.path.lexists(final):
+            replaced.rename(final)
+        raise
+    _sync(root)
+    _discard(replaced, finished.parent)
+
+
+def prune(root: Path, keep: int, newest: int, work: Path) -> None:
+    """Leaves step `newest` and the highest others, `keep` in all. Other programs' folders are left alone."""
+    others = [
+        s for s, folder in list_steps(root).items() if s != newest and (folder / manifest.NAME).is_file()
+    ]
+    for step in others[::-1][keep - 1 :]:
+        _discard(root / f"{_REPLACED}{step}", work)
+        _discard(root / str(step), work)

@@ -1,0 +1,68 @@
+import subprocess
+import sys
+import threading
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from flaxbridge.checkpoint import background, load_checkpoint, orbax_store, save_checkpoint
+
+
+def test_values_are_saved_as_they_were_at_the_call(tmp_path, monkeypatch):
+    release, write = threading.Event(), orbax_store.write
+    monkeypatch.setattr(background, "CAN_OUTLIVE_MAIN", True)
+    monkeypatch.setattr(orbax_store, "write", lambda *args: (release.wait(), write(*args)))
+    shared = torch.ones(64)
+    arrays = [torch.ones(64), np.ones(64), jnp.ones(64), jax.dlpack.from_dlpack(shared)]
+    state = {"arrays": arrays, "history": [1]}
+    try:
+        pending = save_checkpoint(state, tmp_path, 0, wait=False)
+        arrays[0] += 1
+        arrays[1] += 1
+        jax.jit(lambda x: x + 1, donate_argnums=0)(arrays[2]).block_until_ready()
+        shared += 1
+        state["history"].append(2)
+        assert not pending.done()
+        assert not (tmp_path / "0").exists()
+    finally:
+        release.set()
+    loaded = load_checkpoint(tmp_path)
+    assert pending.done()
+    assert [float(array.sum()) for array in loaded["arrays"]] == [64] * 4
+    assert loaded["history"] == [1]
+
+
+def test_saves_to_one_folder_happen_in_order(tmp_path):
+    for step in range(4):
+        pending = save_checkpoint(np.array(step), tmp_path, step, keep=2, wait=False)
+    with pytest.raises(FileExistsError):
+        save_checkpoint(None, tmp_path, 3, wait=False)
+    pending.wait()
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["2", "3"]
+
+
+def test_a_failure_is_raised_by_the_handle_and_by_the_next_call(tmp_path):
+    blocked = tmp_path / "file"
+    blocked.touch()
+    pending = save_checkpoint({}, blocked / "run", 7, wait=False)
+    with pytest.raises(NotADirectoryError, match="step 7"):
+        save_checkpoint({}, blocked / "run", 8)
+    with pytest.raises(NotADirectoryError, match="step 7"):
+        pending.wait()
+    blocked.unlink()
+    save_checkpoint(1, blocked / "run", 8)
+    assert load_checkpoint(blocked / "run") == 1
+
+
+def test_the_program_waits_for_its_last_save_and_imports_orbax_late(tmp_path):
+    program = """
+import sys, numpy
+from flaxbridge.checkpoint import save_checkpoint
+assert "orbax.checkpoint" not in sys.modules
+save_checkpoint({"w": numpy.arange(3)}, sys.argv[1], 0, wait=False)
+"""
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
+    assert load_checkpoint(tmp_path)["w"].tolist() == [0, 1, 2]

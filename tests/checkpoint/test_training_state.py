@@ -1,0 +1,169 @@
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+import torch
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+
+from tests.checkpoint.compare import assert_same
+
+
+def torch_run():
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
+    optimizer = torch.optim.Adam(model.parameters(), 0.1)
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
+    return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+
+def train(run, steps):
+    for _ in range(steps):
+        run["optimizer"].zero_grad()
+        run["model"](torch.randn(5, 3)).square().sum().backward()
+        run["optimizer"].step()
+        run["schedule"].step()
+    return {name: part.state_dict() for name, part in run.items()}
+
+
+@pytest.mark.parametrize("as_objects", [False, True])
+def test_torch_training_goes_on_bit_for_bit(round_trip, as_objects):
+    run, resumed = torch_run(), torch_run()
+    state = train(run, 2) | {"rng": torch.get_rng_state()}
+    if as_objects:
+        loaded = round_trip(state | run, like=state | resumed)
+    else:
+        loaded = round_trip(state, framework="torch")
+    assert_same(loaded, state)
+    assert loaded["model"]._metadata["1"] == {"version": 2}
+    unbroken = train(run, 3)
+    for name, part in resumed.items():
+        part.load_state_dict(loaded[name])
+    torch.set_rng_state(loaded["rng"])
+    assert_same(train(resumed, 3), unbroken)
+
+
+def test_a_tie_survives_a_step_a_save_and_a_load(round_trip, tied_model):
+    tied_model(torch.ones(1)).backward()
+    torch.optim.SGD(tied_model.parameters(), 0.25).step()
+    loaded = round_trip(tied_model.state_dict(), framework="torch")
+    assert loaded["0.weight"] is loaded["1.weight"]
+    assert loaded["0.weight"].item() == 3 - 0.25 * 6
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_python_and_numpy_random_state(round_trip, framework):
+    python, legacy, modern = random.Random(1), np.random.RandomState(1), np.random.default_rng(1)
+    loaded = round_trip(
+        [python.getstate(), legacy.get_state(), modern.bit_generator.state], framework=framework
+    )
+    expected = python.random(), legacy.rand(), modern.random()
+    python.setstate(loaded[0])
+    legacy.set_state(loaded[1])
+    modern.bit_generator.state = loaded[2]
+    assert (python.random(), legacy.rand(), modern.random()) == expected
+
+
+@pytest.mark.parametrize("with_like", [False, True])
+def test_optax_training_goes_on_bit_for_bit(round_trip, with_like):
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.linear_schedule(0.1, 0.0, 9)))
+
+    @jax.jit
+    def step(params, state):
+        updates, state = optimizer.update(jax.tree.map(jnp.sin, params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = {"w": jnp.arange(3.0), "b": jnp.ones(2, jnp.bfloat16)}
+    fresh = params, optimizer.init(params)
+    state = step(*step(*fresh))
+    loaded = round_trip(state, like=fresh if with_like else None)
+    assert_same(step(*loaded), step(*state))
+    assert (jax.tree.structure(loaded) == jax.tree.structure(state)) == with_like
+
+
+def test_linen_variables_with_partitioning(round_trip):
+    dense = linen.Dense(2, kernel_init=linen.with_partitioning(linen.initializers.normal(), ("x", None)))
+    model = linen.Sequential([dense, linen.BatchNorm(use_running_average=True)])
+    variables = model.init(jax.random.key(0), jnp.ones((1, 3)))
+    for like in (None, jax.eval_shape(lambda: variables)):
+        loaded = round_trip(variables, like=like)
+        assert jax.tree.structure(loaded) == jax.tree.structure(variables)
+        assert_same(jax.tree.leaves(loaded), jax.tree.leaves(variables))
+
+
+def test_a_train_state_whose_step_is_a_number_or_an_array(round_trip):
+    fresh = TrainState.create(apply_fn=len, params={"w": jnp.ones(2)}, tx=optax.adam(0.1))
+    trained = jax.jit(lambda state: state.apply_gradients(grads=state.params))(fresh)
+    loaded = round_trip(trained, like=fresh)
+    assert (type(loaded), loaded.apply_fn) == (TrainState, len)
+    assert_same(jax.tree.leaves(loaded), jax.tree.leaves(trained))
+    assert_same(round_trip(fresh, like=trained).step, jnp.int32(0))
+    assert list(round_trip(trained)) == ["step", "params", "opt_state"]
+
+
+class Count(nnx.BatchStat):
+    pass
+
+
+class Net(nnx.Module):
+    def __init__(self, seed):
+        rngs = nnx.Rngs(seed)
+        self.layers = nnx.List([nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)])
+        self.layers[1].kernel = self.layers[0].kernel
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.calls = Count(jnp.zeros(()), note=("a", 1))
+        self.offset = nnx.data(jnp.full(2, float(seed)))
+
+    def __call__(self, x):
+        self.calls[...] += 1
+        return self.dropout(self.layers[1](self.layers[0](x))) + self.offset
+
+
+def test_nnx_state_comes_back_as_nnx_state(round_trip):
+    model, x = Net(1), jnp.ones((8, 2))
+    graph, state = nnx.split(model)
+    loaded = round_trip(state)
+    assert_same(loaded, state)
+    assert_same(round_trip(model), state)
+    assert type(loaded.layers[0].kernel) is nnx.Param
+    assert isinstance(loaded.calls, nnx.BatchStat)
+    updated = Net(2)
+    nnx.update(updated, loaded)
+    expected = model(x)
+    assert_same([updated(x), nnx.merge(graph, loaded)(x)], [expected, expected])
+
+
+@pytest.mark.parametrize("pure", [False, True])
+def test_an_nnx_module_as_like_gives_a_new_module(round_trip, pure):
+    model, other = Net(1), Net(2)
+    state = nnx.to_pure_dict(nnx.state(model)) if pure else model
+    for like in (other, nnx.eval_shape(lambda: Net(0))):
+        loaded = round_trip(state, like=like)
+        assert (type(loaded), type(loaded.calls)) == (Net, Count)
+        assert loaded.layers[0].kernel is loaded.layers[1].kernel
+        assert_same(nnx.state(loaded), nnx.state(model))
+    assert_same(nnx.state(other), nnx.state(Net(2)))
+
+
+def test_nnx_optimizer(round_trip):
+    def make(seed):
+        model = nnx.Linear(2, 2, rngs=nnx.Rngs(seed))
+        return model, nnx.Optimizer(model, optax.adam(0.1), wrt=nnx.Param)
+
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda m: m(jnp.ones(2)).sum() ** 2)(model))
+        return nnx.state((model, optimizer))
+
+    run = make(0)
+    step(*run)
+    resumed = round_trip(run, like=make(1))
+    assert_same(step(*resumed), step(*run))
+
+
+def test_hooks_come_from_like_and_are_missed_aloud_without_it(round_trip):
+    state = nnx.Param(jnp.ones(()), on_get_value=lambda variable, value: 2 * value)
+    assert round_trip(state, like=state).get_value() == 2
+    with pytest.warns(UserWarning, match="on_get_value"):
+        assert round_trip(state).get_value() == 1
