@@ -12,17 +12,13 @@ from jax import lax
 from jax.scipy.special import digamma
 
 from flaxbridge.ops.promotion import cast, widen
-from flaxbridge.ops.random import float_type, require
+from flaxbridge.ops.random import float_type, like_first, require
 from flaxbridge.ops.table import aten, lowering
 
 Result = jax.ShapeDtypeStruct
 
 # The continued fraction of the beta function needs about the square root of its larger parameter.
 _BETA_TERMS = 300
-
-
-def _like_first(x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    return torch.empty_like(x)
 
 
 def _like_broadcast(*args: Any) -> torch.Tensor:
@@ -34,25 +30,25 @@ def _open_uniform(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> ja
     return jax.random.uniform(key, shape, dtype) + np.finfo(dtype).eps / 2
 
 
-@lowering(aten.exponential.default, aten.exponential_.default, meta=_like_first)
+@lowering(aten.exponential.default, aten.exponential_.default, meta=like_first)
 def exponential(x: jax.Array, rate: float, *, key: jax.Array, out: Result) -> jax.Array:
     require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
     return -jnp.log(_open_uniform(key, out.shape, float_type(out, "exponential_"))) / rate
 
 
-@lowering(aten.cauchy.default, aten.cauchy_.default, meta=_like_first)
+@lowering(aten.cauchy.default, aten.cauchy_.default, meta=like_first)
 def cauchy(x: jax.Array, median: float, sigma: float, *, key: jax.Array, out: Result) -> jax.Array:
     require(sigma > 0, f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
     return median + sigma * jax.random.cauchy(key, out.shape, float_type(out, "cauchy_"))
 
 
-@lowering(aten.log_normal.default, aten.log_normal_.default, meta=_like_first)
+@lowering(aten.log_normal.default, aten.log_normal_.default, meta=like_first)
 def log_normal(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Result) -> jax.Array:
     require(std > 0, f"log_normal_ expects std > 0.0, but found std={std}")
     return jnp.exp(mean + std * jax.random.normal(key, out.shape, float_type(out, "log_normal_")))
 
 
-@lowering(aten.geometric.default, aten.geometric_.default, meta=_like_first)
+@lowering(aten.geometric.default, aten.geometric_.default, meta=like_first)
 def geometric(x: jax.Array, p: float, *, key: jax.Array, out: Result) -> jax.Array:
     require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
     return jnp.ceil(jnp.log(_open_uniform(key, out.shape, np.dtype("float32"))) / float(np.log1p(-p)))
@@ -67,7 +63,7 @@ def _threefry(key: jax.Array) -> jax.Array:
     return jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl="threefry2x32")
 
 
-@lowering(aten.poisson.default, check=_check_rates, meta=_like_first)
+@lowering(aten.poisson.default, check=_check_rates, meta=like_first)
 def poisson(rates: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
     rates = lax.stop_gradient(cast(rates, float_type(out, "poisson")))
     counting_key, normal_key = jax.random.split(key)
@@ -90,7 +86,7 @@ def binomial(count: jax.Array, p: jax.Array, *_: Any, key: jax.Array, out: Resul
 # Gamma and Dirichlet
 
 
-@lowering(aten._standard_gamma.default, meta=_like_first)
+@lowering(aten._standard_gamma.default, meta=like_first)
 def standard_gamma(alpha: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
     dtype = float_type(out, "gamma")
     draws = jax.random.gamma(key, cast(alpha, dtype), dtype=dtype)
@@ -102,7 +98,7 @@ def standard_gamma_grad(alpha: jax.Array, draws: jax.Array) -> jax.Array:
     return lax.random_gamma_grad(*jnp.broadcast_arrays(widen(alpha), widen(draws)))
 
 
-@lowering(aten._sample_dirichlet.default, meta=_like_first)
+@lowering(aten._sample_dirichlet.default, meta=like_first)
 def sample_dirichlet(alpha: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
     dtype, limits = float_type(out, "dirichlet"), jnp.finfo(out.dtype)
     draws = jax.random.dirichlet(key, cast(alpha, dtype), dtype=dtype)

@@ -24,7 +24,9 @@ def _is_mask(index: Any) -> bool:
     return index is not None and index.dtype in (np.bool_, np.uint8)
 
 
-def _check_masks_fit(x: torch.Tensor, indices: TensorIndices) -> None:
+def _check_indices(x: torch.Tensor, indices: TensorIndices) -> None:
+    if any(not (i is None or _is_mask(i) or i.dtype in (torch.int64, torch.int32)) for i in indices):
+        raise IndexError("tensors used as indices must be long, int, byte or bool tensors")
     spans = [index.ndim if index is not None and _is_mask(index) else 1 for index in indices]
     if sum(spans) > x.ndim:
         raise IndexError(f"too many indices for tensor of dimension {x.ndim} (got {sum(spans)})")
@@ -37,8 +39,7 @@ def _check_masks_fit(x: torch.Tensor, indices: TensorIndices) -> None:
             )
 
 
-def _without_masks(x: torch.Tensor, indices: TensorIndices) -> list[torch.Tensor | None]:
-    _check_masks_fit(x, indices)
+def _without_masks(indices: TensorIndices) -> list[torch.Tensor | None]:
     expanded: list[torch.Tensor | None] = []
     for index in indices:
         expanded += index.nonzero().unbind(1) if index is not None and _is_mask(index) else [index]
@@ -61,7 +62,8 @@ def _positions(x: jax.Array, indices: Indices) -> at.Positions:
 
 @decomposition(aten.index.Tensor)
 def index_by_masks(x: torch.Tensor, indices: TensorIndices) -> Any:
-    return aten.index(x, _without_masks(x, indices)) if any(map(_is_mask, indices)) else NotImplemented
+    _check_indices(x, indices)
+    return aten.index(x, _without_masks(indices)) if any(map(_is_mask, indices)) else NotImplemented
 
 
 @lowering(aten.index.Tensor, aten._unsafe_index.Tensor, check=_check_bounds)
@@ -89,7 +91,6 @@ def _mismatch(values: Any, selected: Sequence[int]) -> RuntimeError:
 
 
 def _index_put_meta(x: torch.Tensor, indices: TensorIndices, values: torch.Tensor, *_: Any) -> torch.Tensor:
-    _check_masks_fit(x, indices)
     if found := _lone_mask(indices):
         axis, mask = found
         selected = (*x.shape[:axis], _rows_given(x, axis, mask, values), *x.shape[axis + mask.ndim :])
@@ -119,9 +120,10 @@ def _check_index_put(x: jax.Array, indices: Indices, values: jax.Array, *_: Any)
 def index_put_by_masks(
     x: torch.Tensor, indices: TensorIndices, values: torch.Tensor, accumulate: bool, *_: Any
 ) -> Any:
+    _check_indices(x, indices)
     if _lone_mask(indices) or not any(map(_is_mask, indices)):
         return NotImplemented
-    return aten.index_put(x, _without_masks(x, indices), values, accumulate)
+    return aten.index_put(x, _without_masks(indices), values, accumulate)
 
 
 @lowering(
@@ -158,6 +160,10 @@ def _check_enough_source(x: jax.Array, mask: jax.Array, source: jax.Array) -> No
 
 @lowering(aten.masked_scatter.default, check=_check_enough_source)
 def masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Array:
+    if mask.dtype != np.bool_:
+        raise RuntimeError(
+            f"masked_scatter_ only supports boolean masks, but got mask with dtype {mask.dtype}"
+        )
     x, mask = jnp.broadcast_arrays(x, mask)
     return jnp.where(mask, at.read(source.ravel(), (at.ranks(mask),)).reshape(x.shape), x)
 

@@ -29,11 +29,16 @@ def float_type(out: Result, name: str) -> np.dtype:
     return np.finfo(math_dtype(out.dtype)).dtype
 
 
+def like_first(x: torch.Tensor, *_: Any, generator: Any = None, **options: Any) -> torch.Tensor:
+    """The meta kernel of a draw that is laid out as its first argument."""
+    return torch.empty_like(x, **options)
+
+
 def _is_complex(out: Result) -> bool:
     return jnp.issubdtype(out.dtype, jnp.complexfloating)
 
 
-@lowering(aten.uniform.default, aten.uniform_.default)
+@lowering(aten.uniform.default, aten.uniform_.default, meta=like_first)
 def uniform(x: Any, low: float, high: float, *, key: jax.Array, out: Result) -> jax.Array:
     require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     dtype = float_type(out, "uniform_")
@@ -71,7 +76,7 @@ def normal(mean: Any, std: Any, *_: Any, key: jax.Array, out: Result) -> jax.Arr
     return lax.stop_gradient(noise * cast(std, noise.dtype) + cast(mean, noise.dtype))
 
 
-@lowering(aten.normal_.default, aten.normal_functional.default)
+@lowering(aten.normal_.default, aten.normal_functional.default, meta=like_first)
 def normal_like(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Result) -> jax.Array:
     return normal(complex(mean, mean) if _is_complex(out) else mean, std, key=key, out=out)
 
@@ -121,11 +126,7 @@ def _check_high(x: jax.Array, *bounds: Any) -> None:
         )
 
 
-def _like_meta(x: torch.Tensor, *_: Any, generator: Any = None, **options: Any) -> torch.Tensor:
-    return torch.empty_like(x, **options)
-
-
-@lowering(aten.random, aten.random_, aten.randint_like, check=_check_high, meta=_like_meta)
+@lowering(aten.random, aten.random_, aten.randint_like, check=_check_high, meta=like_first)
 def integers_like(x: jax.Array, *bounds: Any, key: jax.Array, out: Result) -> jax.Array:
     low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
     if isinstance(high, jax.Array):

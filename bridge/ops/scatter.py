@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from flaxbridge.ops import positions as at
@@ -95,22 +96,45 @@ def _write_slices(
     return at.write(target, positions, source, *how).reshape(x.shape)
 
 
-@lowering(aten.index_copy.default, check=_bounds(IndexError))
+def _slices_meta(
+    x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, *_: Any, **__: Any
+) -> Any:
+    # Torch's meta kernels broadcast and convert the source, where its real ones refuse it.
+    if index.ndim > 1:
+        raise IndexError(f"Index is supposed to be a vector, but got dim: {index.ndim}")
+    if index.dtype not in (torch.int32, torch.int64):
+        raise RuntimeError(f"Expected dtype int32/int64 for index but got: {index.dtype}")
+    if source.dtype != x.dtype:
+        raise RuntimeError(f"self ({x.dtype}) and source ({source.dtype}) must have the same scalar type")
+    wanted = torch.atleast_1d(x).index_select(dim, index).shape
+    if torch.atleast_1d(source).shape != wanted:
+        raise RuntimeError(
+            f"source tensor shape must be {list(wanted)}, which is self's with one slice for each index along "
+            f"dimension {dim}, but got {list(source.shape)}"
+        )
+    return torch.empty_like(x)
+
+
+@lowering(aten.index_copy.default, check=_bounds(IndexError), meta=_slices_meta)
 def index_copy(x: jax.Array, dim: int, index: jax.Array, source: jax.Array) -> jax.Array:
     return _write_slices(x, dim, index, source)
 
 
-@lowering(aten.index_add.default, check=_bounds(IndexError, _OUT_OF_RANGE))
+@lowering(aten.index_add.default, check=_bounds(IndexError, _OUT_OF_RANGE), meta=_slices_meta)
 def index_add(x: jax.Array, dim: int, index: jax.Array, source: jax.Array, *, alpha: Any) -> jax.Array:
     if alpha != 1:
         source = widen(source) * cast(alpha, math_dtype(x.dtype))
     return _write_slices(x, dim, index, source, "sum")
 
 
-@lowering(aten.index_reduce.default, check=_bounds(IndexError, _OUT_OF_RANGE))
+@lowering(aten.index_reduce.default, check=_bounds(IndexError, _OUT_OF_RANGE), meta=_slices_meta)
 def index_reduce(
     x: jax.Array, dim: int, index: jax.Array, source: jax.Array, reduce: str, *, include_self: bool
 ) -> jax.Array:
+    if reduce not in ("prod", "mean", "amax", "amin"):
+        raise RuntimeError(
+            f"index_reduce(): Expected reduce to be one of prod, mean, amax or amin but got {reduce}."
+        )
     return _write_slices(x, dim, index, source, _OTHER_NAMES.get(reduce, reduce), include_self)
 
 

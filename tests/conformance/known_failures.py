@@ -6,6 +6,7 @@ VALUES = "eager jit variants"
 GRADIENTS = "backward jax_grad"
 TRACED = "jit jax_grad"
 EVERY_CHECK = f"{VALUES} {GRADIENTS}"
+VALUE_SHAPED = "The result's shape depends on values, which a trace does not know."
 
 
 class Known(NamedTuple):
@@ -24,6 +25,8 @@ class Known(NamedTuple):
 
 KNOWN = [
     Known("item equal allclose", "jit", "The result is a Python value."),
+    Known("nonzero argwhere unique unique_consecutive masked_select repeat_interleave", TRACED, VALUE_SHAPED),
+    Known("bincount", TRACED, VALUE_SHAPED, dtypes="int64"),
 ]
 
 

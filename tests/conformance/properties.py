@@ -6,9 +6,10 @@ ours, on the CPU, and only after the two were found to differ.
 
 import math
 
+import numpy as np
 import torch
 
-from tests.conformance.comparison import WrongValue, in_double
+from tests.conformance.comparison import WrongValue
 
 
 def _gram(vectors):
@@ -94,7 +95,7 @@ DRAWS = 200
 
 def _takes_torchs_values(actual, draws, tolerance):
     """Each element has one of the few values that torch gives there."""
-    nearest = (in_double(draws) - in_double(actual)).abs().argmin(0, keepdim=True)
+    nearest = (draws.cdouble() - actual.cdouble()).abs().argmin(0, keepdim=True)
     tolerance.require_close([actual], [draws.gather(0, nearest)[0]])
 
 
@@ -109,7 +110,8 @@ def _has_torchs_distribution(actual, draws, tolerance):
         raise WrongValue("a draw is not finite")
     if (draws == draws.round()).all() and not (actual == actual.round()).all():
         raise WrongValue("a draw is not a whole number")
-    jitter = torch.rand(actual.shape, generator=torch.Generator().manual_seed(0))
+    # From NumPy, so that no seed can make it the same stream as a sample's inputs.
+    jitter = torch.from_numpy(np.random.default_rng(0).random(actual.numel())).reshape(actual.shape)
     ranks = ((draws < actual).sum(0) + jitter * ((draws == actual).sum(0) + 1)) / (len(draws) + 1)
     ranks = ranks.reshape(-1).sort().values
     distance = (ranks - (torch.arange(len(ranks)) + 0.5) / len(ranks)).abs().max()

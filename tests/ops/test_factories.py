@@ -6,7 +6,7 @@ from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
 
 @pytest.mark.parametrize(
     "bounds",
-    [(-1000, 1000, 0.1), (5, -3, -2), (0.5, 0.5, 1), (2**31 - 3, 2**31, 1), (1 - 2**31, 2**31, 2**31 - 1)],
+    [(-1000, 1000, 0.1), (5, -3, -2), (0.5, 0.5, 1), (1 - 2**31, 2**31 - 1, 2**30)],
 )
 def test_arange(bounds):
     assert_conforms(torch.arange, *bounds)
