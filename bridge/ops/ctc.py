@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from flaxbridge.ops.table import aten, lowering
+from flaxbridge.ops.losses import MEAN, SUM
+from flaxbridge.ops.table import COMPOSITES, aten, decomposition, lowering
 
 
 def _longest(log_probs: Any, targets: Any, target_lengths: Any) -> int:
@@ -122,7 +123,7 @@ def _prepare(
 
 
 @lowering(aten._ctc_loss, check=_check, meta=_meta)
-def ctc_loss(
+def sample_losses(
     log_probs: Array, targets: Array, input_lengths: Any, target_lengths: Any, blank: int, zero_infinity: bool
 ) -> tuple[Array, Array]:
     return _loss(
@@ -131,7 +132,35 @@ def ctc_loss(
 
 
 @lowering(aten._ctc_loss_backward, meta=lambda grad, log_probs, *_: log_probs.new_empty(log_probs.shape))
-def ctc_loss_backward(grad: Array, log_probs: Array, *args: Any) -> Array:
+def sample_losses_backward(grad: Array, log_probs: Array, *args: Any) -> Array:
     targets, input_lengths, target_lengths, _, _, blank, zero_infinity = args
     prepared = _prepare(log_probs, targets, input_lengths, target_lengths, blank)
     return grad[:, None] * _gradient(log_probs, *prepared, zero_infinity)
+
+
+# Torch's own composition writes lengths given as lists straight to memory, so this one runs in its place.
+COMPOSITES.add(aten.ctc_loss)
+
+
+@decomposition(aten.ctc_loss)
+def ctc_loss(
+    log_probs: torch.Tensor,
+    targets: torch.Tensor,
+    input_lengths: Any,
+    target_lengths: Any,
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> torch.Tensor:
+    inputs, lengths = (torch.as_tensor(v, device=log_probs.device) for v in (input_lengths, target_lengths))
+    if inputs.is_floating_point() or lengths.is_floating_point():
+        raise RuntimeError("input_lengths and target_lengths must be integral")
+    if torch.is_autocast_enabled("cpu") and log_probs.dtype != torch.float64:
+        log_probs = log_probs.float()
+    batch = log_probs.unsqueeze(1) if log_probs.ndim == 2 else log_probs
+    losses, _ = aten._ctc_loss.Tensor(batch, targets, inputs, lengths, blank, zero_infinity)
+    if zero_infinity:
+        losses = losses.masked_fill(losses == torch.inf, 0)
+    if reduction == MEAN:
+        return (losses / lengths.flatten().clamp(min=1)).mean()
+    return losses.sum() if reduction == SUM else losses.reshape(log_probs.shape[1:-1])

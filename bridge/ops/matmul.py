@@ -166,5 +166,25 @@ def grouped_mm(a: Array, b: Array, offsets: Array | None, bias: None, out_dtype:
         return lax.ragged_dot(a, b, sizes)
     if a.ndim == 3:
         return lax.ragged_dot(b.T, a.mT, sizes).T
-    numbers = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
-    return lax.ragged_dot_general(a, b, sizes, numbers)
+    return _grouped_along_the_sum(a, b, sizes)
+
+
+@jax.custom_jvp
+def _grouped_along_the_sum(a: Array, b: Array, sizes: Array) -> Array:
+    return lax.ragged_dot_general(
+        a, b, sizes, lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
+    )
+
+
+def _masked_product(a: Array, b: Array, sizes: Array) -> Array:
+    place, ends = jnp.arange(b.shape[0]), sizes.cumsum()[:, None]
+    inside = (place >= ends - sizes[:, None]) & (place < ends)
+    return jnp.where(inside[:, None], a, 0) @ jnp.where(inside[..., None], b, 0)
+
+
+# JAX has no gradient for this form of the ragged product.
+_grouped_along_the_sum.defjvps(
+    lambda da, _, a, b, sizes: _masked_product(da, b, sizes),
+    lambda db, _, a, b, sizes: _masked_product(a, db, sizes),
+    None,
+)

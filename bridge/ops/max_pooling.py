@@ -1,14 +1,17 @@
 """Max pooling with fixed, adaptive and fractional windows, and unpooling.
 
 Indices count through the pooled axes of one channel. Among equal maxima the first wins, among NaNs the last.
+Under `jax.grad`, a fixed window with several NaNs gives its gradient to the first of them.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -44,6 +47,20 @@ def _pick(x: Array, indices: Array, rank: int) -> Array:
     return jnp.take_along_axis(_planes(x, rank), flat, 1, mode="clip").reshape(indices.shape)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _window_maximum(x: Array, window: Window) -> Array:
+    return window.reduce(x, _identity(x.dtype)[0], lax.max)
+
+
+@_window_maximum.defjvp
+def _window_maximum_jvp(window: Window, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # JAX's rule passes over a NaN, and gives the gradient of a window full of -inf to the padding.
+    (x,) = primals
+    ranked = jnp.where(jnp.isnan(x), jnp.inf, jnp.maximum(x, jnp.finfo(x.dtype).min))
+    _, tangent = jax.jvp(lambda x: _window_maximum.fun(x, window), (lax.stop_gradient(ranked),), tangents)
+    return _window_maximum(x, window), tangent
+
+
 def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
     rank, identity = len(window.size), _identity(x.dtype)
     plane = x.shape[-rank:]
@@ -53,7 +70,7 @@ def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
         # JAX can't differentiate a dilated maximum. Such a window may also miss the input altogether.
         return jnp.where(indices == identity[1], identity[0], _pick(x, indices, rank)), indices
     # A reduction of its own, so that XLA drops the one above when the indices are unused.
-    return window.reduce(x, identity[0], lax.max), indices
+    return _window_maximum(x, window), indices
 
 
 def _max_among(x: Array, positions: Sequence[Array]) -> tuple[Array, Array]:

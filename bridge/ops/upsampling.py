@@ -99,6 +99,10 @@ def _weighted_sum(x: Array, dim: int, positions: Any, weights: Any) -> Array:
 
 def _fixed_point_sum(x: Array, dim: int, positions: np.ndarray, weights: np.ndarray) -> Array:
     """Torch resamples bytes with 16-bit weights, and rounds after each axis."""
+    # Taps past the border merge with the one on it before they are rounded.
+    positions = positions.clip(0, x.shape[dim] - 1)
+    same = positions[:, :, None] == positions[:, None, :]
+    weights = np.where(same.argmax(2) == np.arange(same.shape[2]), (same * weights[:, None]).sum(2), 0)
     bits = next((b for b in range(22) if int(0.5 + weights.max() * 2 ** (b + 1)) >= 2**15), 22)
     fixed = np.trunc(weights * 2**bits + np.copysign(0.5, weights)).astype(np.int32)
     total = _weighted_sum(x.astype(jnp.int32), dim, positions, fixed)

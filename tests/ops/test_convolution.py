@@ -1,0 +1,41 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.layer_checks import (
+    assert_like_torch,
+    assert_raises_like_torch,
+    learned,
+    on_jax,
+)
+
+
+def test_grouped_dilated_transposed():
+    def layer(x, weight, bias):
+        return F.conv_transpose2d(x, weight, bias, (2, 3), (3, 0), (1, 2), 2, (2, 1))
+
+    assert_like_torch(layer, learned(2, 4, 5, 3), learned(4, 3, 2, 3), learned(6))
+
+
+def test_time_first_convolution():
+    assert_like_torch(lambda *args: torch.conv_tbc(*args, 1), learned(5, 2, 3), learned(2, 3, 4), learned(4))
+
+
+def test_channels_last_is_kept(env):
+    x, weight = torch.randn(2, 3, 5, 5).to(memory_format=torch.channels_last), torch.randn(4, 3, 2, 2)
+    assert F.conv2d(*on_jax(x, weight)).stride() == F.conv2d(x, weight).stride()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda x, w: F.conv1d(x, w.bfloat16()),
+        lambda x, w: F.conv1d(x, w, w[0, 0, :1]),
+        lambda x, w: F.conv1d(x, w, padding=-1),
+        lambda x, w: F.conv1d(x, w, dilation=9),
+        lambda x, w: F.conv1d(x[:, :1], w),
+        lambda x, w: F.conv_transpose1d(x, w, output_padding=1),
+    ],
+)
+def test_bad_arguments_raise(layer):
+    assert_raises_like_torch(layer, torch.ones(1, 2, 8), torch.ones(2, 2, 3))

@@ -1,0 +1,56 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.layer_checks import (
+    assert_like_torch,
+    assert_raises_like_torch,
+    gradient_program,
+    under_jit,
+)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("target", [[0, -100, 2], [-100] * 3], ids=["some_ignored", "all_ignored"])
+def test_nll_reads_only_its_targets(reduction, target):
+    x = torch.tensor([[-1, -torch.inf, torch.nan], [-torch.inf, torch.nan, 0], [-torch.inf, 0, -2]])
+    assert_like_torch(
+        lambda x, t: F.nll_loss(x, t, reduction=reduction), x.requires_grad_(), torch.tensor(target)
+    )
+
+
+@pytest.mark.parametrize("label", [-1, 3])
+def test_target_out_of_range(label):
+    x, target = torch.zeros(2, 3), torch.tensor([0, label])
+    assert_raises_like_torch(F.cross_entropy, x, target, match=f"Target {label} is out of bounds")
+    assert under_jit(lambda x, t: F.cross_entropy(x, t.long()), x, target).isnan()
+
+
+def test_cross_entropy_gradient_has_no_scatter():
+    program = gradient_program(lambda x, t: F.cross_entropy(x, t.long()), torch.ones(4, 9), torch.arange(4))
+    assert "stablehlo.scatter" not in program
+    assert "stablehlo.gather" not in program
+
+
+def test_binary_cross_entropy_at_certainty():
+    x = torch.tensor([0.0, 0.0, 1.0, 1.0], requires_grad=True)
+    assert_like_torch(
+        lambda x, t: F.binary_cross_entropy(x, t, reduction="none"), x, torch.tensor([0.0, 1, 0, 1])
+    )
+    assert_raises_like_torch(F.binary_cross_entropy, x + 1, x, match="between 0 and 1")
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        F.binary_cross_entropy_with_logits,
+        F.huber_loss,
+        F.smooth_l1_loss,
+        lambda x, t, **options: F.smooth_l1_loss(x, t, beta=0, **options),
+    ],
+)
+def test_kinks_and_large_values(loss):
+    x, target = torch.tensor([0.0, 1, -1, 200, -200, 1]), torch.tensor([0.0, 0, 0, 0, 1, 1])
+    assert_like_torch(
+        lambda *args: loss(*args, reduction="none"), x.requires_grad_(), target.requires_grad_()
+    )

@@ -1,0 +1,43 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.layer_checks import (
+    assert_like_torch,
+    assert_raises_like_torch,
+    learned,
+)
+
+
+def test_zero_beta_ignores_nan():
+    addend = torch.full((2, 4), torch.nan)
+    assert_like_torch(lambda x, a, b: torch.addmm(x, a, b, beta=0), addend, learned(2, 3), learned(3, 4))
+
+
+def test_half_bias_is_added_before_rounding():
+    a, b = torch.tensor([[256.0, 1.0]]).bfloat16(), torch.ones(2, 1).bfloat16()
+    assert_like_torch(torch.addmm, torch.tensor([-256.0]).bfloat16(), a, b)
+
+
+@pytest.mark.parametrize(
+    ("fn", "tensors"),
+    [
+        (torch.mm, (torch.ones(2, 3), torch.ones(3, 2).bfloat16())),
+        (torch.mm, (torch.ones(2, 3), torch.ones(2, 3))),
+        (torch.mv, (torch.ones(2, 3), torch.ones(1))),
+        (F.linear, (torch.ones(2, 3).long(), torch.ones(4, 3), torch.ones(4))),
+        (torch.addmm, (torch.ones(5, 2, 2), torch.ones(2, 3), torch.ones(3, 2))),
+    ],
+)
+def test_bad_operands_raise(fn, tensors):
+    assert_raises_like_torch(fn, *tensors)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [((16, 8), (3, 8, 4)), ((3, 4, 8), (8, 16)), ((4, 16), (16, 8))],
+    ids=["rows", "columns", "inner"],
+)
+def test_grouped_product_with_an_empty_group(a, b):
+    offsets = torch.tensor([4, 4, 16], dtype=torch.int32)
+    assert_like_torch(torch._grouped_mm, learned(*a), learned(*b), offsets)

@@ -1,0 +1,54 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.ops.layer_checks import (
+    assert_like_torch,
+    assert_raises_like_torch,
+    gradient_program,
+    learned,
+    under_jit,
+)
+
+POOLS = {
+    "padded": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
+    "dilated": lambda x: F.max_pool2d(x, 2, 2, 1, 2, True, return_indices=True),
+    "adaptive": lambda x: F.adaptive_max_pool2d(x, (4, 3), return_indices=True),
+    "adaptive_even": lambda x: F.adaptive_max_pool2d(x, (2, 1), return_indices=True),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_first_tie_takes_the_gradient(name):
+    assert_like_torch(POOLS[name], torch.randint(2, (2, 6, 7)).float().requires_grad_())
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_nan_and_masked_windows(name):
+    x = torch.randn(2, 6, 7)
+    x[0, 1, 1] = x[0, 4, 5] = torch.nan
+    x[1] = -torch.inf
+    assert_like_torch(POOLS[name], x.requires_grad_())
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_last_nan_gives_the_index(name):
+    assert_like_torch(POOLS[name], torch.full((1, 6, 7), torch.nan))
+
+
+def test_unused_indices_cost_nothing():
+    program = gradient_program(lambda x: F.max_pool2d(x, 3, 2, 1), torch.ones(1, 2, 8, 8))
+    assert program.count("stablehlo.reduce_window") == 1
+    assert "stablehlo.gather" not in program
+
+
+def test_unpooling_overlapping_windows():
+    assert_like_torch(
+        lambda x: F.max_unpool2d(*F.max_pool2d(x, 3, 1, return_indices=True), 3, 1), learned(2, 5, 5)
+    )
+
+
+def test_unpooling_index_out_of_range():
+    x, indices = torch.ones(1, 1, 1), torch.tensor([[[4]]])
+    assert_raises_like_torch(lambda *args: F.max_unpool2d(*args, 2), x, indices, match="invalid max index")
+    assert under_jit(lambda x, i: F.max_unpool2d(x, i.long(), 2), x, indices).isnan().any()
