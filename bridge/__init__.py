@@ -1,1 +1,79 @@
-"""The bridge between PyTorch and JAX/Flax."""
+"""The bridge between PyTorch and JAX/Flax.
+
+Names load when they are first used, so that `flaxbridge.kernels` needs no torch, and Flax and Orbax load
+only for those who use them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from flaxbridge import checkpoint, flax, interop, kernels, nn
+    from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
+    from flaxbridge.crossings import to_jax, to_torch
+    from flaxbridge.interop import JittableModule, extract_jax
+    from flaxbridge.nn import FlaxNNModule
+    from flaxbridge.runtime.environment import (
+        Environment,
+        default_env,
+        disable_globally,
+        disable_temporarily,
+        enable_accuracy_mode,
+        enable_globally,
+        enable_performance_mode,
+        jax_device,
+    )
+    from flaxbridge.runtime.errors import MissingOperatorError, StateError, TracedValueError
+    from flaxbridge.runtime.tensor import Tensor
+
+__version__ = "0.1.0"
+__all__ = [
+    "Environment",
+    "FlaxNNModule",
+    "JittableModule",
+    "MissingOperatorError",
+    "StateError",
+    "Tensor",
+    "TracedValueError",
+    "checkpoint",
+    "default_env",
+    "disable_globally",
+    "disable_temporarily",
+    "enable_accuracy_mode",
+    "enable_globally",
+    "enable_performance_mode",
+    "extract_jax",
+    "flax",
+    "interop",
+    "jax_device",
+    "kernels",
+    "load_checkpoint",
+    "nn",
+    "save_checkpoint",
+    "to_jax",
+    "to_torch",
+]
+
+_SUBMODULES = ("checkpoint", "flax", "interop", "kernels", "nn")
+_HOMES = {
+    "checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "crossings": ("to_jax", "to_torch"),
+    "interop": ("JittableModule", "extract_jax"),
+    "nn": ("FlaxNNModule",),
+    "runtime.errors": ("MissingOperatorError", "StateError", "TracedValueError"),
+    "runtime.tensor": ("Tensor",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in _SUBMODULES:
+        return importlib.import_module(f"{__name__}.{name}")
+    home = next((home for home, names in _HOMES.items() if name in names), "runtime.environment")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -39,10 +39,6 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def jax_device_of(device: torch.device) -> Any:
     """The JAX device that is the same hardware as a torch device."""
-    if device.type not in ("cpu", "cuda"):
-        raise ValueError(
-            f"A tensor on {device} has no memory that JAX can read. Move it to the CPU or to CUDA first."
-        )
     try:
         devices = jax.local_devices(backend=device.type)
     except RuntimeError as error:
@@ -61,19 +57,14 @@ def jax_device_of(device: torch.device) -> Any:
 def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = True) -> jax.Array:
     """The tensor's values on the same device. With `copy=False` it shares their memory, or raises."""
     with compat_torch.plain_torch(), compat_jax.eagerly():
-        device = jax_device_of(tensor.device)
-        if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
-            raise TypeError("Only dense tensors cross to JAX. Call to_dense() or dequantize() first.")
-        dtypes.jax_dtype(tensor.dtype)
-        tensor = tensor.detach()
+        _check_readable(tensor)
+        device, tensor = jax_device_of(tensor.device), tensor.detach()
         if not copy:
             _check_shareable(tensor)
             return jax.dlpack.from_dlpack(tensor, copy=False)
+        if not (tensor.is_cuda and dlpack and tensor.numel()):
+            return _put(_private_copy(tensor), device)
         source = dtypes.narrow(tensor).resolve_conj().resolve_neg().contiguous()
-        if not (source.is_cuda and dlpack and source.numel()):
-            # JAX adopts aligned host memory as it is and reads it later, so it gets a copy of its own.
-            private = source.to("cpu", copy=source.data_ptr() == tensor.data_ptr())
-            return _put(to_numpy(private), device)
         if source.data_ptr() % 256:
             source = source.clone()
         shared = jax.dlpack.from_dlpack(source)
@@ -81,6 +72,29 @@ def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = T
         # Torch's stream now waits for the copy, so neither a later write nor the allocator can overtake it.
         torch.from_dlpack(array)
         return array
+
+
+def tensor_to_default_device(tensor: torch.Tensor) -> jax.Array:
+    """A copy of a CPU tensor on JAX's default device."""
+    with compat_torch.plain_torch(), compat_jax.eagerly():
+        _check_readable(tensor)
+        return jax.device_put(_private_copy(tensor.detach()))
+
+
+def _check_readable(tensor: torch.Tensor) -> None:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise ValueError(
+            f"A tensor on {tensor.device} has no memory that JAX can read. Move it to the CPU or to CUDA first."
+        )
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("Only dense tensors cross to JAX. Call to_dense() or dequantize() first.")
+    dtypes.jax_dtype(tensor.dtype)
+
+
+def _private_copy(tensor: torch.Tensor) -> np.ndarray:
+    # JAX adopts aligned host memory as it is and reads it later, so it gets a copy of its own.
+    source = dtypes.narrow(tensor)
+    return to_numpy(source.to("cpu", copy=source is tensor, memory_format=torch.contiguous_format))
 
 
 def _put(host: np.ndarray, device: Any) -> jax.Array:
@@ -127,7 +141,9 @@ def array_to_tensor(array: jax.Array, *, copy: bool = True, dlpack: bool = True)
         if device.platform != "gpu":
             return from_numpy(np.asarray(array))
         if not torch.cuda.is_available():
-            raise RuntimeError("The array is on a GPU, but this build of torch has no CUDA. Use env.j2t_copy.")
+            raise RuntimeError(
+                "The array is on a GPU, but this build of torch has no CUDA. Use env.j2t_copy."
+            )
         target = torch.device("cuda", device.local_hardware_id)
         if not (dlpack and array.size):
             return from_numpy(np.asarray(array)).to(target)

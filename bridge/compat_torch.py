@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils._pytree as torch_pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-
-__all__ = ["TorchDispatchMode"]
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -89,13 +86,35 @@ def all_aten_overloads() -> Iterator[Any]:
             yield getattr(getattr(torch.ops.aten, packet), overload or "default")
 
 
+def aten_names() -> set[str]:
+    names = _C._dispatch_get_all_op_names()
+    return {name.removeprefix("aten::").partition(".")[0] for name in names if name.startswith("aten::")}
+
+
 def resolve_overload(packet: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return getattr(packet, _C._jit_resolve_packet(packet._qualified_op_name, *args, **kwargs))
 
 
+def library_overload(op: Any) -> Any:
+    """The overload behind a `torch.library.custom_op`; anything else as it is."""
+    return op._opoverload if isinstance(op, torch.library.CustomOpDef) else op
+
+
+def python_binding(packet: Any) -> Any:
+    """The function that torch's Python code calls for an ATen operator."""
+    return getattr(_C._nn, packet.__name__, None) or getattr(_C._VariableFunctions, packet.__name__)
+
+
+def is_taken_apart(op: Any) -> bool:
+    """Whether torch rewrites `op` into other operators before any dispatch mode sees it."""
+    return bool(
+        _C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd)
+    )
+
+
 def torch_decomposition(op: Any) -> Callable[..., Any] | None:
     """Torch's own way to write `op` in terms of other operators, if it has one."""
-    if _C._dispatch_has_kernel(op.name()) and op.has_kernel_for_dispatch_key(_Key.CompositeImplicitAutograd):
+    if is_taken_apart(op):
         return op.decompose
     if op.namespace == "prims":
         return explicit_composition(op)
@@ -104,8 +123,15 @@ def torch_decomposition(op: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(op)
 
 
+_EXPLICIT_KEYS = (_Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional)
+
+
+def has_explicit_composition(op: Any) -> bool:
+    return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in _EXPLICIT_KEYS)
+
+
 def explicit_composition(op: Any) -> Callable[..., Any]:
-    for key in (_Key.CompositeExplicitAutograd, _Key.CompositeExplicitAutogradNonFunctional):
+    for key in _EXPLICIT_KEYS:
         if _C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
             return functools.partial(op._op_dk, key)
     raise ValueError(f"{op} has no CompositeExplicitAutograd kernel.")
@@ -117,6 +143,8 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
 parse_to: Any = _C._nn._parse_to
+set_data: Any = _C.TensorBase.data.__set__
+can_set_data: Any = torch._has_compatible_shallow_copy_type
 
 
 def is_users_detach() -> bool:
@@ -130,7 +158,7 @@ def is_users_detach() -> bool:
 def set_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """Gives `tensor` the sizes, strides, dtype and device of `like`."""
     with no_torch_functions(), _C._DisableTorchDispatch():
-        _C.TensorBase.data.__set__(tensor, like)
+        set_data(tensor, like)
 
 
 def version(tensor: torch.Tensor) -> int:
@@ -139,9 +167,34 @@ def version(tensor: torch.Tensor) -> int:
         return 0 if tensor.is_inference() else tensor._version
 
 
+PARAMETER_FLAG = "_is_param"
+
+
+def become(tensor: torch.Tensor, twin: torch.Tensor) -> None:
+    """Turns `tensor` into `twin`, class included, while it keeps its identity and its hooks.
+
+    Unlike `torch.utils.swap_tensors`, it allows views and old graphs that still use the tensor.
+    """
+
+    def refuse(gradients: Any) -> None:
+        raise RuntimeError("A tensor changed its device between the forward and the backward pass.")
+
+    with plain_torch():
+        if tensor.requires_grad and tensor.is_leaf and tensor._use_count() > 1:
+            with torch.inference_mode(False):
+                torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(refuse)
+        hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+        _C._swap_tensor_impl(tensor, twin)
+        tensor.__class__, twin.__class__ = twin.__class__, tensor.__class__
+        tensor.__dict__, twin.__dict__ = twin.__dict__, tensor.__dict__
+        for name, registered in hooks.items():
+            if registered:
+                setattr(tensor, name, registered)
+
+
 def mark_parameter(tensor: torch.Tensor) -> None:
     """Makes `isinstance(tensor, nn.Parameter)` true of a tensor subclass."""
-    tensor._is_param = True  # type: ignore[attr-defined]
+    setattr(tensor, PARAMETER_FLAG, True)
 
 
 @contextlib.contextmanager
@@ -155,16 +208,58 @@ def plain_torch() -> Iterator[None]:
             yield
 
 
-push_dispatch_mode: Any = _C._push_on_torch_dispatch_stack
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Torch's wrapper that hides the handler from Dynamo would import Dynamo and slow every operator.
+        return False
 
 
-def pop_dispatch_mode() -> None:
-    _C._pop_torch_dispatch_stack(None)
+@contextlib.contextmanager
+def dispatch_mode_on(mode: DispatchMode) -> Iterator[None]:
+    """Has `mode` on this thread's stack once. Unlike `with mode:`, it sets no process-wide flag."""
+    if any(_C._get_dispatch_stack_at(i) is mode for i in range(_C._len_torch_dispatch_stack())):
+        yield
+        return
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
 
 
-def without_override_check(fn: Any, **replaced_globals: Any) -> Callable[..., Any]:
-    """A copy of a `torch.nn.functional` function that runs its body instead of calling overrides."""
-    scope = {**fn.__globals__, "has_torch_function": lambda tensors: False, **replaced_globals}
+@contextlib.contextmanager
+def function_mode_on(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
+    """Has `mode` on this thread's stack once, and torch functions overridable."""
+    with _C._EnableTorchFunction():
+        if any(_C._get_function_stack_at(i) is mode for i in range(_C._len_torch_function_stack())):
+            yield
+        else:
+            with mode:
+                yield
+
+
+def default_device() -> torch.device | None:
+    """The device of `with torch.device(...)` or `torch.set_default_device`, if one is set."""
+    return getattr(getattr(torch.utils, "_device", None), "CURRENT_DEVICE", None)
+
+
+def is_default_generator(generator: torch.Generator) -> bool:
+    return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
+
+
+def backward_keeps_graph() -> bool:
+    return bool(_C._autograd._get_current_graph_task_keep_graph())
+
+
+def is_builtin_function(fn: Any) -> bool:
+    return isinstance(fn, types.BuiltinFunctionType | types.MethodDescriptorType)
+
+
+def without_override_check(fn: Any) -> Callable[..., Any]:
+    """A copy of one of torch's Python functions that runs its body instead of calling overrides."""
+    checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+    scope = {**fn.__globals__, **dict.fromkeys(checks, lambda *tensors: False)}
     copy = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, fn.__closure__)
     copy.__kwdefaults__ = fn.__kwdefaults__
     return copy
@@ -201,8 +296,3 @@ def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
 
 def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
-
-
-def torch_pytree_node(cls: type) -> Any:
-    """Torch's `flatten_fn` and `unflatten_fn` for a registered container class, or None."""
-    return torch_pytree.SUPPORTED_NODES.get(cls)

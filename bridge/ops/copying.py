@@ -1,0 +1,34 @@
+"""Copies and conversions. JAX arrays never change, so a copy of the same dtype costs nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from flaxbridge.ops.promotion import cast
+from flaxbridge.ops.table import aten, lowering
+
+
+@lowering(aten.clone, aten._to_copy, aten._lazy_clone)
+def convert(x: jax.Array, *, out: jax.ShapeDtypeStruct) -> jax.Array:
+    return cast(x, out.dtype)
+
+
+def _copy_meta(target: torch.Tensor, source: Any, non_blocking: bool) -> torch.Tensor:
+    if (
+        isinstance(source, torch.Tensor)
+        and torch.broadcast_shapes(target.shape, source.shape) != target.shape
+    ):
+        raise RuntimeError(
+            f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+            f"{list(torch.broadcast_shapes(target.shape, source.shape))}"
+        )
+    return torch.empty_like(target)
+
+
+@lowering(aten.copy.default, meta=_copy_meta)
+def copy(target: jax.Array, source: Any, non_blocking: bool) -> jax.Array:
+    return jnp.broadcast_to(cast(source, target.dtype), target.shape)

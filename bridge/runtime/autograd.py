@@ -1,0 +1,242 @@
+"""Runs a JAX function on tensors as one node of torch's autograd graph, differentiated by `jax.vjp`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from flaxbridge import arrays, compat_jax, compat_torch, dtypes
+from flaxbridge.runtime import randomness, values
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor, array_of
+
+Mask = tuple[bool, ...]
+
+_pull_back = jax.jit(lambda pullback, cotangents: pullback(cotangents))
+
+
+@dataclasses.dataclass(eq=False)
+class JaxFunction:
+    """A function from arrays to a list of arrays, with what autograd needs to know about it."""
+
+    fn: Callable[..., Sequence[Any]]
+    jit_options: dict[str, Any] | None = None
+    """Options for `jax.jit`; None runs the function as it is."""
+    result_dtypes: Sequence[torch.dtype | None] | None = None
+    """The dtype that each result reports; None leaves it an array. By default they follow the arrays."""
+    dependencies: Sequence[frozenset[int]] | None = None
+    """For each result, the inputs that its gradient reaches. By default, all."""
+    twice_differentiable: bool = True
+    """False saves keeping the inputs alive for as long as the results."""
+    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def _jitted(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return fn if self.jit_options is None else jax.jit(fn, **self.jit_options)
+
+    def forward(self, *inputs: Any) -> Sequence[Any]:
+        return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
+
+    def is_differentiable(self, index: int, result: Any, wanted: Mask) -> bool:
+        if not jnp.issubdtype(result.dtype, jnp.inexact):
+            return False
+        return self.dependencies is None or any(wanted[i] for i in self.dependencies[index])
+
+    def _vjp(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
+        def partial(*moving: Any) -> tuple[list[Any], Sequence[Any]]:
+            rest = iter(moving)
+            results = self.fn(*(next(rest) if w else x for x, w in zip(inputs, wanted, strict=True)))
+            return [r for i, r in enumerate(results) if self.is_differentiable(i, r, wanted)], results
+
+        _, pullback, results = jax.vjp(partial, *_select(inputs, wanted), has_aux=True)
+        return results, pullback
+
+    def forward_with_pullback(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
+        return self._cached(wanted, lambda: self._jitted(functools.partial(self._vjp, wanted)))(*inputs)
+
+    def gradient(self, wanted: Mask) -> JaxFunction:
+        """The function from inputs and cotangents to gradients, which runs the forward pass again."""
+
+        def fn(*operands: Any) -> list[Any]:
+            _, pullback = self._vjp(wanted, *operands[: len(wanted)])
+            return _conjugated(pullback(_conjugated(operands[len(wanted) :])))
+
+        return self._cached(
+            ("gradient", wanted), lambda: JaxFunction(fn, None if self.jit_options is None else {})
+        )
+
+
+def _select(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [item for item, keep in zip(items, mask, strict=True) if keep]
+
+
+def _conjugated(gradients: Sequence[Any]) -> list[Any]:
+    # Torch's gradient of a complex value is the conjugate of JAX's.
+    return [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
+
+
+def _to_array(x: Any, device: torch.device | None) -> Any:
+    if not isinstance(x, torch.Tensor):
+        return x
+    if device is None or isinstance(x, Tensor):
+        return array_of(x)
+    return arrays.tensor_to_array(x if x.device == device else x.to(device))
+
+
+def _to_tensor(array: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
+    if dtype is None:
+        return array
+    return Tensor.wrap(array, dtype) if device is None else arrays.array_to_tensor(array).to(device, dtype)
+
+
+def _wrap_results(
+    function: JaxFunction, results: Sequence[Any], inputs: Sequence[Any], device: Any
+) -> list[Any]:
+    kinds = function.result_dtypes
+    if kinds is None:
+        # A 32-bit result stands for a 64-bit one if that is all the inputs used this storage type for.
+        given = {x.dtype for x in inputs if isinstance(x, torch.Tensor)}
+        reported = {dtypes.storage_dtype(d): d for d in sorted(given, key=dtypes.is_narrowed, reverse=True)}
+        kinds = [
+            reported.get(r.dtype, dtypes.torch_dtype(r.dtype)) if dtypes.has_torch_dtype(r) else None
+            for r in results
+        ]
+    return [_to_tensor(array, dtype, device) for array, dtype in zip(results, kinds, strict=True)]
+
+
+def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None = None) -> list[Any]:
+    """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors."""
+    with compat_torch.no_torch_functions():
+        wanted = tuple(
+            torch.is_grad_enabled() and isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
+        )
+        if any(wanted):
+            call = _Call(function, list(inputs), wanted, device)
+            tensors = iter(compat_torch.native_function_apply(_Node, call, *_select(inputs, wanted)))
+            return [next(tensors) if result is None else result for result in call.take_results()]
+        operands = [_to_array(x, device) for x in inputs]
+        if context.blocks_gradient():
+            operands = [values.stop_gradient(x) for x in operands]
+        with _placing(device):
+            return _wrap_results(function, function.forward(*operands), inputs, device)
+
+
+def _placing(device: torch.device | None) -> Any:
+    return (
+        context.environment.placing() if device is None else jax.default_device(arrays.jax_device_of(device))
+    )
+
+
+class _Call:
+    """One differentiable call, and what its backward pass needs."""
+
+    def __init__(
+        self, function: JaxFunction, inputs: list[Any], wanted: Mask, device: torch.device | None
+    ) -> None:
+        self.function, self.wanted, self.device = function, wanted, device
+        self.inputs: list[Any] | None = inputs
+        self.pullback: Any = None
+        self.released = False
+
+    def forward(self) -> tuple[torch.Tensor, ...]:
+        function, inputs = self.function, self.inputs or []
+        operands = [_to_array(x, self.device) for x in inputs]
+        traced = compat_jax.current_trace() is not None
+        self.generator_state = torch.get_rng_state() if traced else None
+        with _placing(self.device):
+            if traced:
+                # JAX differentiates the trace by itself. Torch's backward is rare here, and starts over.
+                results = function.forward(*operands)
+            else:
+                results, self.pullback = function.forward_with_pullback(self.wanted, *operands)
+        moving = _select(inputs, self.wanted)
+        self.versions = [compat_torch.version(x) for x in moving]
+        self.targets = [(x.dtype, None if isinstance(x, Tensor) or traced else x.device) for x in moving]
+        keep = traced or function.twice_differentiable
+        self.inputs = (
+            [x if w else a for x, a, w in zip(inputs, operands, self.wanted, strict=True)] if keep else None
+        )
+        self.outputs = [i for i, r in enumerate(results) if function.is_differentiable(i, r, self.wanted)]
+        self.structs = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in self.outputs]
+        self.results = _wrap_results(function, results, inputs, self.device)
+        tensors = tuple(self.results[i] for i in self.outputs)
+        for i in self.outputs:
+            self.results[i] = None
+        return tensors
+
+    def take_results(self) -> list[Any]:
+        results, self.results = self.results, []
+        return results
+
+    def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        if self.released:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time. Specify retain_graph=True in the first call."
+            )
+        if self.pullback is None or torch.is_grad_enabled():
+            results = self._backward_again(gradients)
+        else:
+            results = self._pull_back(gradients)
+        if not compat_torch.backward_keeps_graph():
+            self.released, self.pullback, self.inputs = True, None, None
+        if (dependencies := self.function.dependencies) is None:
+            return list(results)
+        # As in torch, an input that the used results don't depend on gets no gradient, not zeros.
+        used = [dependencies[i] for i, g in zip(self.outputs, gradients, strict=True) if g is not None]
+        positions = _select(range(len(self.wanted)), self.wanted)
+        return [
+            r if any(i in reached for reached in used) else None
+            for i, r in zip(positions, results, strict=True)
+        ]
+
+    def _filled(self, gradients: Sequence[Any]) -> list[Any]:
+        return [
+            jnp.zeros(s.shape, s.dtype) if g is None else g
+            for g, s in zip(gradients, self.structs, strict=True)
+        ]
+
+    def _pull_back(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+        with _placing(self.device):
+            cotangents = _conjugated([_to_array(g, self.device) for g in self._filled(gradients)])
+            jitted = self.function.jit_options is not None
+            results = _pull_back(self.pullback, cotangents) if jitted else self.pullback(cotangents)
+        return [_to_tensor(r, *target) for r, target in zip(_conjugated(results), self.targets, strict=True)]
+
+    def _backward_again(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+        if self.inputs is None:
+            raise RuntimeError(
+                "create_graph=True can't go through call_jax or jax_jit, which don't keep their inputs. "
+                "Wrap the JAX function with flaxbridge.interop.j2t_autograd, or the module with JittableModule."
+            )
+        if [compat_torch.version(x) for x in _select(self.inputs, self.wanted)] != self.versions:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation"
+            )
+        with randomness.rewound(self.generator_state):
+            return apply(
+                self.function.gradient(self.wanted), [*self.inputs, *self._filled(gradients)], self.device
+            )
+
+
+class _Node(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        with torch.enable_grad():  # Torch turns grad mode off here, which torch code inside would obey.
+            return call.forward()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        with compat_torch.no_torch_functions():
+            return None, *ctx.call.backward(gradients)

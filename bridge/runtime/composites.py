@@ -1,0 +1,101 @@
+"""Torch functions that are lowered whole, before torch takes them apart into CPU-only operators."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import torch
+
+from flaxbridge import compat_jax, compat_torch, trees
+from flaxbridge.ops.attention import AttentionSettings
+from flaxbridge.ops.table import COMPOSITES, TABLE, aten
+from flaxbridge.runtime import autograd, plans, randomness, signatures
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.signatures import Args, Kwargs, Template
+from flaxbridge.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from flaxbridge.runtime.environment import Override
+
+FUNCTIONS: dict[Any, Any] = {
+    function: packet
+    for packet in COMPOSITES
+    for function in (packet, *compat_torch.overloads(packet), compat_torch.python_binding(packet))
+}
+
+_MAX_SIGNATURES = 1024
+_functions: dict[Hashable, autograd.JaxFunction] = {}
+
+
+def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with compat_torch.no_torch_functions():
+        op = (
+            func
+            if compat_torch.is_overload(func)
+            else compat_torch.resolve_overload(FUNCTIONS[func], args, kwargs)
+        )
+        rule = TABLE[op].lowering
+        assert rule is not None
+        args, kwargs = signatures.bind(op, args, kwargs)
+        names = [a.name for a in compat_torch.schema(op).positional]
+        args = tuple(
+            np.asarray(x.tolist()) if n == "batch_sizes" else x for n, x in zip(names, args, strict=True)
+        )
+        if torch.is_autocast_enabled("cpu"):
+            args, kwargs = signatures.substitute(args, kwargs, torch.Tensor, _autocast)
+        inputs: list[Any] = list(signatures.tensors_in(args, kwargs))
+        template = Template.of(*plans.lowering_arguments(op, rule, args, kwargs))
+        if "key" in rule.keywords and _drops_out(dict(zip(names, args, strict=True))):
+            inputs.append(randomness.next_key())
+    env, precision = context.environment, plans.precision_of(rule.precision)
+    settings = AttentionSettings(env.mesh, env.use_flash_attention)
+
+    def lowered(*operands: jax.Array) -> list[jax.Array]:
+        positional, keywords = template.fill(operands)
+        extras = {"key": lambda: operands[-1], "settings": settings}
+        keywords |= {name: value for name, value in extras.items() if name in rule.keywords}
+        with plans.precision_context(precision, operands):
+            return jax.tree.leaves(rule.fn(*positional, **keywords))
+
+    lowered.__name__ = lowered.__qualname__ = compat_torch.schema(op).name
+    signature = op, trees.flatten((args, kwargs))[1], settings, precision, compat_jax.trace_settings()
+    if len(_functions) >= _MAX_SIGNATURES:
+        _functions.clear()
+    results = autograd.apply(_functions.setdefault(signature, autograd.JaxFunction(lowered, {})), inputs)
+    return results[0] if compat_torch.schema(op).returns == 1 else tuple(results)
+
+
+def _drops_out(arguments: Kwargs) -> bool:
+    return bool(arguments.get("dropout_p") or (arguments.get("dropout") and arguments.get("train")))
+
+
+def _autocast(tensor: torch.Tensor) -> torch.Tensor:
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(torch.get_autocast_dtype("cpu")) if eligible else tensor
+
+
+def users_override(func: Any) -> Override | None:
+    """The user's definition of a torch function, or of an ATen operator that never reaches the dispatcher."""
+    env = context.environment
+    if func in context.overriding or compat_torch.is_overload(func) or compat_torch.is_packet(func):
+        return None
+    if func in env.overrides:
+        return env.overrides[func]
+    packet = getattr(aten, func.__name__, None) if compat_torch.is_builtin_function(func) else None
+    if not compat_torch.is_packet(packet):
+        return None
+    candidates = [op for op in compat_torch.overloads(packet) if not compat_torch.schema(op).outs]
+    if not all(map(compat_torch.is_taken_apart, candidates)):
+        return None
+    return next((env.overrides[op] for op in (*candidates, packet) if op in env.overrides), None)
+
+
+def run_override(func: Any, override: Override, args: Args, kwargs: Kwargs) -> Any:
+    context.overriding.append(func)
+    try:
+        return trees.map_leaves(Tensor.wrap, override.impl(*args, **kwargs), trees.is_torch_compatible_array)
+    finally:
+        context.overriding.pop()

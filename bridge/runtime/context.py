@@ -1,0 +1,75 @@
+"""What the current thread is in the middle of: environments, traces, key streams and operators."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import threading
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from flaxbridge import compat_jax
+
+if TYPE_CHECKING:
+    from flaxbridge.runtime.environment import Environment
+    from flaxbridge.runtime.randomness import KeyStream
+    from flaxbridge.runtime.tensor import Tensor
+
+next_serial = itertools.count().__next__
+
+
+@dataclasses.dataclass(eq=False)
+class Scope:
+    """One call of torch code from JAX. All its tensors are bridge tensors."""
+
+    parent: Scope | None
+    differentiable: bool = True
+    """False when nothing will differentiate the trace, so that no gradient needs stopping."""
+    first_serial: int = dataclasses.field(default_factory=next_serial)
+    captured: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """The older tensors that the code read, by id."""
+    substitutes: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    """The traced tensors that stand in for older ones, by the older one's id."""
+    copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    takes_gradients: bool = False
+    """The code called `jax_value_and_grad`."""
+
+
+class Context(threading.local):
+    default_environment: ClassVar[Environment]
+
+    def __init__(self) -> None:
+        self.environments: list[Environment] = []
+        self.exits: list[contextlib.ExitStack] = []
+        self.global_entry: int | None = None
+        """Which of the environments `enable_globally` entered."""
+        self.overriding: list[Any] = []
+        """The torch functions whose user-given definitions are running."""
+        self.scope: Scope | None = None
+        self.keys: KeyStream | None = None
+        self.properties: dict[tuple[int, str], Any] = {}
+        self.running: list[Any] = []
+        """The operators whose decompositions are running, outermost first."""
+        self.backward_depth = 0
+        """How many backward methods of custom functions are being traced, one inside the other."""
+
+    @property
+    def environment(self) -> Environment:
+        return self.environments[-1] if self.environments else Context.default_environment
+
+    def tracing(self) -> bool:
+        return self.scope is not None or compat_jax.current_trace() is not None
+
+    def may_differentiate(self) -> bool:
+        """Whether JAX may differentiate what runs now."""
+        return compat_jax.current_trace() is not None and (self.scope is None or self.scope.differentiable)
+
+    def blocks_gradient(self) -> bool:
+        """Whether JAX may differentiate what runs now, while torch would not."""
+        # Torch's decompositions switch grad mode for reasons of their own, so only the outermost call counts.
+        return not self.running and not torch.is_grad_enabled() and self.may_differentiate()
+
+
+context = Context()

@@ -1,0 +1,172 @@
+"""Makes JAX honour gradients that torch code defines itself: `autograd.Function` and tensor hooks.
+
+A custom function's forward runs with grad mode off, so JAX alone would see a zero gradient. Its backward is
+therefore traced right after its forward, and attached to the results with `jax.custom_vjp`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch.utils.checkpoint import CheckpointFunction
+
+from flaxbridge import compat_torch, dtypes
+from flaxbridge.runtime import errors, randomness, values
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.signatures import Args, Kwargs
+from flaxbridge.runtime.tensor import Tensor, array_of, bridged, from_view, value_of
+
+# A backward may apply a custom function, its own included, so tracing them all would never end.
+_MAX_ORDER = 3
+
+_lock = threading.Lock()
+_users = 0
+
+
+@contextlib.contextmanager
+def intercepting() -> Iterator[None]:
+    """No torch mode sees `Function.apply`, so it is replaced while any thread is inside an environment."""
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            compat_torch.intercept_function_apply(_apply)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                compat_torch.intercept_function_apply(None)
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype) and values.carries_gradient(value_of(x))
+
+
+def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not (context.environments and context.may_differentiate() and torch.is_grad_enabled()):
+        return compat_torch.native_function_apply(cls, *args, **kwargs)
+    if cls is CheckpointFunction:
+        # Its backward reaches the weights through `.grad`, behind JAX's back. The values are the same.
+        return args[0](*args[2:])
+    if compat_torch.is_module_backward_hook(cls):
+        raise NotImplementedError(
+            "A module's backward hook can't run inside a program that JAX differentiates. Remove the hook, "
+            "use Tensor.register_hook, or run the module eagerly."
+        )
+    positions = [i for i, x in enumerate(args) if _is_traced(x)]
+    if not positions:
+        return compat_torch.native_function_apply(cls, *args, **kwargs)
+    # Copies that require grad, so that torch builds the node and its backward ends at them.
+    proxies = list(args)
+    for i in positions:
+        source = bridged(args[i])
+        proxies[i] = (
+            args[i] if args[i].requires_grad else from_view(source._view, source._layout).requires_grad_()
+        ).clone()
+    inputs = [array_of(proxies[i]) for i in positions]
+    edges = [torch.autograd.graph.get_gradient_edge(proxies[i]) for i in positions]
+    result = compat_torch.native_function_apply(cls, *proxies, **kwargs)
+    results = result if isinstance(result, tuple) else (result,)
+    written = [i for i in positions if proxies[i]._view.storage.version]
+    if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
+        _attach(
+            inputs,
+            outputs,
+            lambda gradients: torch.autograd.grad(
+                outputs, edges, gradients, create_graph=True, allow_unused=True
+            ),
+        )
+    for i in written:
+        dirty = any(x is proxies[i] for x in results)
+        with torch.set_grad_enabled(dirty):
+            args[i].copy_(proxies[i])
+        results = tuple(args[i] if x is proxies[i] else x for x in results)
+    return results if isinstance(result, tuple) else results[0]
+
+
+def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    tensor, hook = (*args, *kwargs.values())
+    with compat_torch.no_subclass_functions():
+        if not (context.may_differentiate() and isinstance(tensor, Tensor)):
+            return func(tensor, hook)
+        if tensor._view.was_read:
+            raise NotImplementedError(
+                f"A hook is registered on a traced tensor that is already in use{errors.users_line()}\n"
+                "It would miss the gradient of the earlier uses. Register it right after the tensor is made."
+            )
+        handle = func(tensor, hook)
+
+    def backward(gradients: list[Tensor]) -> list[torch.Tensor]:
+        changed = hook(gradients[0])
+        return [gradients[0] if changed is None else changed]
+
+    if _is_traced(tensor):
+        _attach([array_of(tensor)], [tensor], backward)
+    tensor._view.was_read = False
+    return handle
+
+
+def check_backward_allowed() -> None:
+    if context.backward_depth:
+        raise NotImplementedError(
+            "A custom autograd.Function calls backward() inside its own backward, and JAX can't follow "
+            "gradients that arrive through .grad. Use torch.autograd.grad and return them."
+        )
+
+
+def _attach(
+    inputs: list[jax.Array], outputs: list[Tensor], backward: Callable[[list[Tensor]], Sequence[Any]]
+) -> None:
+    """Has JAX take the gradient of `outputs` with respect to `inputs` from `backward`."""
+    primals = [values.stop_gradient(array_of(output)) for output in outputs]
+    for output, primal in zip(outputs, primals, strict=True):
+        output._view.take_gradient_from(primal)
+    kinds = [output.dtype for output in outputs]
+
+    def traced_backward(*cotangents: jax.Array) -> list[jax.Array | None]:
+        with randomness.continued(), torch.autocast("cpu", enabled=False):
+            gradients = backward(
+                [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
+            )
+        return [None if g is None else array_of(g).conj() for g in gradients]
+
+    program, structure, failure = None, None, None
+    context.backward_depth += 1
+    try:
+        if context.backward_depth > _MAX_ORDER:
+            raise NotImplementedError(f"Custom backward methods are traced up to order {_MAX_ORDER}.")
+        program, shapes = jax.make_jaxpr(traced_backward, return_shape=True)(*primals)
+        structure = jax.tree.structure(shapes)
+    except Exception as error:  # noqa: BLE001 - As in torch, it is raised if the gradient is asked for.
+        failure = error
+    finally:
+        context.backward_depth -= 1
+    # What the backward closes over becomes an explicit residual. A saved result must be the differentiable one.
+    saved = list(program.consts) if program else []
+    links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in saved]
+    jaxpr = program and program.jaxpr
+
+    @jax.custom_vjp
+    def attach(inputs: Any, primals: Any, saved: Any) -> Any:
+        return primals
+
+    def forward(inputs: Any, primals: Any, saved: Any) -> Any:
+        results = attach(inputs, primals, saved)
+        return results, [x if link is None else results[link] for x, link in zip(saved, links, strict=True)]
+
+    def pull_back(saved: Any, cotangents: Any) -> Any:
+        if failure is not None:
+            raise failure
+        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, saved, *cotangents)), None, None
+
+    attach.defvjp(forward, pull_back)
+    for output, array in zip(outputs, attach(inputs, primals, saved), strict=True):
+        output._view.take_gradient_from(jnp.asarray(array))

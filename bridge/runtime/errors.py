@@ -1,0 +1,61 @@
+"""The errors that torch itself has no counterpart for."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from typing import Any
+
+import jax
+import torch
+
+
+class MissingOperatorError(NotImplementedError):
+    """An operator has no lowering to JAX, and no decomposition into operators that have one."""
+
+    def __init__(self, op: Any) -> None:
+        super().__init__(
+            f"flaxbridge has no JAX lowering for {op}. Give it one of your own:\n\n"
+            "    def implementation(*args, **kwargs):  # takes and returns tensors\n"
+            "        return flaxbridge.interop.call_jax(my_jax_function, *args, **kwargs)\n\n"
+            f"    flaxbridge.default_env().override_op_definition(torch.ops.{op}, implementation)"
+        )
+        self.op = op
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self.op),)
+
+
+class TracedValueError(RuntimeError):
+    """Python needs a value that is not known while JAX traces."""
+
+
+class StateError(RuntimeError):
+    """Traced code changes something whose new value could not leave the trace."""
+
+
+def traced_value() -> TracedValueError:
+    return TracedValueError(
+        f"The value of a traced tensor is needed{users_line()}\n"
+        "Under jax.jit and in compiled calls only shapes and dtypes are known, so Python can't branch on a "
+        "value or read it, and no shape can depend on one (x[mask], nonzero, unique). Use torch.where or "
+        "masked_fill, pass the value as a Python number, or run this part outside the compiled function."
+    )
+
+
+def outside_write() -> StateError:
+    return StateError(
+        f"Traced code writes to a tensor that was made outside the trace{users_line()}\n"
+        "The write would happen once, or be lost. Pass the tensor as an argument and return it, or register "
+        "it as a buffer and call the module through JittableModule: jm(x) writes buffers back, and "
+        "jm.jax_call returns them."
+    )
+
+
+def users_line() -> str:
+    """` at file:line: source` for the innermost frame outside torch, JAX and this package."""
+    libraries = (os.path.dirname(os.path.dirname(__file__)), *torch.__path__, *jax.__path__)
+    for frame in reversed(traceback.extract_stack()):
+        if not frame.filename.startswith(tuple(folder + os.sep for folder in libraries)):
+            return f" at {frame.filename}:{frame.lineno}:\n    {frame.line}"
+    return "."

@@ -1,0 +1,116 @@
+"""In-place and `out=` operators: the functional form's result, written through the target's view."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import torch
+
+from flaxbridge import arrays, compat_torch, dtypes
+from flaxbridge.ops.promotion import cast
+from flaxbridge.ops.table import aten
+from flaxbridge.runtime import errors, signatures, values
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.signatures import Args, Kwargs
+from flaxbridge.runtime.storage import MARKER, Layout, Storage, View
+from flaxbridge.runtime.tensor import Tensor, bridged, layout_of, rebind, value_of
+
+Run = Callable[[Any, Args, Kwargs], Any]
+
+_MAY_OVERLAP = frozenset({aten.fill_, aten.zero_, aten.masked_fill_, aten.index_put_, aten.index_fill_})
+_TYPE_NAMES = {torch.int64: "Long", torch.int32: "Int", torch.float32: "Float", torch.float64: "Double"}
+
+
+def write(target: torch.Tensor, result: torch.Tensor) -> None:
+    """Gives `target` the values of `result`, which has its shape."""
+    dtype, new = layout_of(target).dtype, value_of(result)
+    if layout_of(result).dtype != dtype:
+        if not torch.can_cast(result.dtype, dtype):
+            source, wanted = (_TYPE_NAMES.get(d, str(d)[6:].capitalize()) for d in (result.dtype, dtype))
+            raise RuntimeError(f"result type {source} can't be cast to the desired output type {wanted}")
+        new = values.compute(lambda x: cast(x, dtypes.storage_dtype(dtype)), new)
+    if isinstance(target, Tensor):
+        bridged(target)._view.write(new)
+    elif context.tracing():
+        raise errors.outside_write()
+    else:
+        with compat_torch.plain_torch():
+            target.data.copy_(arrays.array_to_host(values.concrete(new)))
+
+
+def run_in_place(op: Any, args: Args, kwargs: Kwargs, compute: Callable[[], torch.Tensor]) -> torch.Tensor:
+    target = args[0]
+    layout = layout_of(target)
+    overlaps = any(size > 1 and not stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    if overlaps and 0 not in layout.shape and op.overloadpacket not in _MAY_OVERLAP:
+        raise RuntimeError(
+            "unsupported operation: more than one element of the written-to tensor refers to a single "
+            "memory location. Please clone() the tensor before performing the operation."
+        )
+    result = compute()
+    if (shape := layout_of(result).shape) != layout.shape:
+        raise RuntimeError(
+            f"output with shape {list(layout.shape)} doesn't match the broadcast shape {list(shape)}"
+        )
+    write(target, result)
+    return target
+
+
+def run_with_out(op: Any, functional: Any, args: Args, kwargs: Kwargs, run: Run) -> Any:
+    kwargs = dict(kwargs)
+    outs = [kwargs.pop(name) for name in compat_torch.schema(op).outs]
+    keywords = {a.name for a in compat_torch.schema(functional).keywords}
+    if (
+        "dtype" in keywords
+        and kwargs.get("dtype") is None
+        and functional.overloadpacket is not aten.linalg_vector_norm
+    ):
+        kwargs["dtype"] = outs[0].dtype
+    if "device" in keywords:
+        kwargs["device"] = MARKER
+    results = run(functional, args, kwargs)
+    results = [results] if len(outs) == 1 else results
+    targets = signatures.tensors_in(tuple(outs), {})
+    for target, result in zip(targets, signatures.tensors_in(tuple(results), {}), strict=True):
+        if target.shape != result.shape:
+            target.resize_(result.shape)
+        write(target, result)
+    if not compat_torch.schema(op).returns:
+        return None
+    return outs[0] if len(outs) == 1 else tuple(outs)
+
+
+def point_at(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """Makes `target` the view that `source` is: `t_`, `unsqueeze_`, `set_` and their kind."""
+    if not isinstance(target, Tensor):
+        if context.tracing():
+            raise errors.outside_write()
+        raise RuntimeError(
+            'A plain tensor can\'t share memory with one on the jax device. Use .to("jax") first.'
+        )
+    source = bridged(source)
+    rebind(target, source._view, source._layout)
+    return target
+
+
+def resize(target: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """`resize_`: the same storage under another layout, grown with zeros if it is too short."""
+    if not isinstance(target, Tensor):
+        raise errors.outside_write()
+    if layout.shape == target._layout.shape:
+        return target
+    root = target._view.storage.layout
+    length = math.prod(root.shape)
+    if layout.end() <= length:
+        rebind(target, target._view.as_strided(layout), layout)
+    elif not length:
+        struct, layout = layout.struct(), layout._replace(offset=0)
+        zeros = values.compute(lambda: jnp.zeros(struct.shape, struct.dtype))
+        rebind(target, View(Storage(zeros, layout)), layout)
+    else:
+        target._view.grow(layout.end())
+        rebind(target, target._view.as_strided(layout), layout)
+    return target
