@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from flaxbridge.kernels import scores
 from flaxbridge.kernels.call import Call
-from flaxbridge.kernels.derivatives import attend_with
+from flaxbridge.kernels.derivatives import attend_with, derived_like
 
 BLOCK = 512
 
@@ -29,8 +29,8 @@ def refusal(call: Call, device: Any) -> str | None:
 
 
 def attend(call: Call, block: int = BLOCK) -> Array:
-    passes = functools.partial(forward, block=block), functools.partial(backward, block=block)
-    return attend_with(*passes, call)
+    run = functools.partial(forward, block=block)
+    return attend_with(derived_like(run, run), functools.partial(backward, block=block), call)
 
 
 @dataclasses.dataclass(frozen=True)

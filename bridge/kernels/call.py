@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -128,14 +129,14 @@ def make_call(
         softcap=None if softcap is None else float(softcap),
         dropout_rate=float(dropout_rate),
         # Read now: the backward pass is traced later, outside any block that set it.
-        precision=jax.config.jax_default_matmul_precision,
+        precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
     )
 
 
 def _as_array(name: str, value: Any) -> Array:
     if isinstance(value, Array):
         return value
-    if not isinstance(value, ArrayLike | list | tuple):
+    if not isinstance(value, np.ndarray | np.generic | numbers.Number | list | tuple):
         raise TypeError(
             f"{name} must be a JAX or NumPy array, got {type(value).__name__}. "
             "Convert a torch tensor with flaxbridge.to_jax."
@@ -144,9 +145,9 @@ def _as_array(name: str, value: Any) -> Array:
 
 
 def _number(name: str, value: Any) -> float:
-    if isinstance(value, jax.core.Tracer) or not isinstance(value, ArrayLike) or jnp.ndim(value):
+    if isinstance(value, jax.core.Tracer) or not jnp.isscalar(value):
         raise TypeError(f"{name} must be a Python number (static under jax.jit), got {value!r}.")
-    return float(value)  # type: ignore[arg-type]
+    return float(value)
 
 
 def _check_operands(q: Array, k: Array, v: Array) -> None:

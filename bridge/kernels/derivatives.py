@@ -45,7 +45,7 @@ def attend_with(forward: Forward, backward: Backward, call: Call) -> Array:
         saved, tree = jax.tree.flatten((out, statistics, call))
 
         def push(saved: Sequence[Array], directions: Sequence[Array]) -> Array:
-            call = tree.unflatten(saved)[2]
+            call = jax.tree.unflatten(tree, saved)[2]
             return jax.jvp(
                 lambda *inputs: forward(call.replace(**dict(zip(names, inputs, strict=True))))[0],
                 [getattr(call, name) for name in names],
@@ -53,7 +53,7 @@ def attend_with(forward: Forward, backward: Backward, call: Call) -> Array:
             )[1]
 
         def pull(saved: Sequence[Array], d_out: Array) -> tuple[Array, ...]:
-            out, statistics, call = tree.unflatten(saved)
+            out, statistics, call = jax.tree.unflatten(tree, saved)
             return backward(call, out, statistics, d_out, with_bias=with_bias)
 
         directions = [
@@ -69,9 +69,21 @@ def attend_with(forward: Forward, backward: Backward, call: Call) -> Array:
 
 
 def derived_like(kernel: Callable[..., Any], equivalent: Callable[..., Any]) -> Callable[..., Any]:
-    """`kernel`, which JAX can't differentiate, with the derivatives of a plain function equal to it."""
-    wrapped = jax.custom_jvp(lambda *args: kernel(*args))
-    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), jax.jvp(equivalent, primals, tangents)[1]))
+    """`kernel`, with the derivatives of a plain function equal to it.
+
+    They are taken in float32 at least: their terms cancel, and rounded to half precision they would not.
+    """
+
+    @jax.custom_jvp
+    def wrapped(*args: Any) -> Any:
+        return kernel(*args)
+
+    @wrapped.defjvp
+    def wrapped_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+        results = wrapped(*primals)
+        moved = jax.jvp(lambda *args: equivalent(*jax.tree.map(_widen, args)), primals, tangents)[1]
+        return results, jax.tree.map(lambda tangent, result: tangent.astype(result.dtype), moved, results)
+
     return wrapped
 
 
@@ -85,9 +97,18 @@ def _varying_alike(call: Call) -> Call:
         return jax.typeof(array).manual_axis_type.varying
 
     axes = frozenset().union(*map(varying, jax.tree.leaves(call)))
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(axes - varying(x)), to="varying") if axes - varying(x) else x, call
-    )
+
+    def mark(array: Array) -> Array:
+        missing = tuple(axes - varying(array))
+        # The sum is in float32: XLA's CPU compiler aborts on a bfloat16 one in a partly manual mesh.
+        return jax.lax.pcast(_widen(array), missing, to="varying").astype(array.dtype) if missing else array
+
+    return jax.tree.map(mark, call)
+
+
+def _widen(array: Array) -> Array:
+    is_float = jnp.issubdtype(array.dtype, jnp.floating)
+    return array.astype(jnp.promote_types(array.dtype, jnp.float32)) if is_float else array
 
 
 # Its operands are `count` saved arrays, the output first, and then the directions in which it is linear.

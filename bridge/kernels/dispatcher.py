@@ -283,5 +283,5 @@ def _device(call: Call, split: sharding.Split | None) -> Any:
     for array in jax.tree.leaves(call):
         if not isinstance(array, jax.core.Tracer) and array.committed:
             return next(iter(array.devices()))
-    default = jax.config.jax_default_device
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
     return jax.local_devices(backend=default)[0] if default is None or isinstance(default, str) else default

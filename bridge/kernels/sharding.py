@@ -29,14 +29,15 @@ class Split:
 
     def local_shapes(self, call: Call) -> Call:
         """The shapes and dtypes of one device's part."""
+
+        def part(array: Any, spec: P) -> jax.ShapeDtypeStruct:
+            pairs = zip(array.shape, map(_names, spec), strict=True)
+            return jax.ShapeDtypeStruct(
+                [size // _devices(self.mesh, names) for size, names in pairs], array.dtype
+            )
+
         call = jax.eval_shape(self._with_enough_kv_heads, call)
-        return jax.tree.map(
-            lambda x, spec: jax.ShapeDtypeStruct(
-                NamedSharding(self.mesh, spec).shard_shape(x.shape), x.dtype
-            ),
-            call,
-            self._specs(call),
-        )
+        return jax.tree.map(part, call, self._specs(call))
 
     def place(self, call: Call) -> Call:
         """Move onto the mesh what lies elsewhere, since `jit` refuses operands on different devices."""
@@ -112,10 +113,11 @@ def plan(call: Call, mesh: Mesh | AbstractMesh | None) -> Split | None:
             return None
         mesh = other.mesh
     if jax.sharding.get_abstract_mesh().manual_axes:
+        # JAX can't lower the gradient of one `shard_map` inside another, so Auto axes are the compiler's.
         mesh = jax.sharding.get_abstract_mesh()
+        if not mesh.explicit_axes:
+            return None
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-    if not free:
-        return None
 
     entries = [*map(_names, seen.spec if seen else ()), (), (), (), ()]
     sizes = {"batch": call.q.shape[0], "heads": call.q.shape[2]}

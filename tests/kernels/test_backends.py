@@ -1,0 +1,254 @@
+"""One suite for every back end, against float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+
+from flaxbridge.kernels import attention
+from tests.kernels.oracle import (
+    assert_close,
+    both_passes,
+    cotangent,
+    double,
+    exact,
+    expected,
+    normal,
+    operands,
+)
+
+PLAIN = ["reference", "blockwise"]
+ON_CPU = [*PLAIN, "cudnn_on_cpu"]
+ALL = [*ON_CPU, pytest.param("cudnn", marks=pytest.mark.gpu)]
+
+
+def on(backends):
+    return pytest.mark.parametrize("backend", backends, indirect=True)
+
+
+def segments(*rows):
+    ids = np.stack([np.repeat(np.arange(len(row)), row) for row in rows])
+    return {"q_segment_ids": ids, "kv_segment_ids": ids}
+
+
+def lengths(q, kv):
+    return {"q_lengths": np.array(q), "kv_lengths": np.array(kv)}
+
+
+HOLES = normal(3, 2, 1, 24, 24) > 0
+HOLES[:, :, 5] = False
+
+# name: (back ends, sizes, options). A case in ALL costs a compilation on the GPU.
+CASES = {
+    "causal": (ALL, {"q_len": 127, "dim": 64}, {"causal": True}),
+    "length_24_head_20": (ON_CPU, {"dim": 20}, {"scale": 0.4}),
+    "length_1": (PLAIN, {"q_len": 1}, {"causal": True}),
+    "head_160_bias": (ALL, {"q_len": 50, "dim": 160}, {"bias": normal(4, 4, 50, 50), "causal": True}),
+    "grouped_narrow_values": (ALL, {"kv_heads": 2, "dim": 20, "v_dim": 12, "kv_len": 41}, {"causal": True}),
+    "one_kv_head_wide_values": (ON_CPU, {"kv_heads": 1, "v_dim": 24}, {}),
+    "causal_more_queries": (ALL, {"q_len": 40, "kv_len": 18}, {"causal": True}),
+    "bottom_right_window": (
+        ON_CPU,
+        {"q_len": 20, "kv_len": 70},
+        {"causal": "bottom_right", "window": (9, 3)},
+    ),
+    "bottom_right_empty_rows": (ON_CPU, {"q_len": 40, "kv_len": 18}, {"causal": "bottom_right"}),
+    "decoding": (PLAIN, {"q_len": 1, "kv_len": 40}, {"causal": "bottom_right"}),
+    "left_window": (ALL, {"q_len": 150}, {"window": (5, 0)}),
+    "window_past_the_keys": (ON_CPU, {"q_len": 40, "kv_len": 18}, {"causal": True, "window": (3, None)}),
+    "two_sided_window": (ON_CPU, {"q_len": 99}, {"window": (17, 4)}),
+    "lengths": (ALL, {"batch": 4, "q_len": 40}, {"causal": True, **lengths([40, 7, 0, 30], [50, 20, 9, 0])}),
+    "kv_lengths_window": (ON_CPU, {}, {"window": (2, 0), "kv_lengths": np.array([24, 6])}),
+    "q_lengths": (ON_CPU, {}, {"q_lengths": np.array([3, 20])}),
+    "segments": (ON_CPU, {"q_len": 40}, {"causal": True, **segments([3, 20, 17], [39, 1])}),
+    "key_mask_2_1_1_4": (
+        ALL,
+        {"q_len": 4},
+        {"mask": np.array([[1, 1, 0, 1], [0, 1, 0, 0]], bool)[:, None, None]},
+    ),
+    "mask_with_an_empty_row": (ALL, {}, {"mask": HOLES, "causal": True}),
+    "row_mask": (ON_CPU, {}, {"mask": normal(5, 24, 1) > 0}),
+    "odd_lengths_all_at_once": (
+        ALL,
+        {"q_len": 21, "kv_len": 35, "kv_heads": 2},
+        {"bias": normal(4, 2, 1, 1, 35), "mask": normal(5, 21, 35) > -1, **lengths([21, 9], [11, 35])},
+    ),
+    "bias_far_from_zero": (ON_CPU, {}, {"bias": normal(4, 2, 4, 24, 24) - 30}),
+    "bias_of_minus_infinity": (ALL, {}, {"bias": np.where(HOLES, normal(4, 24, 24), np.float32(-np.inf))}),
+    "softcap": (PLAIN, {}, {"softcap": 1.5, "bias": normal(4, 24, 24), "causal": True}),
+}
+
+
+def each_case():
+    for name, (backends, sizes, options) in CASES.items():
+        for backend in backends:
+            marks, (backend,) = (
+                ((), [backend]) if isinstance(backend, str) else (backend.marks, backend.values)
+            )
+            yield pytest.param(backend, sizes, options, id=f"{name}-{backend}", marks=marks)
+
+
+@pytest.mark.parametrize(("backend", "sizes", "options"), list(each_case()), indirect=["backend"])
+def test_values_and_gradients(backend, sizes, options):
+    options = dict(options)
+    inputs = operands(backend.dtype, **sizes) + ([options.pop("bias")] if "bias" in options else [])
+    results = both_passes(backend=backend.name, **options)(*inputs)
+    wanted = expected(inputs, **options)
+
+    assert [x.dtype for x in results] == [x.dtype for x in [inputs[0], *inputs]]
+    assert_close(results, wanted, backend.dtype)
+    empty_rows = (wanted[0] == 0).all(-1).numpy()
+    assert not np.asarray(results[0])[empty_rows].any()
+    assert not np.asarray(results[1])[empty_rows].any()
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtype"),
+    [
+        *((name, dtype) for name in PLAIN for dtype in ("bfloat16", "float16", "float64")),
+        ("cudnn_on_cpu", "float16"),
+        pytest.param("cudnn", "float16", marks=pytest.mark.gpu),
+    ],
+    indirect=["backend"],
+)
+def test_dtypes_with_a_float32_bias(backend, dtype):
+    jax.config.update("jax_enable_x64", dtype == "float64")
+    inputs = [*operands(dtype), normal(4, 1, 4, 24, 24)]
+    results = both_passes(backend=backend.name, mask=HOLES)(*inputs)
+    wanted = expected(inputs, mask=HOLES)
+    assert [x.dtype.name for x in results] == [dtype] * 4 + ["float32"]
+    assert_close(results[:4], wanted[:4], dtype)
+    assert_close(results[4:], wanted[4:], "float32" if dtype == "float64" else dtype)
+
+
+@on(ALL)
+def test_bias_of_the_dtypes_minimum(backend):
+    """It is finite, so a row that is at the minimum throughout weighs all keys alike, as in torch."""
+    bias = np.where(HOLES, 0, float(jnp.finfo(backend.dtype).min)).astype(jnp.dtype(backend.dtype))
+    inputs = [*operands(backend.dtype), bias]
+    results, wanted = both_passes(backend=backend.name)(*inputs), expected(inputs)
+    assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in results)
+    if backend.name == "cudnn":
+        # There such a row, whose value depends on neither, passes no gradient to q and k.
+        without_row = expected(inputs[:3], mask=HOLES)
+        wanted[1:3] = without_row[1:3]
+    assert_close(results, wanted, backend.dtype)
+
+
+@on(ON_CPU)
+@pytest.mark.parametrize("sizes", [{"batch": 0}, {"q_len": 0, "kv_len": 4}, {"kv_len": 0}])
+def test_empty_axes(backend, sizes):
+    q, k, v = operands(backend.dtype, **sizes)
+    out = attention(q, k, v, causal=True, backend=None if backend.name == "cudnn" else backend.name)
+    np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
+
+
+@on(ALL)
+def test_gradients_per_example_under_vmap(backend):
+    """The mapped axis is not the first, and the shared k, v and bias each get one gradient an example."""
+    _, k, v = operands(backend.dtype)
+    qs, bias = normal(7, 2, 3, 24, 4, 16, dtype=backend.dtype), normal(4, 24, 24)
+    run = both_passes(backend=backend.name, causal=True)
+    results = jax.jit(jax.vmap(run, (1, None, None, None)))(qs, k, v, bias)
+    for i in range(3):
+        assert_close([x[i] for x in results], expected([qs[:, i], k, v, bias], causal=True), backend.dtype)
+
+
+@on(ON_CPU)
+def test_gradient_through_vmap_scan_and_remat(backend):
+    q, k, v = inputs = operands(backend.dtype)
+
+    def one_example(q, k, v):
+        return attention(q[None], k[None], v[None], mask=HOLES[0], backend=backend.name)[0]
+
+    def attend(q, k, v, bias):
+        step = jax.checkpoint(lambda carry, _: (carry, jax.vmap(one_example)(carry, k, v)))
+        return jax.lax.scan(step, q, length=1)[1][0]
+
+    assert_close(both_passes(attend)(q, k, v), expected(inputs, mask=HOLES[0]), backend.dtype)
+
+
+@on(ALL)
+def test_forward_mode(backend):
+    inputs = [*operands(backend.dtype), normal(4, 24, 24)]
+    steps = [normal(20 + i, *x.shape, dtype=x.dtype) for i, x in enumerate(inputs)]
+
+    def attend(q, k, v, bias):
+        return attention(q, k, v, bias=bias, mask=HOLES, backend=backend.name)
+
+    wanted = torch.autograd.functional.jvp(
+        functools.partial(exact, mask=HOLES), tuple(map(double, inputs)), tuple(map(double, steps))
+    )
+    assert_close(jax.jit(lambda: jax.jvp(attend, inputs, steps))(), wanted, backend.dtype)
+
+
+@on(ON_CPU)
+@pytest.mark.parametrize("order", ["reverse_of_reverse", "forward_of_reverse", "reverse_of_forward"])
+def test_second_derivatives(backend, order):
+    q, k, v = operands(backend.dtype, batch=1, heads=1)
+    step, weights = normal(8, *q.shape, dtype=q.dtype), cotangent(q, k, v)
+
+    def loss(q):
+        out = attention(q, q + k, v, causal=True, backend=backend.name)
+        return (out.astype("float32") ** 2 * weights).sum()
+
+    def exact_loss(q):
+        return (exact(q, q + double(k), double(v), causal=True) ** 2 * double(weights)).sum()
+
+    hessian_times_step = {
+        "reverse_of_reverse": jax.grad(lambda q: (jax.grad(loss)(q) * step).sum()),
+        "forward_of_reverse": lambda q: jax.jvp(jax.grad(loss), [q], [step])[1],
+        "reverse_of_forward": jax.grad(lambda q: jax.jvp(loss, [q], [step])[1]),
+    }[order]
+    wanted = torch.autograd.functional.vhp(exact_loss, double(q), double(step))[1]
+    assert_close([jax.jit(hessian_times_step)(q)], [wanted], backend.dtype)
+
+
+@on(ON_CPU)
+@pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+def test_jacobians(backend, jacobian):
+    q, k, v = operands(backend.dtype, q_len=3, heads=1, dim=2)
+    got = jax.jit(jacobian(lambda k: attention(q, k, v, bias=0.5, backend=backend.name)))(k)
+    wanted = torch.autograd.functional.jacobian(lambda k: exact(double(q), k, double(v)), double(k))
+    assert_close([got], [wanted], backend.dtype)
+
+
+def dropout_multiplier(key, rate, length=24):
+    """With equal scores and the identity as values, the output is the dropout mask itself."""
+    zeros = np.zeros((2, length, 4, 1), np.float32)
+    identity = np.broadcast_to(np.eye(length, dtype=np.float32)[:, None], (2, length, 4, length))
+    out = attention(zeros, zeros, identity, dropout_rate=rate, dropout_key=key, backend="reference")
+    return (np.asarray(out).swapaxes(1, 2) > 0) / (1 - rate)
+
+
+@on(PLAIN)
+def test_each_step_has_its_own_dropout_mask_in_both_passes(backend):
+    inputs = [*operands(kv_heads=2), normal(4, 24, 24)]
+
+    @jax.jit
+    def step(key):
+        return both_passes(backend=backend.name, causal=True, dropout_rate=0.3, dropout_key=key)(*inputs)
+
+    keys = jax.random.key(0), jax.random.key(1)
+    multipliers = [dropout_multiplier(key, 0.3) for key in keys]
+    assert (multipliers[0] != multipliers[1]).mean() > 0.3
+    for key, multiplier in zip(keys, multipliers, strict=True):
+        assert_close(step(key), expected(inputs, causal=True, multiplier=double(multiplier)), "float32")
+
+
+def test_dropout_draws_are_independent():
+    kept = dropout_multiplier(jax.random.PRNGKey(0), 0.25, length=256) > 0
+    assert abs(kept.mean() - 0.75) < 0.003
+    for other in [*(np.roll(kept, 1, axis) for axis in range(4)), kept.swapaxes(2, 3)]:
+        assert abs(np.corrcoef(kept.ravel(), other.ravel())[0, 1]) < 0.01
+    for axis in (2, 3):
+        assert kept.mean(axis).std() == pytest.approx((0.25 * 0.75 / 256) ** 0.5, rel=0.1)
+
+
+@on(PLAIN)
+def test_dropping_everything_gives_zeros(backend):
+    run = both_passes(backend=backend.name, dropout_rate=1.0, dropout_key=jax.random.key(0))
+    assert not any(x.any() for x in run(*operands()))
