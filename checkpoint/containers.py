@@ -146,6 +146,7 @@ def _object_parts(value: Any) -> Parts | None:
     if isinstance(value, torch.Tensor | type):
         return None
     attributes = {"name": type(value).__name__}
+    structure: Any
     entries, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
     if not (len(entries) == 1 and entries[0][0] == ()):
         keys = [_pytree_key(path[0]) for path, _ in entries]

@@ -115,8 +115,7 @@ def _read_arrays(
             try:
                 buffers[index] = future.result()
             except ValueError as error:
-                # TensorStore follows its message with its source lines and its whole configuration.
-                reason = str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
+                reason = orbax_store.reason(error)
                 problems.append(f"{' and '.join(names[index])} can't be read ({reason})")
     if problems:
         raise manifest.damaged(folder, "; ".join(problems))

@@ -50,6 +50,23 @@ def plainly_named(folder: Path) -> Iterator[Path]:
         yield alias
 
 
+def reason(error: ValueError) -> str:
+    """TensorStore's message, without the source lines and configuration that follow it."""
+    return re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
+
+
+@contextlib.contextmanager
+def os_errors() -> Iterator[None]:
+    """TensorStore reports a full disk, like all else, as a ValueError."""
+    try:
+        yield
+    except ValueError as error:
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        if code is None:
+            raise
+        raise OSError(int(code[1]), reason(error)) from error
+
+
 def _prefix(place: Place) -> str:
     return ".".join(place) + "/" if place else ""
 

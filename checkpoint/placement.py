@@ -102,10 +102,10 @@ class Placer:
             buffer = buffer.clone() if saved.index in self._adopted else buffer
             self._adopted.add(saved.index)
             if target.library == "torch" and target.dtype == record.dtype:
-                tensor = torch.empty(0, dtype=element_types.torch_type(record.dtype))
+                tensor: Any = torch.empty(0, dtype=element_types.torch_type(record.dtype))
                 tensor.set_(buffer.untyped_storage(), 0, record.shape)
                 return tensor if target.home is None else tensor.to(target.home)
-            host = buffer.numpy().view(element_types.numpy_type(record.dtype)).reshape(record.shape)
+            host = buffer.numpy().view(np.dtype(element_types.numpy_type(record.dtype))).reshape(record.shape)
         if saved.traits.key_impl is not None:
             key = jax.random.wrap_key_data(jax.device_put(host), impl=saved.traits.key_impl)
             return key if target.home is None else jax.device_put(key, target.home)

@@ -23,6 +23,10 @@ class Block:
     stop: list[int]
     crc32: int
 
+    def cut_from(self, stored: np.ndarray) -> np.ndarray:
+        box: Any = (*map(slice, self.start, self.stop), ...)
+        return stored[box]
+
 
 @dataclasses.dataclass(frozen=True)
 class Record:
@@ -51,7 +55,7 @@ class Record:
         return dataclasses.replace(self, blocks=(whole,) if stored.size else ())
 
     def matches(self, stored: np.ndarray) -> bool:
-        return all(_crc32(stored[(*map(slice, b.start, b.stop), ...)]) == b.crc32 for b in self.blocks)
+        return all(_crc32(block.cut_from(stored)) == block.crc32 for block in self.blocks)
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -77,7 +77,7 @@ def _write(snapshot: Snapshot, root: Path, step: int, keep: int | None, overwrit
     with steps.workspace(root) as work, ThreadPoolExecutor() as pool:
         folder = work / "checkpoint"
         checked = [pool.submit(record.with_checksums, stored) for record, stored in snapshot.arrays]
-        with _orbax_lock, orbax_store.plainly_named(work) as alias:
+        with _orbax_lock, orbax_store.os_errors(), orbax_store.plainly_named(work) as alias:
             _write_arrays(snapshot, alias / folder.name)
         manifest.write(folder, snapshot.tree, [dataclasses.asdict(record.result()) for record in checked])
         steps.publish(folder, root, step, overwrite=overwrite)

@@ -1,6 +1,7 @@
 import errno
 import os
 import pathlib
+import resource
 import shutil
 
 import jax
@@ -122,6 +123,19 @@ def test_a_full_disk_leaves_the_last_good_step(tmp_path, monkeypatch, step):
     with pytest.raises(OSError, match="No space"):
         save(tmp_path, step, 5, overwrite=True, keep=1)
     assert os.listdir(tmp_path) == ["1"]
+    assert load(tmp_path) == 1
+
+
+def test_a_write_that_the_system_refuses_is_an_os_error(tmp_path):
+    save(tmp_path, 1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (2**24, limits[1]))
+    try:
+        with pytest.raises(OSError) as caught:
+            save_checkpoint(np.ones(2**22), tmp_path, 2, keep=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caught.value.errno == errno.EFBIG
     assert load(tmp_path) == 1
 
 
