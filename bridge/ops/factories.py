@@ -155,6 +155,8 @@ def logspace(start: Any, end: Any, steps: int, base: float, *, out: Result) -> j
 
 def _window(shape: Callable[[jax.Array], jax.Array], length: int, periodic: bool, out: Result) -> jax.Array:
     """`shape` on an even grid from 0 to 1, whose last point a periodic window leaves out."""
+    if not jnp.issubdtype(out.dtype, jnp.inexact):
+        raise RuntimeError(f"A window function expects floating point dtypes, got: {out.dtype}")
     if length <= 1:
         return ones(out=out)
     return shape(lax.iota(math_dtype(out.dtype), length) / (length if periodic else length - 1))

@@ -135,7 +135,8 @@ def integers_like(x: jax.Array, *bounds: Any, key: jax.Array, out: Result) -> ja
 
 
 @lowering(aten.randperm.default, aten.randperm.generator)
-def randperm(n: int, *, key: jax.Array) -> jax.Array:
+def randperm(n: int, *, key: jax.Array, out: Result) -> jax.Array:
+    require(n <= _exact_integers(out.dtype).stop, f"randperm: {out.dtype} can't hold every number below {n}")
     return jax.random.permutation(key, n)
 
 

@@ -109,8 +109,8 @@ def _slices_meta(
     wanted = torch.atleast_1d(x).index_select(dim, index).shape
     if torch.atleast_1d(source).shape != wanted:
         raise RuntimeError(
-            f"source tensor shape must be {list(wanted)}, which is self's with one slice for each index along "
-            f"dimension {dim}, but got {list(source.shape)}"
+            f"source tensor shape must be {list(wanted)}, which is self's with one slice for each index "
+            f"along dimension {dim}, but got {list(source.shape)}"
         )
     return torch.empty_like(x)
 

@@ -4,6 +4,7 @@ import argparse
 import multiprocessing
 import re
 import sys
+from pathlib import Path
 
 import jax
 import torch
@@ -14,6 +15,7 @@ from tests.conformance.results import Key, Outcome
 
 # A fresh worker gives back the memory of the programs compiled so far.
 ENTRIES_A_WORKER = 40
+COMPILED_PROGRAMS = Path(__file__).parents[2] / "build" / "conformance-cache"
 
 
 def parse_arguments():
@@ -119,6 +121,9 @@ def report(name, outcomes, quiet):
 
 
 def run(options, settings):
+    # Compiling is half of the time, and a second run compiles the same programs.
+    jax.config.update("jax_compilation_cache_dir", str(COMPILED_PROGRAMS))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     worker, outcomes = Worker(options), {}
     for count, name in enumerate(options.names, 1):
         found = {key: worker.run(key) for key in planned(name, options)}

@@ -8,7 +8,7 @@ import torch.utils._pytree as pytree
 from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 
-import flaxbridge as fb
+from flaxbridge import Tensor as BridgeTensor
 
 
 class WrongValue(AssertionError):
@@ -25,7 +25,7 @@ def leaves(result):
 def require_bridge_tensors(result):
     for leaf in leaves(result):
         if isinstance(leaf, torch.Tensor) and not (
-            isinstance(leaf, fb.Tensor) and isinstance(leaf.jax(), jax.Array)
+            isinstance(leaf, BridgeTensor) and isinstance(leaf.jax(), jax.Array)
         ):
             raise WrongValue(f"the result is a plain tensor on {leaf.device}, so JAX did not compute it")
 

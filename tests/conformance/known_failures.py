@@ -27,6 +27,22 @@ KNOWN = [
     Known("item equal allclose", "jit", "The result is a Python value."),
     Known("nonzero argwhere unique unique_consecutive masked_select repeat_interleave", TRACED, VALUE_SHAPED),
     Known("bincount", TRACED, VALUE_SHAPED, dtypes="int64"),
+    Known("cov", TRACED, "With weights, torch reads their values to check them."),
+    Known("narrow", TRACED, "Torch reads a start that is given as a tensor."),
+    Known(
+        "sparse.sampled_addmm sparse.mm.reduce to_sparse",
+        EVERY_CHECK,
+        "The jax device has no sparse tensors.",
+    ),
+    Known("hash_tensor", VALUES, "The hash has 64 bits, so it needs accuracy mode.", modes="default"),
+    Known("chalf", EVERY_CHECK, "JAX has no complex32."),
+    Known(
+        "as_strided.partial_views as_strided_scatter",
+        "jax_grad",
+        "`jax.grad` gives the true derivative. Torch's formula does not: it drops what is read outside the "
+        "input's own view, and credits elements that were overwritten.",
+        status="wrong value",
+    ),
 ]
 
 
