@@ -131,3 +131,16 @@ def batch_norm_backward(
     scale = affine(rstd, weight, None, shape)
     grad_x = standardize_gradient(grad, unit, scale, axes) if training else grad * scale
     return grad_x, (grad * unit).sum(axes), grad.sum(axes)
+
+
+def _register_out_form(packet: Any) -> None:
+    """The derived `out=` forms need a functional overload, which these operators lack."""
+
+    @decomposition(packet.out)
+    def into_outs(*args: Any, **outs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        pairs = zip(outs.values(), packet.default(*args), strict=True)
+        return tuple(out.resize_(result.shape).copy_(result) for out, result in pairs)
+
+
+_register_out_form(aten._native_batch_norm_legit)
+_register_out_form(aten._batch_norm_with_update)

@@ -11,7 +11,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge.ops.promotion import cast, math_dtype, widen
-from flaxbridge.ops.table import aten, lowering
+from flaxbridge.ops.table import aten, decomposition, lowering
 
 # Torch's meta kernels for products accept mixed dtypes and addends that are too large, so these replace them.
 
@@ -111,6 +111,13 @@ def add_product(
 def addbmm(x: Array, a: Array, b: Array, *, beta: Any, alpha: Any) -> Array:
     term = jnp.einsum("bij,bjk->ik", a, b, preferred_element_type=math_dtype(a.dtype))
     return _scaled_sum(x, term, beta, alpha)
+
+
+@decomposition(aten.addbmm_)
+def addbmm_in_place(x: torch.Tensor, a: torch.Tensor, b: torch.Tensor, **scales: Any) -> torch.Tensor:
+    # Unlike other in-place operators, this one grows its target to the result's shape.
+    result = torch.addbmm(x, a, b, **scales)
+    return x.resize_(result.shape).copy_(result)
 
 
 def _trilinear_meta(a: Any, b: Any, c: Any, *dims: Any) -> torch.Tensor:

@@ -52,3 +52,19 @@ def test_unpooling_index_out_of_range():
     x, indices = torch.ones(1, 1, 1), torch.tensor([[[4]]])
     assert_raises_like_torch(lambda *args: F.max_unpool2d(*args, 2), x, indices, match="invalid max index")
     assert under_jit(lambda x, i: F.max_unpool2d(x, i.long(), 2), x, indices).isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("pool", "shape", "size"),
+    [
+        (F.fractional_max_pool2d, (2, 3, 11, 9), (5, 4)),
+        (F.fractional_max_pool2d, (3, 11, 9), (1, 6)),
+        (F.fractional_max_pool3d, (2, 3, 9, 8, 11), (4, 3, 6)),
+        (F.fractional_max_pool3d, (3, 9, 8, 11), (5, 1, 4)),
+    ],
+)
+def test_fractional_windows(pool, shape, size):
+    def pooled(x, samples):
+        return pool(x, 2, size, return_indices=True, _random_samples=samples)
+
+    assert_like_torch(pooled, learned(*shape), torch.rand(2, 3, len(size)))
