@@ -80,3 +80,8 @@ def weakly_typed(array: Any) -> Any:
     from jax._src.lax import lax
 
     return lax._convert_element_type(array, array.dtype, weak_type=True)
+
+
+def used_inputs(jaxpr: Any) -> list[bool]:
+    """For each input of a jaxpr, whether any result depends on it."""
+    return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])

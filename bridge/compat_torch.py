@@ -296,3 +296,24 @@ def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
 
 def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
     return module._non_persistent_buffers_set
+
+
+def child_slots(module: torch.nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+# What torch keeps on every module for its own bookkeeping.
+MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
+# Caches of the parameters, which RNNs rebuild whenever those are replaced.
+DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
+
+
+def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
+    """Changes when a module's children or the hooks around its calls do."""
+    hooks = (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return *module._modules.values(), *(key for registry in hooks for key in registry)

@@ -127,11 +127,11 @@ def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | N
         operands = [_to_array(x, device) for x in inputs]
         if context.blocks_gradient():
             operands = [values.stop_gradient(x) for x in operands]
-        with _placing(device):
+        with placing(device):
             return _wrap_results(function, function.forward(*operands), inputs, device)
 
 
-def _placing(device: torch.device | None) -> Any:
+def placing(device: torch.device | None) -> Any:
     return (
         context.environment.placing() if device is None else jax.default_device(arrays.jax_device_of(device))
     )
@@ -153,7 +153,7 @@ class _Call:
         operands = [_to_array(x, self.device) for x in inputs]
         traced = compat_jax.current_trace() is not None
         self.generator_state = torch.get_rng_state() if traced else None
-        with _placing(self.device):
+        with placing(self.device):
             if traced:
                 # JAX differentiates the trace by itself. Torch's backward is rare here, and starts over.
                 results = function.forward(*operands)
@@ -206,7 +206,7 @@ class _Call:
         ]
 
     def _pull_back(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
-        with _placing(self.device):
+        with placing(self.device):
             cotangents = _conjugated([_to_array(g, self.device) for g in self._filled(gradients)])
             jitted = self.function.jit_options is not None
             results = _pull_back(self.pullback, cotangents) if jitted else self.pullback(cotangents)

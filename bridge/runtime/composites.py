@@ -37,9 +37,13 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
             if compat_torch.is_overload(func)
             else compat_torch.resolve_overload(FUNCTIONS[func], args, kwargs)
         )
-        rule = TABLE[op].lowering
-        assert rule is not None
-        args, kwargs = signatures.bind(op, args, kwargs)
+    args, kwargs = signatures.bind(op, args, kwargs)
+    if (decomposition := TABLE[op].decomposition) is not None:
+        with context.environment:
+            return decomposition(*args, **kwargs)
+    rule = TABLE[op].lowering
+    assert rule is not None
+    with compat_torch.no_torch_functions():
         names = [a.name for a in compat_torch.schema(op).positional]
         args = tuple(
             np.asarray(x.tolist()) if n == "batch_sizes" else x for n, x in zip(names, args, strict=True)

@@ -69,7 +69,15 @@ class Context(threading.local):
     def blocks_gradient(self) -> bool:
         """Whether JAX may differentiate what runs now, while torch would not."""
         # Torch's decompositions switch grad mode for reasons of their own, so only the outermost call counts.
-        return not self.running and not torch.is_grad_enabled() and self.may_differentiate()
+        if self.running or torch.is_grad_enabled() or not self.may_differentiate():
+            return False
+        if not self.environments:
+            raise RuntimeError(
+                "Torch code runs with grad mode off inside a JAX transformation, and outside `with env:` a "
+                "no_grad block can't be told from a custom autograd.Function, whose gradient would vanish. "
+                "Run it inside `with env:`, or through interop.jax_view."
+            )
+        return True
 
 
 context = Context()

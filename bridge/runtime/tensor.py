@@ -171,7 +171,7 @@ class Tensor(torch.Tensor):
         source = bridged(self)
         result = from_view(source._view.copied(memo).detached(), source._layout)
         memo[id(self)] = _bridge_twin(self, result)
-        vars(result).update(copy.deepcopy(_user_attributes(self), memo))
+        vars(result).update(copy.deepcopy(user_attributes(self), memo))
         if self.grad is not None and not isinstance(self, torch.nn.Parameter):
             result.grad = copy.deepcopy(self.grad, memo)
         return result
@@ -254,14 +254,14 @@ def to_host(tensor: Tensor) -> torch.Tensor:
     return arrays.array_to_host(values.concrete(value_of(tensor)), tensor._layout.dtype)
 
 
-def _user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     return {
         k: v for k, v in vars(tensor).items() if k not in ("_view", "_layout", compat_torch.PARAMETER_FLAG)
     }
 
 
 def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
-    vars(twin).update(_user_attributes(tensor))
+    vars(twin).update(user_attributes(tensor))
     if isinstance(tensor, torch.nn.Parameter):
         compat_torch.mark_parameter(twin)
     twin.requires_grad_(tensor.requires_grad)
@@ -271,7 +271,7 @@ def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
 def _plain_twin(tensor: Tensor, plain: torch.Tensor) -> torch.Tensor:
     with compat_torch.plain_torch():
         twin = torch.nn.Parameter(plain, False) if isinstance(tensor, torch.nn.Parameter) else plain.detach()
-        vars(twin).update(_user_attributes(tensor))
+        vars(twin).update(user_attributes(tensor))
         return twin.requires_grad_(tensor.requires_grad)
 
 

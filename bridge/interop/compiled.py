@@ -1,0 +1,277 @@
+"""Compiles a torch function so that calling it still behaves like torch: gradients, writes, randomness."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge import compat_jax, compat_torch, trees
+from flaxbridge.interop import staging
+from flaxbridge.interop.guards import Guard
+from flaxbridge.runtime import autograd, calls, errors, plans
+from flaxbridge.runtime.context import Scope, context
+from flaxbridge.runtime.tensor import Tensor, array_of, from_value, layout_of, user_attributes
+
+_MAX_PROGRAMS = 128
+_MAX_VARIANTS = 8
+
+
+@dataclasses.dataclass
+class Input:
+    """A traced tensor that stands for an argument, and how it started out."""
+
+    tensor: Tensor
+
+    def __post_init__(self) -> None:
+        self.view, self.layout, self.grad_fn = self.tensor._view, self.tensor._layout, self.tensor.grad_fn
+        self.version = self.view.storage.version
+
+    def was_written(self) -> bool:
+        if self.tensor._layout[::3] != self.layout[::3]:
+            raise errors.StateError(
+                f"Traced code changed an argument of shape {self.layout.shape} and {self.layout.dtype} in "
+                "place to another shape or dtype. Use the operator's out-of-place form."
+            )
+        return self.tensor._view is not self.view or self.view.storage.version != self.version
+
+
+@dataclasses.dataclass
+class _Program:
+    staged: staging.Staged
+    function: autograd.JaxFunction
+    spec: trees.Spec
+    """Of the result, and of the arguments if the code changed their containers."""
+    sources: list[int]
+    """For each leaf of `spec`, its position among the inputs followed by the outputs."""
+    writes: list[tuple[int, int]]
+    """Each written input, and the output with its new value."""
+    lifted: list[torch.Tensor]
+    """Weights that the code closes over. They are inputs, so that they get gradients and never go stale."""
+    guard: Guard
+
+
+class Compiled:
+    """`fn` as one JAX program for each kind of call. Tensors are traced; all other arguments are static."""
+
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        *,
+        jit_options: dict[str, Any] | None = None,
+        donated: Callable[[Any, Any], Any] | None = None,
+        transform: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
+        modules: Callable[[], Iterable[torch.nn.Module]] | None = None,
+    ) -> None:
+        self.fn = fn
+        self.jit_options = jit_options or {}
+        self.donated = donated
+        self.transform = transform
+        self.modules = modules
+        self._programs: dict[Hashable, list[_Program]] = {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        nested = compat_jax.current_trace() is not None
+        if nested and self.transform is None:
+            with context.environment:
+                return self.fn(*args, **kwargs)
+        leaves, spec = trees.flatten((args, kwargs))
+        leaves = trees.map_once(lambda x: Tensor.wrap(x) if trees.is_torch_compatible_array(x) else x, leaves)
+        inputs = list({id(x): x for x in leaves}.values())
+        position = {id(x): i for i, x in enumerate(inputs)}
+        pattern = tuple(position[id(x)] for x in leaves)
+        with compat_torch.no_torch_functions():
+            device = staging.device_for(inputs)
+            key = spec, pattern, tuple(map(_signature, inputs)), _settings(device)
+            # A program made inside another trace may hold that trace's values.
+            variants = [] if nested else self._programs.pop(key, [])
+            program = next((p for p in variants if p.guard.holds()), None)
+        if not nested:
+            self._programs[key] = variants
+            if len(self._programs) > _MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        if program is None:
+            donated = trees.flatten(self.donated(args, kwargs))[0] if self.donated else []
+            options = {"donate_argnums": [position[id(x)] for x in donated if id(x) in position]}
+            with _autocast_as_on(device), autograd.placing(device):
+                program = self._trace(spec, pattern, inputs, [], self.jit_options | options)
+            if program.guard.reusable:
+                variants[:] = [program, *variants[: _MAX_VARIANTS - 1]]
+        result, changed = _run(program, inputs, device)
+        if changed is not None:
+            trees.update_in_place((args, kwargs), changed)
+        return result
+
+    def _trace(
+        self,
+        spec: trees.Spec,
+        pattern: Sequence[int],
+        inputs: list[Any],
+        lifted: list[Any],
+        options: dict[str, Any],
+    ) -> _Program:
+        guard, grad = Guard(self.modules() if self.modules else ()), torch.is_grad_enabled()
+        operands, found = [*inputs, *lifted], []
+
+        def flat(key: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+            with calls.torch_scope(key=key, grad=grad) as scope, guard.watching():
+                traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
+                scope.substitutes.update(zip(map(id, lifted), traced[len(inputs) :], strict=True))
+                outputs = _Outputs(traced, lifted, scope)
+                outputs.collect(self.fn, spec, [traced[i] for i in pattern])
+                found.append(outputs)
+                return [array_of(x) if isinstance(x, torch.Tensor) else x for x in outputs.values]
+
+        staged = staging.stage(flat, operands, getattr(self.fn, "__name__", "compiled").strip("<>"))
+        outputs, scope = found[0], found[0].scope
+        if weights := [
+            t for t in scope.captured.values() if t.requires_grad or isinstance(t, torch.nn.Parameter)
+        ]:
+            if lifted:
+                raise errors.StateError(
+                    "The function reads other weights each time that it is traced. Pass them as arguments."
+                )
+            return self._trace(spec, pattern, inputs, weights, options)
+        guard.close(scope.captured, lifted)
+        function = autograd.JaxFunction(
+            self.transform(staged.fn) if self.transform else staged.fn,
+            options,
+            result_dtypes=[x.dtype if isinstance(x, torch.Tensor) else None for x in outputs.values],
+            # A training step that takes its own gradients must not be differentiated once more.
+            dependencies=[frozenset()] * len(outputs.values)
+            if scope.takes_gradients and self.modules is None
+            else outputs.dependencies,
+            twice_differentiable=self.modules is not None or self.transform is not None,
+        )
+        return _Program(staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard)
+
+
+def _signature(leaf: Any) -> Hashable:
+    if not isinstance(leaf, torch.Tensor):
+        return staging.abstract(leaf)
+    kind = leaf.requires_grad, leaf.is_leaf, isinstance(leaf, torch.nn.Parameter)
+    return layout_of(leaf)._replace(offset=0), kind, isinstance(leaf, Tensor) and staging.abstract(leaf)
+
+
+def _autocast_dtype(device: torch.device | None) -> torch.dtype | None:
+    kind = "cpu" if device is None else device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+
+def _autocast_as_on(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+    """Traced tensors look like host tensors, so the CPU's autocast stands in for the device's."""
+    dtype = _autocast_dtype(device)
+    return torch.autocast("cpu", dtype or torch.get_autocast_dtype("cpu"), enabled=dtype is not None)
+
+
+def _settings(device: torch.device | None) -> Hashable:
+    """All that changes a trace besides the arguments and the modules."""
+    env = context.environment
+    return (
+        *(device, torch.is_grad_enabled(), _autocast_dtype(device), torch.get_default_dtype()),
+        *(plans.precision_of("matmul"), plans.precision_of("convolution")),
+        *(env.mesh, env.use_flash_attention, tuple(env.overrides.items())),
+        *(compat_jax.trace_settings(), staging.key_type()),
+    )
+
+
+def _stand_in(array: jax.Array, like: Any) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return array
+    tensor = from_value(array, layout_of(like).of_copy()).requires_grad_(like.requires_grad)
+    if isinstance(like, torch.nn.Parameter):
+        compat_torch.mark_parameter(tensor)
+        vars(tensor).update(user_attributes(like))
+    if like.is_leaf:
+        return tensor
+    with torch.enable_grad():
+        return tensor.clone()
+
+
+class _Outputs:
+    """Everything that leaves a trace: results, written arguments, and what their gradients depend on."""
+
+    def __init__(self, traced: list[Any], lifted: list[torch.Tensor], scope: Scope) -> None:
+        self.traced, self.scope = traced, scope
+        self.inputs = {i: Input(x) for i, x in enumerate(traced) if isinstance(x, Tensor)}
+        # Autograd sits above the dispatcher, so it records a lifted weight itself, not its stand-in.
+        roots = [*traced[: len(traced) - len(lifted)], *lifted]
+        self.reached = {
+            torch.autograd.graph.get_gradient_edge(x).node: frozenset([i])
+            for i, x in enumerate(roots)
+            if isinstance(x, torch.Tensor) and x.requires_grad
+        }
+        self.position = {id(x): i for i, x in (*enumerate(traced), *enumerate(roots))}
+        self.values: list[Any] = []
+        self.dependencies: list[frozenset[int]] = []
+
+    def collect(self, fn: Callable[..., Any], spec: trees.Spec, leaves: list[Any]) -> None:
+        args, kwargs = trees.unflatten(spec, leaves)
+        result = fn(*args, **kwargs)
+        after, after_spec = trees.flatten((args, kwargs))
+        unchanged = after_spec == spec and all(a is b for a, b in zip(after, leaves, strict=True))
+        outputs, self.spec = trees.flatten((result, None if unchanged else (args, kwargs)))
+        self.writes = [
+            (i, self._add(x.tensor, x.tensor.grad_fn is not x.grad_fn))
+            for i, x in self.inputs.items()
+            if x.was_written()
+        ]
+        for leaf in outputs:
+            if id(leaf) not in self.position:
+                self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
+        self.sources = [self.position[id(leaf)] for leaf in outputs]
+
+    def _add(self, leaf: Any, follows_graph: bool) -> int:
+        leaf = Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
+        node = leaf.grad_fn if follows_graph and isinstance(leaf, torch.Tensor) else None
+        self.values.append(leaf)
+        self.dependencies.append(frozenset() if node is None else self._reach(node))
+        return len(self.values) - 1
+
+    def _reach(self, start: Any) -> frozenset[int]:
+        seen, pending, found = {start}, [start], set()
+        while pending:
+            node = pending.pop()
+            if node in self.reached:
+                found |= self.reached[node]
+                continue
+            fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
+            seen |= fresh
+            pending += fresh
+        self.reached[start] = frozenset(found)
+        return self.reached[start]
+
+
+def _run(program: _Program, inputs: list[Any], device: torch.device | None) -> Any:
+    inputs = [*inputs, *program.lifted]
+    if program.writes:
+        _check_unshared([i for i, _ in program.writes], inputs)
+    outputs = autograd.apply(program.function, program.staged.inputs(inputs), device)
+    for i, j in program.writes:
+        with torch.set_grad_enabled(outputs[j].requires_grad):
+            inputs[i].copy_(outputs[j])
+    available = [*inputs, *outputs]
+    return trees.unflatten(program.spec, (available[i] for i in program.sources))
+
+
+def _check_unshared(written: list[int], inputs: list[Any]) -> None:
+    groups: dict[Any, list[int]] = {}
+    with compat_torch.no_torch_functions():
+        for i, x in enumerate(inputs):
+            if isinstance(x, torch.Tensor):
+                groups.setdefault(
+                    x._view.storage if isinstance(x, Tensor) else x.untyped_storage().data_ptr(), []
+                ).append(i)
+        for i, j in itertools.chain.from_iterable(itertools.permutations(g, 2) for g in groups.values()):
+            a, b = layout_of(inputs[i]), layout_of(inputs[j])
+            if i in written and a.offset < b.end() and b.offset < a.end():
+                raise errors.StateError(
+                    f"A compiled call writes to a tensor of shape {a.shape} that shares memory with another "
+                    f"of its inputs, of shape {b.shape}, which would not see the write. Pass a clone(), or "
+                    "pass the base and take the view inside."
+                )

@@ -1,0 +1,109 @@
+"""When a compiled program still stands for its Python code.
+
+A trace bakes in whatever the code read besides its arguments: module attributes such as `training`, hooks,
+and tensors that it closes over. A guard notices when any of those has changed.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import warnings
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.runtime.tensor import Tensor, layout_of
+
+Attributes = dict[str, tuple[Any, list[torch.Tensor]]]
+
+_IGNORED = compat_torch.MODULE_INTERNALS | compat_torch.DERIVED_ATTRIBUTES
+
+
+def _attributes(module: torch.nn.Module, memo: dict[int, Any]) -> Attributes:
+    """For each attribute, a comparable description and the tensors in it."""
+    found: Attributes = {"": (compat_torch.structure_of(module), [])}
+    for name, value in vars(module).items():
+        if name not in _IGNORED:
+            if id(value) not in memo:
+                tensors, spec = trees.flatten(value, trees.is_tensor)
+                memo[id(value)] = (spec, [layout_of(t) for t in tensors]), tensors
+            found[name] = memo[id(value)]
+    return found
+
+
+def _contents(tensor: torch.Tensor) -> Hashable:
+    if isinstance(tensor, Tensor):
+        return tensor._view.storage, tensor._view.storage.version, tensor._layout
+    return compat_torch.version(tensor), tensor.data_ptr(), layout_of(tensor)
+
+
+class Guard:
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        memo: dict[int, Any] = {}
+        self.modules = {id(module): (module, _attributes(module, memo)) for module in modules}
+        self.counters: set[tuple[int, str]] = set()
+        self.captured: dict[int, torch.Tensor] = {}
+        self.constants: list[tuple[torch.Tensor, Hashable]] = []
+        self.slots: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+        self.reusable = True
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Also guards the modules that this thread calls inside the block."""
+        thread = threading.get_ident()
+
+        def note(module: torch.nn.Module, args: Any) -> None:
+            if threading.get_ident() == thread and id(module) not in self.modules:
+                self.modules[id(module)] = module, _attributes(module, {})
+
+        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+            yield
+
+    def close(self, captured: dict[int, torch.Tensor], lifted: list[torch.Tensor]) -> None:
+        """Ends the trace. Of the older tensors that it read, all but `lifted` are constants of the program."""
+        self.constants = [(tensor, _contents(tensor)) for tensor in captured.values()]
+        self.captured = captured | {id(tensor): tensor for tensor in lifted}
+        memo: dict[int, Any] = {}
+        for module, before in self.modules.values():
+            for slots in compat_torch.module_slots(module):
+                self.slots += [(slots, name, t) for name, t in slots.items() if id(t) in self.captured]
+            for name, (description, _) in _attributes(module, memo).items():
+                if name not in before or description != before[name][0]:
+                    self._note_side_effect(module, name, before)
+
+    def _note_side_effect(self, module: torch.nn.Module, name: str, before: Attributes) -> None:
+        if name in before and type(vars(module).get(name)) in (int, float):
+            self.counters.add((id(module), name))
+            warnings.warn(
+                f"{type(module).__name__}.{name} changed while the module was traced, and a compiled call "
+                "does not run its Python code again. If results depend on it, make it a buffer.",
+                stacklevel=2,
+            )
+        else:
+            self.reusable = False  # One-time set-up, presumably, which the next trace won't contain.
+
+    def holds(self) -> bool:
+        if any(_contents(tensor) != contents or tensor.requires_grad for tensor, contents in self.constants):
+            return False
+        if any(slots.get(name) is not tensor for slots, name, tensor in self.slots):
+            return False
+        memo: dict[int, Any] = {}
+        return all(
+            self._same(key, _attributes(module, memo), before)
+            for key, (module, before) in self.modules.items()
+        )
+
+    def _same(self, key: int, now: Attributes, before: Attributes) -> bool:
+        if now.keys() != before.keys():
+            return False
+        for name, (description, tensors) in before.items():
+            if description != now[name][0] and (key, name) not in self.counters:
+                return False
+            if any(
+                id(a) in self.captured and a is not b for a, b in zip(tensors, now[name][1], strict=False)
+            ):
+                return False
+        return True

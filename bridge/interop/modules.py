@@ -1,0 +1,309 @@
+"""A torch module as a compiled torch module, and as a pure JAX function."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from flaxbridge import arrays, compat_torch, dtypes, trees
+from flaxbridge.interop import module_state, transforms
+from flaxbridge.interop.compiled import Compiled, Input
+from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.runtime import calls, errors, values
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.environment import Environment
+from flaxbridge.runtime.tensor import Tensor, array_of, from_value, layout_of, user_attributes
+
+Arrays = dict[str, jax.Array]
+Method = str | Callable[..., Any]
+
+
+class _Buffers(dict[str, torch.Tensor]):
+    """A dict that can also be called, as torch and its users call `module.buffers()`."""
+
+    module: torch.nn.Module
+
+    def __call__(self, recurse: bool = True) -> Iterator[torch.Tensor]:
+        return torch.nn.Module.buffers(self.module, recurse)
+
+
+@functools.cache
+def _register_buffers_as_pytree() -> None:
+    jax.tree_util.register_pytree_with_keys(
+        _Buffers,
+        lambda d: ([(jax.tree_util.DictKey(name), d[name]) for name in d], tuple(d)),
+        lambda names, tensors: dict(zip(names, tensors, strict=True)),
+    )
+
+
+class JittableModule(torch.nn.Module):
+    """A torch module, compiled by JAX, that also offers its forward pass as a pure JAX function.
+
+    The module may be on the CPU, on CUDA or on "jax". It is shared, not copied.
+
+    Args:
+        m: the module.
+        extra_jit_args: options for `jax.jit`, such as `compiler_options`.
+        dedup_parameters: must be True; tied weights always stay tied.
+
+    Example:
+        jm = JittableModule(model)
+        jm(x).sum().backward()                      # compiled, with .grad on the model's parameters
+        params, buffers = jm.jax_state()
+        out, buffers = jm.jax_call(params, buffers, x_array, rng=key)
+    """
+
+    def __init__(
+        self, m: torch.nn.Module, extra_jit_args: dict[str, Any] | None = None, dedup_parameters: bool = True
+    ) -> None:
+        super().__init__()
+        if not isinstance(m, torch.nn.Module):
+            raise TypeError(
+                f"JittableModule takes a torch.nn.Module, not {type(m).__name__}. For a function, use jax_jit."
+            )
+        if not dedup_parameters:
+            raise ValueError(
+                "dedup_parameters=False would untie shared weights. Untie them in the model instead."
+            )
+        self._model = m
+        self.training = m.training
+        self._calls = _CompiledMethods(m, transforms.compiler_options(extra_jit_args))
+        self.register_load_state_dict_pre_hook(_add_model_prefix)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._calls("forward", *args, **kwargs)
+
+    def make_jitted(self, key: str) -> None:
+        """Adds the module's method `key` to this object, compiled like `forward`."""
+        _bound(self._model, key)
+        setattr(self, key, functools.partial(self._calls, key))
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own state dict, so that it loads with and without the wrapper."""
+        return self._model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.load_state_dict(*args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("params", "buffers"):
+            state = ModuleState(self._model)
+            with context.environment:
+                for key, tensor in state.checked(value).items():
+                    state.entries[key].tensor.data = tensor
+        else:
+            super().__setattr__(name, value)
+
+    @property
+    def params(self) -> dict[str, torch.Tensor]:
+        """A new dict of the trainable parameters under torch's names, a tied weight once."""
+        return ModuleState(self._model).tensors(trainable=True)
+
+    @property
+    def buffers(self) -> _Buffers:  # type: ignore[override]
+        """A new dict of the buffers and the frozen parameters. Called, it is `nn.Module.buffers`."""
+        _register_buffers_as_pytree()
+        found = _Buffers(ModuleState(self._model).tensors(trainable=False))
+        found.module = self
+        return found
+
+    def functional_call(
+        self, method_or_name: Method, params: Mapping[str, Any], buffers: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Calls a method with these tensors in place of the module's own; missing ones come from the module.
+
+        A lone tuple is taken as the argument list. Buffers are updated in place, and in the `buffers` dict
+        if the module assigns new ones.
+        """
+        if len(args) == 1 and type(args[0]) is tuple:
+            args = args[0]
+        state = ModuleState(self._model)
+        given = state.checked(params, buffers, shapes=False)
+        given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
+        with context.environment, state.replaced(given) as changes:
+            result = _bound(self._model, method_or_name)(*args, **kwargs)
+        changes.check_pure()
+        for name, tensor in changes.tensors.items():
+            if name in given:
+                (params if name in params else buffers)[name] = tensor
+            elif context.tracing():
+                raise errors.outside_write()
+            else:
+                state.assign(name, tensor)
+        return result
+
+    def jax_state(self) -> tuple[Arrays, Arrays]:
+        """Copies of `params` and `buffers` as dicts of arrays, which may be donated to a jitted step."""
+        state = ModuleState(self._model)
+        return _copies(state.tensors(trainable=True)), _copies(state.tensors(trainable=False))
+
+    def jax_call(
+        self,
+        params: Mapping[str, Any],
+        buffers: Mapping[str, Any],
+        *args: Any,
+        rng: Any = None,
+        training: bool | None = None,
+        method: Method = "forward",
+        **kwargs: Any,
+    ) -> tuple[Any, Arrays]:
+        """The module as a pure JAX function: gives its output, and the buffers after the call.
+
+        Args:
+            params, buffers: dicts of arrays, as from `jax_state`. Missing entries come from the module.
+            rng: the key for dropout and other draws. Under `jax.jit`, a draw without one raises.
+            training: a static flag; None keeps the modes that the module has when it is traced.
+        """
+        with calls.torch_scope(key=rng):
+            result, written = _call_purely(self._model, (params, buffers), method, training, args, kwargs)
+            if lost := [name for name in written if name in params]:
+                raise errors.StateError(
+                    f"The module writes to {', '.join(lost)}, but jax_call returns only buffers. "
+                    "Pass what it writes among the buffers."
+                )
+            return result, {**trees.map_for_jax(array_of, dict(buffers)), **written}
+
+    def load_jax_state(self, params: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> None:
+        """Copies arrays into the module's tensors, in place. If any doesn't fit, nothing changes."""
+        state = ModuleState(self._model)
+        given = state.checked(params, buffers or {})
+        sources = {name: _as_source(value, state.entries[name].tensor) for name, value in given.items()}
+        with torch.no_grad():
+            for name, source in sources.items():
+                state.entries[name].tensor.copy_(source)
+
+
+def _add_model_prefix(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """Undoes `state_dict`'s naming when a parent module loads it."""
+    for key in [key for key in state_dict if key.startswith(prefix)]:
+        state_dict[f"{prefix}_model.{key.removeprefix(prefix)}"] = state_dict.pop(key)
+
+
+def _bound(module: torch.nn.Module, method: Method) -> Callable[..., Any]:
+    if callable(method):
+        return method
+    return module if method == "forward" else getattr(module, method)  # Calling the module runs its hooks.
+
+
+def _copies(tensors: Mapping[str, torch.Tensor]) -> Arrays:
+    place = context.environment.place
+    return {name: jnp.copy(array_of(t)) if isinstance(t, Tensor) else place(t) for name, t in tensors.items()}
+
+
+def _as_source(value: Any, target: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value
+    if not isinstance(value, jax.Array):
+        return arrays.from_numpy(value)
+    array = values.concrete(value)
+    if array.is_deleted():
+        raise ValueError(
+            "An array was donated to a jitted function. Load the arrays that the function returned."
+        )
+    if isinstance(target, Tensor):
+        return Tensor.wrap(array)
+    return arrays.array_to_tensor(array) if target.is_cuda else arrays.array_to_host(array)
+
+
+class _CompiledMethods:
+    """Calls a module's methods compiled, with its state passed in and written back."""
+
+    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any]) -> None:
+        self.module, self.jit_options = module, jit_options
+        self.carried: set[str] = set()
+        self.compiled = Compiled(self.forward, jit_options=jit_options, modules=module.modules)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.jit_options)
+
+    def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if context.tracing():
+            with context.environment:
+                return _bound(self.module, method)(*args, **kwargs)
+        with module_state.lock:
+            state = ModuleState(self.module)
+            carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
+            result, tensors, attributes = self.compiled(method, state.tensors(), carried, args, kwargs)
+            for name, tensor in tensors.items():
+                state.assign(name, tensor)
+            for name, value in attributes.items():
+                owner, key = state.owner_of(name)
+                vars(owner)[key] = value
+        return result
+
+    def forward(self, method: str, tensors: Any, carried: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        state = ModuleState(self.module)
+        with state.replaced(tensors) as changes:
+            for name, value in carried.items():
+                owner, key = state.owner_of(name)
+                vars(owner)[key] = value
+            result = _bound(self.module, method)(*args, **kwargs)
+        self.carried |= changes.carried  # From the next call on, they are inputs like the buffers.
+        return result, changes.tensors, changes.attributes
+
+
+def _stand_in(value: Any, entry: module_state.Entry) -> Tensor:
+    like = entry.tensor
+    array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value))
+    if array.shape == like.shape and array.dtype == dtypes.storage_dtype(like.dtype):
+        tensor = from_value(array, layout_of(like).of_copy())
+    else:
+        tensor = calls.wrap_argument(array)
+    if isinstance(like, torch.nn.Parameter):
+        compat_torch.mark_parameter(tensor)
+        vars(tensor).update(user_attributes(like))
+        tensor.requires_grad_(like.requires_grad and dtypes.is_inexact(tensor.dtype))
+    return tensor
+
+
+def _call_purely(
+    module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
+) -> tuple[Any, Arrays]:
+    """The result as arrays, and the new values of the entries that the call wrote or assigned."""
+    state = ModuleState(module)
+    # Shapes are not checked, since inside `shard_map` the arrays are shards.
+    given = state.checked(*groups, shapes=False)
+    own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
+    inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
+    args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
+    with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
+        result = _bound(module, method)(*args, **kwargs)
+    changes.check_pure()
+    written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
+    written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
+    as_given = {state.first_name[name]: name for group in groups for name in group}
+    return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
+
+
+def extract_jax(mod: torch.nn.Module, env: Environment | None = None) -> tuple[Arrays, Callable[..., Any]]:
+    """A module's parameters and buffers as one dict of arrays, and its forward pass as a pure JAX function.
+
+    The function is `fn(states, args, kwargs=None, *, rng=None)`. It raises if the module writes a buffer.
+
+    Example:
+        states, fn = extract_jax(model.eval())
+        out = jax.jit(fn)(states, (x,))
+    """
+    module = mod._model if isinstance(mod, JittableModule) else mod
+    with env or context.environment:
+        states = _copies(ModuleState(module).tensors())
+
+    def fn(
+        states: Mapping[str, Any], args: Any, kwargs: Mapping[str, Any] | None = None, *, rng: Any = None
+    ) -> Any:
+        args = args if isinstance(args, tuple | list) else (args,)
+        with calls.torch_scope(env, rng):
+            result, written = _call_purely(module, (states,), "forward", None, args, dict(kwargs or {}))
+        if written:
+            raise errors.StateError(
+                f"The module writes to {', '.join(written)}, which extract_jax's function can't return. Call "
+                "module.eval() first, or use JittableModule(module).jax_call, which returns the buffers."
+            )
+        return result
+
+    return states, fn

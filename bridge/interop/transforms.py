@@ -1,0 +1,215 @@
+"""JAX's transformations for torch functions, and torch's autograd for JAX functions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge import trees
+from flaxbridge.interop import staging
+from flaxbridge.interop.compiled import Compiled, Input
+from flaxbridge.runtime import calls, errors, randomness
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor, array_of, layout_of
+
+Function = Callable[..., Any]
+Options = dict[str, Any] | None
+
+# Every argument that is not a tensor is static anyway.
+_STATIC = ("static_argnums", "static_argnames")
+_BY_POSITION = ("donate_argnums", "donate_argnames", "in_shardings", "out_shardings")
+
+
+def compiler_options(options: Options) -> dict[str, Any]:
+    """The options of `jax.jit` that don't refer to a function's arguments."""
+    if refused := [name for name in _BY_POSITION if name in (options or {})]:
+        raise ValueError(
+            f"{', '.join(refused)} can't apply to a module's own state. Use jax.jit around jax_call, or "
+            "jax_jit around functional_call."
+        )
+    return {name: value for name, value in (options or {}).items() if name not in _STATIC}
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return () if value is None else (value,) if isinstance(value, int | str) else tuple(value)
+
+
+def _named_like(fn: Function, wrapper: Function) -> Function:
+    return functools.wraps(fn, updated=())(wrapper)
+
+
+def _sharded(tree: Any, shardings: Any) -> Any:
+    """The tree's tensors laid out as a prefix tree of shardings says."""
+
+    def constrain(sharding: Any, part: Any) -> Any:
+        if sharding is None:
+            return part
+        return trees.map_leaves(
+            lambda t: calls.call_jax(jax.lax.with_sharding_constraint, t, sharding), part, trees.is_tensor
+        )
+
+    return jax.tree.map(constrain, shardings, tree, is_leaf=lambda x: x is None)
+
+
+def jax_jit(
+    torch_function: Function, kwargs_for_jax_jit: Options = None, fix_for_buffer_donation: bool = False
+) -> Function:
+    """Compiles a torch function. `backward()`, in-place writes and random draws behave as in torch.
+
+    Tensors are traced and all other arguments are static. `kwargs_for_jax_jit` takes `jax.jit`'s options.
+    Donation needs no fix, so `fix_for_buffer_donation` changes nothing.
+
+    Example:
+        step = jax_jit(lambda w, x: (x @ w).relu().sum())
+    """
+    options = dict(kwargs_for_jax_jit or {})
+    numbers, names = (_as_tuple(options.pop(name, None)) for name in ("donate_argnums", "donate_argnames"))
+    before, after = options.pop("in_shardings", None), options.pop("out_shardings", None)
+    static = _as_tuple(options.get("static_argnums"))
+
+    def donated(args: Any, kwargs: Any) -> Any:
+        bound = inspect.signature(torch_function).bind(*args, **kwargs).arguments if names else {}
+        return [args[i] for i in numbers if i < len(args)], [bound.get(name) for name in names]
+
+    def laid_out(*args: Any, **kwargs: Any) -> Any:
+        if before is not None:
+            dynamic = tuple(x for i, x in enumerate(args) if i not in static)
+            moved = iter(_sharded(dynamic, tuple(before) if isinstance(before, list) else before))
+            args = tuple(x if i in static else next(moved) for i, x in enumerate(args))
+        result = torch_function(*args, **kwargs)
+        return result if after is None else _sharded(result, after)
+
+    compiled = Compiled(
+        _named_like(torch_function, laid_out), jit_options=compiler_options(options), donated=donated
+    )
+    return _named_like(torch_function, lambda *args, **kwargs: compiled(*args, **kwargs))
+
+
+def gradient_checkpoint(torch_function: Function, kwargs: Options = None) -> Function:
+    """Recomputes a torch function's activations in the backward pass. `kwargs` go to `jax.checkpoint`."""
+    options = {name: value for name, value in (kwargs or {}).items() if name not in _STATIC}
+    compiled = Compiled(torch_function, transform=functools.partial(jax.checkpoint, **options))
+    return _named_like(torch_function, lambda *args, **keywords: compiled(*args, **keywords))
+
+
+def j2t_autograd(fn: Function, call_jax: Function = calls.call_jax) -> Function:
+    """A JAX function as a torch function with gradients of any order.
+
+    Plain tensors give plain tensors on their device, and bridge tensors give bridge tensors.
+
+    Example:
+        j2t_autograd(jax.nn.softplus)(x).sum().backward()
+    """
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if call_jax is not calls.call_jax:
+            return call_jax(fn, *args, **kwargs)
+        device = staging.device_for(trees.flatten((args, kwargs))[0])
+        return calls.call_with_autograd(fn, args, kwargs, twice_differentiable=True, device=device)
+
+    return _named_like(fn, wrapper)
+
+
+def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Options = None) -> Function:
+    """`jax.value_and_grad` for a torch function. Tensors that it writes in place, such as buffers, are updated.
+
+    Its results are outside torch's own graph, though JAX's transformations see through them.
+
+    Example:
+        loss, grads = jax_value_and_grad(lambda w, x: (x @ w["kernel"]).sum())(weights, x)
+    """
+    options = dict(kwargs_for_value_and_grad or {})
+    has_aux, argnums = options.pop("has_aux", False), options.pop("argnums", 0)
+
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in argnums)
+        moving, moving_spec = trees.flatten(chosen, trees.is_data)
+        leaves, spec = trees.flatten((args, kwargs), trees.is_tensor)
+        if not moving or not all(map(trees.is_tensor, moving)):
+            raise TypeError(
+                f"jax_value_and_grad differentiates tensors, but argnums={argnums} selects {chosen!r}."
+            )
+        unique = list({id(x): x for x in moving}.values())
+        found = []
+
+        def pure(arrays: list[jax.Array]) -> Any:
+            given = dict(zip(map(id, unique), arrays, strict=True))
+            with calls.torch_scope():
+                traced = trees.map_once(
+                    lambda x: Tensor.wrap(given[id(x)] if id(x) in given else array_of(x), x.dtype), leaves
+                )
+                inputs = {id(x): (x, Input(t)) for x, t in zip(leaves, traced, strict=True)}
+                positional, keywords = trees.unflatten(spec, traced)
+                result = torch_function(*positional, **keywords)
+                written = [(x, state.tensor) for x, state in inputs.values() if state.was_written()]
+                now = trees.flatten((positional, keywords), trees.is_tensor)[0]
+                written += [
+                    (x, new) for x, old, new in zip(leaves, traced, now, strict=False) if new is not old
+                ]
+                outputs, output_spec = trees.flatten((result, [new for _, new in written]), trees.is_tensor)
+                found.append((output_spec, [x.dtype for x in outputs], [x for x, _ in written]))
+                return array_of(result[0] if has_aux else result), [array_of(x) for x in outputs]
+
+        scope = context.scope
+        while scope is not None:
+            scope.takes_gradients, scope = True, scope.parent
+        (_, outputs), gradients = jax.value_and_grad(pure, has_aux=True, **options)(
+            [array_of(x) for x in unique]
+        )
+        output_spec, kinds, targets = found[0]
+        result, updates = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
+        with torch.no_grad():
+            for target, update in zip(targets, updates, strict=True):
+                target.copy_(update)
+        by_id = {
+            id(x): Tensor.wrap(g.conj(), layout_of(x).dtype) for x, g in zip(unique, gradients, strict=True)
+        }
+        return result, trees.unflatten(moving_spec, (by_id[id(x)] for x in moving))
+
+    return _named_like(torch_function, wrapper)
+
+
+def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = None) -> Function:
+    """`jax.shard_map` for a torch function, which sees one shard of each argument.
+
+    Random draws differ between the shards of the arguments. Collectives are reached through `call_jax`.
+
+    Example:
+        jax_shard_map(torch.relu, {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data")})(x)
+    """
+    options = dict(kwargs_for_jax_shard_map or {})
+    if "check_rep" in options:
+        options["check_vma"] = options.pop("check_rep")
+    specs = jax.tree.leaves(options.get("in_specs"))
+    axes = sorted({axis for spec in specs for axis in jax.tree.leaves(tuple(spec))})
+
+    def per_shard(key: jax.Array | None, grad: bool, *arrays: Any) -> Any:
+        if key is not None and axes:
+            key = jax.random.fold_in(key, jax.lax.axis_index(tuple(axes)))
+        with calls.torch_scope(key=key) as scope:
+            args = trees.map_leaves(calls.wrap_argument, arrays, calls.is_argument)
+            inputs = [Input(x) for x in trees.flatten(args, trees.is_tensor)[0]]
+            result = torch_function(*args)
+            if any(x.was_written() for x in inputs):
+                raise errors.StateError(
+                    "A function under jax_shard_map writes to an argument. Return the new value."
+                )
+            if grad and any(tensor.requires_grad for tensor in scope.captured.values()):
+                raise errors.StateError(
+                    "A function under jax_shard_map closes over weights, which would get no gradient. Pass them "
+                    "as arguments, or call it under torch.no_grad()."
+                )
+            return trees.map_for_jax(array_of, result)
+
+    def wrapper(*args: Any) -> Any:
+        key = randomness.next_key() if randomness.can_draw() else None
+        return calls.call_jax(
+            jax.shard_map(functools.partial(per_shard, key, torch.is_grad_enabled()), **options), *args
+        )
+
+    return _named_like(torch_function, wrapper)
