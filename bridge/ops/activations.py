@@ -9,12 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 from flaxbridge.ops.elementwise import (
     Number,
     Out,
-    convert_checked,
+    cast_checked,
     factor,
     pointwise,
     promote,
@@ -22,7 +23,7 @@ from flaxbridge.ops.elementwise import (
     zero_where,
 )
 from flaxbridge.ops.promotion import cast, widen
-from flaxbridge.ops.table import aten, lowering
+from flaxbridge.ops.table import aten, decomposition, lowering
 
 Function = Callable[..., jax.Array]
 
@@ -69,7 +70,7 @@ def threshold_backward(grad: jax.Array, x: jax.Array, threshold: Number) -> jax.
 
 @lowering(aten.threshold.default)
 def threshold(x: jax.Array, threshold: Number, value: Number) -> jax.Array:
-    return jnp.where(widen(x) <= factor(threshold, x.dtype), convert_checked(value, x.dtype), x)
+    return jnp.where(widen(x) <= factor(threshold, x.dtype), cast_checked(value, x.dtype), x)
 
 
 @lowering(aten.relu.default)
@@ -90,7 +91,7 @@ def hardtanh_backward(grad: jax.Array, x: jax.Array, low: float, top: float) -> 
 def hardtanh(x: jax.Array, low: float, top: float) -> jax.Array:
     if jnp.issubdtype(x.dtype, jnp.unsignedinteger) and min(int(low), int(top)) < 0:
         raise RuntimeError("cannot do hardtanh on an unsigned type with negative limits")
-    return jnp.clip(x, convert_checked(low, x.dtype), convert_checked(top, x.dtype))
+    return jnp.clip(x, cast_checked(low, x.dtype), cast_checked(top, x.dtype))
 
 
 @lowering(aten.leaky_relu.default)
@@ -286,3 +287,28 @@ def glu_backward(grad: jax.Array, x: jax.Array, dim: int, *, out: Out) -> jax.Ar
 @_widened
 def glu_jvp(result: jax.Array, x: jax.Array, tangent: jax.Array, dim: int) -> jax.Array:
     return jax.jvp(lambda x: glu(x, dim), (x,), (tangent,))[1]
+
+
+# Randomized
+
+
+@decomposition(aten.rrelu_with_noise_functional.default)
+def rrelu(
+    x: torch.Tensor, noise: torch.Tensor, lower: float, upper: float, training: bool, generator: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if not training:
+        return aten.leaky_relu(x, (lower + upper) / 2), noise.clone()
+    slopes = torch.where(x <= 0, torch.empty_like(x).uniform_(lower, upper, generator=generator), 1)
+    return x * slopes, slopes
+
+
+@decomposition(aten.rrelu_with_noise.default)
+def rrelu_writing_noise(x: torch.Tensor, noise: torch.Tensor, *options: Any) -> torch.Tensor:
+    result, slopes = rrelu(x, noise, *options)
+    noise.copy_(slopes)
+    return result
+
+
+@decomposition(aten.rrelu_with_noise_.default)
+def rrelu_in_place(x: torch.Tensor, *args: Any) -> torch.Tensor:
+    return x.copy_(rrelu_writing_noise(x, *args))

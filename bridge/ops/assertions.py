@@ -12,7 +12,7 @@ from flaxbridge.ops.table import aten, decomposition, lowering
 
 
 def _check_true(x: jax.Array, message: str = "") -> None:
-    if not x.item():
+    if x.size == 1 and not x.item():
         raise RuntimeError(message or "Expected Tensor with single nonzero value, but got zero")
 
 
@@ -41,10 +41,10 @@ def assert_tensor_metadata(
 ) -> None:
     # The device is left out: an exported program names the one that it was traced on.
     for name, expected, actual in (
-        ("sizes", size and tuple(size), tuple(x.shape)),
-        ("strides", stride and tuple(stride), x.stride()),
+        ("sizes", None if size is None else tuple(size), tuple(x.shape)),
+        ("strides", None if stride is None else tuple(stride), x.stride()),
         ("dtype", dtype, x.dtype),
         ("layout", layout, x.layout),
     ):
-        if expected and expected != actual:
+        if expected is not None and expected != actual:
             raise RuntimeError(f"Tensor {name} mismatch! Expected: {expected}, Got: {actual}")

@@ -25,16 +25,9 @@ def is_inexact(x: Any) -> bool:
     return jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def convert(x: Operand, dtype: Any) -> jax.Array:
-    """`cast`, except that a number too large for a narrowed int64 raises instead of wrapping."""
-    if isinstance(x, int) and dtype == np.int32 and dtypes.is_narrowed(torch.int64):
-        dtypes.check_integers_fit(x, x, torch.int64)
-    return cast(x, dtype)
-
-
-def convert_checked(x: Operand, dtype: Any) -> jax.Array:
-    """`convert` for the arguments that torch refuses when they overflow, such as a fill value."""
-    converted = convert(x, dtype)
+def cast_checked(x: Operand, dtype: Any) -> jax.Array:
+    """`cast` for the arguments that torch refuses when they overflow, such as a fill value."""
+    converted = cast(x, dtype)
     if isinstance(x, Number) and not _fits(x, np.dtype(dtype)):
         raise RuntimeError(f"value cannot be converted to type {dtypes.torch_dtype(dtype)} without overflow")
     return converted
@@ -55,12 +48,12 @@ def _fits(x: Number, dtype: np.dtype) -> bool:
 
 def promote(dtype: Any, *operands: Operand) -> list[jax.Array]:
     """The operands rounded to `dtype`, then widened to the dtype that torch computes in."""
-    return [widen(convert(x, dtype)) for x in operands]
+    return [widen(cast(x, dtype)) for x in operands]
 
 
 def factor(x: Operand, dtype: Any) -> jax.Array:
     """Like `promote`, but a number or 0-d array is not rounded to a half type on the way."""
-    return widen(convert(x, dtype if jnp.ndim(x) else math_dtype(dtype)))
+    return widen(cast(x, dtype if jnp.ndim(x) else math_dtype(dtype)))
 
 
 def pointwise(fn: Callable[..., jax.Array], *ops: Any, check: Callable[..., None] | None = None) -> None:

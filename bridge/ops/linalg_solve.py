@@ -159,9 +159,12 @@ _factor_the_transpose(aten._linalg_slogdet.default)
 # Cholesky
 
 
-def _lower_factor(a: jax.Array) -> tuple[jax.Array, jax.Array]:
-    factor = lax.linalg.cholesky(a, symmetrize_input=False)
-    return factor, jnp.isnan(diagonal(factor)).any(-1)
+def _lower_factor(a: jax.Array) -> jax.Array:
+    return lax.linalg.cholesky(a, symmetrize_input=False)
+
+
+def _has_failed(factor: jax.Array) -> jax.Array:
+    return jnp.isnan(diagonal(factor)).any(-1)
 
 
 def _first_bad_minor(a: jax.Array) -> jax.Array:
@@ -172,20 +175,27 @@ def _first_bad_minor(a: jax.Array) -> jax.Array:
     def halve(_: jax.Array, interval: Arrays) -> Arrays:
         good, bad = interval
         middle = (good + bad) // 2
-        fails = _lower_factor(jnp.where(reach < middle[..., None, None], a, identity_like(a)))[1]
+        fails = _has_failed(_lower_factor(jnp.where(reach < middle[..., None, None], a, identity_like(a))))
         return jnp.where(fails, good, middle), jnp.where(fails, middle, bad)
 
     zero = jnp.zeros_like(a, jnp.int32, a.shape[:-2])
     return lax.fori_loop(0, size.bit_length(), halve, (zero, zero + size))[1]
 
 
+def _cholesky_tangent(t: jax.Array, factor: jax.Array, _: jax.Array) -> jax.Array:
+    inner = solve_triangular(
+        adjoint(factor), solve_triangular(factor, t, upper=False), upper=True, left=False
+    )
+    return factor @ (jnp.tril(inner) + jnp.tril(adjoint(inner), -1)) / 2
+
+
 @lowering(aten.linalg_cholesky_ex.default)
 def cholesky_ex(a: jax.Array, *, upper: bool, check_errors: bool) -> Arrays:
-    a = hermitian_from(a, upper)
-    factor, failed = _lower_factor(a)
+    factor = with_tangents(lambda a: _lower_factor(hermitian_from(a, upper)), _cholesky_tangent)(a)
+    failed = _has_failed(factor)
     info = lax.cond(
         failed.any(),
-        lambda a: jnp.where(failed, _first_bad_minor(a), 0),
+        lambda a: jnp.where(failed, _first_bad_minor(hermitian_from(a, upper)), 0),
         lambda _: failed.astype(jnp.int32),
         lax.stop_gradient(a),
     )

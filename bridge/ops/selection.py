@@ -7,15 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-import torch
 
-from flaxbridge import dtypes
 from flaxbridge.ops.elementwise import (
     Operand,
     Out,
-    convert,
-    convert_checked,
+    cast_checked,
     pointwise,
     with_tangents,
     zero_where,
@@ -32,14 +28,14 @@ def _select(condition: jax.Array, a: jax.Array, b: jax.Array, shape: tuple[int, 
 
 @lowering(aten.where.self)
 def where(condition: jax.Array, a: Operand, b: Operand, *, out: Out) -> jax.Array:
-    return _select(condition, convert(a, out.dtype), convert(b, out.dtype), out.shape)
+    return _select(condition, cast(a, out.dtype), cast(b, out.dtype), out.shape)
 
 
 @lowering(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(x: jax.Array, mask: jax.Array, value: Operand, *, out: Out) -> jax.Array:
     if mask.dtype != jnp.bool_:
         raise RuntimeError(f"masked_fill only supports boolean masks, but got mask with dtype {mask.dtype}")
-    return _select(mask, convert_checked(value, x.dtype), x, out.shape)
+    return _select(mask, cast_checked(value, x.dtype), x, out.shape)
 
 
 def _extremum(fn: Callable[..., jax.Array], loses: Callable[..., jax.Array]) -> Any:
@@ -74,12 +70,7 @@ _between = with_tangents(
 def clamp(x: jax.Array, low: Operand | None, top: Operand | None, *, out: Out) -> jax.Array:
     if jnp.iscomplexobj(out):
         raise NotImplementedError("clamp is not supported for complex types")
-    if out.dtype == np.int32 and dtypes.is_narrowed(torch.int64):
-        # A bound such as `sys.maxsize` holds no 32-bit value back.
-        limits = np.iinfo(np.int32)
-        low = max(low, limits.min) if isinstance(low, int) else low
-        top = min(top, limits.max) if isinstance(top, int) else top
-    bounds = [widen(convert_checked(bound, out.dtype)) for bound in (low, top) if bound is not None]
+    bounds = [widen(cast_checked(bound, out.dtype)) for bound in (low, top) if bound is not None]
     limit = _at_most if low is None else _at_least if top is None else _between
     return limit(widen(cast(x, out.dtype)), *bounds)
 

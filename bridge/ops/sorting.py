@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxbridge.ops.elementwise import Operand, Out, convert, is_inexact
+from flaxbridge.ops.elementwise import Operand, Out, is_inexact
 from flaxbridge.ops.promotion import cast, result_type
 from flaxbridge.ops.reductions import shared_among_ties
 from flaxbridge.ops.table import aten, lowering
@@ -144,7 +144,7 @@ def searchsorted(
     if sorter is not None:
         boundaries = jnp.take_along_axis(boundaries, sorter, -1)
     dtype = result_type(boundaries, values)
-    return bisect(convert(boundaries, dtype), convert(values, dtype), right or side == "right")
+    return bisect(cast(boundaries, dtype), cast(values, dtype), right or side == "right")
 
 
 @lowering(aten.bucketize.Tensor, aten.bucketize.Scalar)

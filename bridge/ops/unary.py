@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,9 +29,7 @@ for _op, _fn in {
     aten.expm1: jnp.expm1,
     aten.floor: jnp.floor,
     aten.log: jnp.log,
-    aten.log10: jnp.log10,
     aten.log1p: jnp.log1p,
-    aten.log2: jnp.log2,
     aten.neg: jnp.negative,
     aten.rad2deg: jnp.rad2deg,
     aten.reciprocal: jnp.reciprocal,
@@ -49,6 +48,22 @@ for _op, _fn in {
 # `jnp.exp2` goes through `exp`, and misses the exact powers of two.
 pointwise(lambda x: jnp.power(jnp.full((), 2, x.dtype), x), aten.exp2.default)
 pointwise(lambda x: x - jnp.trunc(x), aten.frac.default)
+
+
+def _logarithm(base: int) -> Any:
+    def value(x: jax.Array) -> jax.Array:
+        estimate = jnp.log(x) / math.log(base)
+        if jnp.iscomplexobj(x):
+            return estimate
+        # Exact at the powers of the base, where callers go on to take the floor or the ceiling.
+        whole = jnp.round(estimate)
+        return jnp.where(jnp.power(base, whole) == x, whole, estimate)
+
+    return with_tangents(value, lambda t, _, x: t / (x * math.log(base)))
+
+
+pointwise(_logarithm(2), aten.log2.default)
+pointwise(_logarithm(10), aten.log10.default)
 
 
 def _sign(x: jax.Array) -> jax.Array:

@@ -1,0 +1,75 @@
+import jax
+import pytest
+import torch
+from torch import linalg
+
+import flaxbridge as fb
+from tests.ops.edge_cases import NAN, assert_same_error, assert_same_gradients, assert_same_values, named
+
+pytestmark = pytest.mark.usefixtures("accuracy_mode")
+
+SINGULAR = torch.tensor([[1.0, 2, 3], [2, 4, 6], [1, 0, 1]], dtype=torch.float64)
+
+
+@named(
+    inv=linalg.inv,
+    solve=lambda a: linalg.solve(a, a),
+    lu_factor=linalg.lu_factor,
+    cholesky=linalg.cholesky,
+    checked=lambda a: linalg.inv_ex(a, check_errors=True),
+    svd=lambda a: linalg.svd(a * NAN),
+)
+def test_a_failed_factorization_raises_eagerly(fn):
+    assert_same_error(fn, SINGULAR)
+
+
+def test_a_failed_factorization_is_not_finite_under_jit():
+    results = jax.jit(fb.interop.jax_view(lambda a: (linalg.inv(a), linalg.cholesky(a))))(fb.to_jax(SINGULAR))
+    assert not any(x.isfinite().all() for x in fb.to_torch(results))
+
+
+def test_info_names_the_place_of_the_failure():
+    a = torch.diag_embed(1 - torch.eye(6, 5, dtype=torch.float64))
+    assert_same_values(lambda a: (linalg.cholesky_ex(a).info, linalg.inv_ex(a).info), a)
+
+
+@named(
+    cholesky=linalg.cholesky,
+    upper=lambda a: linalg.cholesky(a, upper=True),
+    eigvalsh=lambda a: linalg.eigvalsh(a, "U"),
+)
+def test_only_one_triangle_is_read(fn):
+    a = torch.randn(3, 3, dtype=torch.complex128) + 9 * torch.eye(3)
+    assert_same_values(fn, a)
+    assert_same_gradients(fn, a)
+
+
+@named(det=linalg.det, logdet=lambda a: linalg.slogdet(a)[1], solve=lambda a: linalg.solve(a, a[0]))
+@pytest.mark.parametrize("transposed", [False, True])
+def test_gradients_do_not_depend_on_strides(fn, transposed):
+    assert_same_gradients(lambda a: fn(a.mT if transposed else a), torch.randn(4, 4, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("hermitian", [False, True])
+def test_ldl_of_indefinite_matrices_has_lapacks_pivots(hermitian):
+    a = torch.randn(8, 7, 7, dtype=torch.complex128)
+    a = a + (a.mH if hermitian else a.mT)
+    packed, pivots = linalg.ldl_factor(a, hermitian=hermitian)
+    assert (pivots < 0).any()
+    assert_same_values(lambda a: linalg.ldl_factor(a, hermitian=hermitian), a)
+    assert_same_values(
+        lambda *args: linalg.ldl_solve(*args, hermitian=hermitian), packed, pivots, a[..., :2] + 1
+    )
+
+
+def test_rank_deficient_least_squares():
+    a = torch.cat([SINGULAR, SINGULAR])
+    assert_same_values(lambda a, b: linalg.lstsq(a, b, driver="gelsd"), a, torch.randn(6, 2).double())
+    assert_same_gradients(linalg.pinv, a)
+
+
+def test_matrix_exp_of_small_and_large_norms_in_one_batch():
+    a = torch.randn(3, 4, 4, dtype=torch.float64)
+    a = (a - a.mT) * torch.tensor([0, 1, 1000.0])[:, None, None]
+    assert_same_values(linalg.matrix_exp, a)
+    assert_same_gradients(linalg.matrix_exp, a)

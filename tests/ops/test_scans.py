@@ -1,0 +1,19 @@
+import torch
+
+from tests.ops.edge_cases import INF, NAN, assert_same_gradients, assert_same_values, named
+
+
+@named(cummax=torch.cummax, cummin=torch.cummin, logcumsumexp=torch.logcumsumexp)
+def test_ties_nan_and_infinity(fn):
+    x = torch.tensor([[1, 1, 0, 2, 2], [0, NAN, 5, NAN, 1], [-INF, -INF, 1, INF, INF]])
+    assert_same_values(lambda x: fn(x, 1), x)
+
+
+@named(cumprod=lambda x: x.cumprod(1), cummax=lambda x: x.cummax(1).values)
+def test_gradients_at_zeros_and_ties(fn):
+    assert_same_gradients(fn, torch.tensor([[2.0, 0, 3, 0], [1, 1, 2, 2]]))
+
+
+def test_accumulators_are_wide():
+    assert_same_values(lambda x: x.cumsum(0), torch.ones(1000).bfloat16())
+    assert_same_values(lambda x: x.cumsum(0), torch.ones(300, dtype=torch.bool))

@@ -1,0 +1,36 @@
+import torch
+
+from tests.ops.edge_cases import (
+    EXTREMES,
+    assert_same_error,
+    assert_same_gradients,
+    assert_same_values,
+    named,
+    pairs,
+)
+
+
+@named(
+    maximum=torch.maximum,
+    minimum=torch.minimum,
+    fmax=torch.fmax,
+    fmin=torch.fmin,
+    clamp_min=torch.clamp_min,
+    clamp_max=torch.clamp_max,
+    clamp=lambda a, b: a.clamp(-1, 3) + b.clamp(min=0),
+)
+def test_ties_and_nan(fn):
+    assert_same_values(fn, *pairs(EXTREMES))
+    assert_same_gradients(fn, *pairs(EXTREMES))
+
+
+def test_clamp_with_crossed_and_equal_bounds():
+    operands = [x.clone() for x in torch.meshgrid(*[torch.arange(3.0)] * 3, indexing="ij")]
+    assert_same_values(torch.clamp, *operands)
+    assert_same_gradients(torch.clamp, *operands)
+
+
+def test_masked_fill_refuses_a_value_that_overflows():
+    x, mask = torch.ones(2).half(), torch.tensor([True, False])
+    assert_same_values(lambda x, mask: x.masked_fill(mask, -torch.inf), x, mask)
+    assert_same_error(lambda x, mask: x.masked_fill(mask, -1e9), x, mask, match="without overflow")

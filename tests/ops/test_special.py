@@ -1,0 +1,34 @@
+import pytest
+import torch
+from torch import special
+
+from tests.ops.edge_cases import EXTREMES, KINKS, assert_same_gradients, assert_same_values, named, pairs
+
+
+@pytest.mark.parametrize(
+    "name", ["erfinv", "erfcx", "log_ndtr", "ndtri", "gammaln", "digamma", "entr", "logit"]
+)
+def test_values_at_extremes(name):
+    assert_same_values(getattr(special, name), EXTREMES)
+
+
+@named(xlogy=special.xlogy, xlog1py=special.xlog1py)
+def test_zero_times_a_logarithm(fn):
+    assert_same_values(fn, *pairs(EXTREMES))
+    assert_same_gradients(fn, *pairs(KINKS))
+
+
+@named(
+    erfcx=special.erfcx,
+    log_ndtr=special.log_ndtr,
+    digamma=special.digamma,
+    trigamma=lambda x: special.polygamma(1, x),
+    tetragamma=lambda x: special.polygamma(2, x),
+    zeta=lambda x: special.zeta(4.0, x),
+)
+def test_double_precision_over_a_wide_range(fn, accuracy_mode):
+    assert_same_values(fn, torch.arange(-25, 60, 0.7, dtype=torch.float64) + 0.013, rtol=1e-8, atol=1e-12)
+
+
+def test_logit_has_no_gradient_where_it_clamps():
+    assert_same_gradients(lambda x: special.logit(x, 0.25), torch.tensor([0, 0.25, 0.5, 0.75, 1]))
