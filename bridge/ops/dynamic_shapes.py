@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flaxbridge.ops import positions as at
-from flaxbridge.ops.table import aten, decomposition, lowering
+from flaxbridge.ops.table import COMPOSITES, aten, decomposition, lowering
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -80,6 +80,23 @@ def bincount(x: torch.Tensor, weights: torch.Tensor | None, minlength: int) -> t
     elif weights.dtype != torch.float32:
         weights = weights.double()
     return weights.new_zeros(max(int(x.max().item()) + 1, minlength)).index_add(0, x.long(), weights)
+
+
+# Torch's own rewrite for tensor subclasses would give a row of zeros for a class that is out of range.
+COMPOSITES.add(aten.one_hot)
+
+
+@decomposition(aten.one_hot.default)
+def one_hot(x: torch.Tensor, classes: int) -> torch.Tensor:
+    if x.dtype != torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    if classes <= 0 and not x.numel():
+        raise RuntimeError("Can not infer total number of classes from empty tensor.")
+    if classes == -1:
+        classes = int(x.max().item()) + 1
+    in_range = ((x >= 0) & (x < classes)).all()
+    aten._assert_async(in_range, "Class values must be non-negative and smaller than num_classes.")
+    return (x.unsqueeze(-1) == torch.arange(classes, device=x.device)).long()
 
 
 # Unique values

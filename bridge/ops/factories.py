@@ -13,6 +13,7 @@ import torch
 from jax import lax
 
 from flaxbridge import dtypes
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype
 from flaxbridge.ops.table import aten, lowering
 
@@ -68,7 +69,7 @@ def ones(*_: Any, out: Result) -> jax.Array:
 
 
 def full(*args: Any, out: Result) -> jax.Array:
-    return jnp.broadcast_to(cast(args[-1], out.dtype), out.shape)
+    return broadcast(cast(args[-1], out.dtype), out.shape)
 
 
 for _op in (

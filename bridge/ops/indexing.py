@@ -141,8 +141,8 @@ def index_put(x: jax.Array, indices: Indices, values: jax.Array, accumulate: boo
     trailing = x.shape[axis + mask.ndim :]
     rows = _rows_given(x, axis, mask, values)
     if rows == 1:
-        values = jnp.broadcast_to(values, (*x.shape[:axis], 1, *trailing))
-        values = values.reshape(*x.shape[:axis], *[1] * mask.ndim, *trailing)
+        values = at.broadcast(values, (*x.shape[:axis], 1, *trailing))
+        values = at.broadcast(values.reshape(*x.shape[:axis], *[1] * mask.ndim, *trailing), x.shape)
         return jnp.where(
             mask.reshape(mask.shape + (1,) * len(trailing)), x + values if accumulate else values, x
         )
@@ -164,7 +164,8 @@ def masked_scatter(x: jax.Array, mask: jax.Array, source: jax.Array) -> jax.Arra
         raise RuntimeError(
             f"masked_scatter_ only supports boolean masks, but got mask with dtype {mask.dtype}"
         )
-    x, mask = jnp.broadcast_arrays(x, mask)
+    mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(x.shape, mask.shape))
+    x = at.broadcast(x, mask.shape)
     return jnp.where(mask, at.read(source.ravel(), (at.ranks(mask),)).reshape(x.shape), x)
 
 

@@ -43,6 +43,11 @@ def along(axis: int, index: jax.Array) -> Positions:
     return (*[None] * axis, index)
 
 
+def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """`broadcast_to`, with a gradient that sums half types in float32 as torch does. JAX's would not."""
+    return x if x.shape == shape else jnp.broadcast_to(widen(x), shape).astype(x.dtype)
+
+
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
     if not jnp.issubdtype(values.dtype, jnp.inexact):
         return values
@@ -102,7 +107,7 @@ def write(
 ) -> jax.Array:
     """`x` with `values` written at `bounded` positions, or combined by one of `REDUCTIONS`."""
     before, middle, after = selection_layout(x.shape, positions)
-    values = jnp.broadcast_to(values, before + middle + after)
+    values = broadcast(values, before + middle + after)
     if not (x.size and values.size):
         return x
     if jnp.issubdtype(x.dtype, jnp.inexact):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from flaxbridge.ops.positions import true_coordinates
-from flaxbridge.ops.promotion import cast
+from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
 Result = jax.ShapeDtypeStruct
@@ -42,7 +42,8 @@ def roll(x: jax.Array, shifts: Sequence[int], dims: Sequence[int]) -> jax.Array:
 
 @lowering(aten.repeat.default)
 def repeat(x: jax.Array, repeats: Sequence[int]) -> jax.Array:
-    return jnp.tile(x, tuple(repeats))
+    # Widened so that the gradient sums in float32.
+    return jnp.tile(widen(x), tuple(repeats))
 
 
 def _diagonal_numbers(rows: int, columns: int) -> jax.Array:

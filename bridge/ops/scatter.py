@@ -149,7 +149,8 @@ def index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> jax.Arra
     target, axis = _with_axis(x, dim)
     marks = _write_slices(jnp.zeros(target.shape[axis], jnp.float32), 0, index, jnp.float32(1), wrap=True)
     marks = marks.reshape(-1, *[1] * (target.ndim - axis - 1)) if marks.size else jnp.zeros(())
-    return jnp.where(marks == 0, target, at.nan_unless(marks == 1, cast(value, x.dtype))).reshape(x.shape)
+    values = at.nan_unless(marks == 1, at.broadcast(cast(value, x.dtype), target.shape))
+    return jnp.where(marks == 0, target, values).reshape(x.shape)
 
 
 # An index into the flattened tensor

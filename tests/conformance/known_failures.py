@@ -27,6 +27,7 @@ KNOWN = [
     Known("item equal allclose", "jit", "The result is a Python value."),
     Known("nonzero argwhere unique unique_consecutive masked_select repeat_interleave", TRACED, VALUE_SHAPED),
     Known("bincount", TRACED, VALUE_SHAPED, dtypes="int64"),
+    Known("nn.functional.one_hot", "jit", f"Only with `num_classes=-1`. {VALUE_SHAPED}", dtypes="int64"),
     Known("cov", TRACED, "With weights, torch reads their values to check them."),
     Known("narrow", TRACED, "Torch reads a start that is given as a tensor."),
     Known(

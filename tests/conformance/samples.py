@@ -69,7 +69,7 @@ def calls(entry, dtype, requires_grad=False, limit=None):
 
 
 def to_call(entry, number, sample):
-    args, kwargs = _without_attention_dropout(entry, [sample.input, *sample.args], dict(sample.kwargs))
+    args, kwargs = _without_hidden_draws(entry, [sample.input, *sample.args], dict(sample.kwargs))
     leaves, structure = pytree.tree_flatten(
         (tuple(args), kwargs), is_leaf=lambda x: isinstance(x, torch.Size)
     )
@@ -108,10 +108,14 @@ def _whole_storage(tensor):
     return tensor.detach().as_strided((length,), (1,), 0).requires_grad_(tensor.requires_grad)
 
 
-def _without_attention_dropout(entry, args, kwargs):
-    """Dropout inside attention leaves nothing to compare. The attention tests cover it."""
+def _without_hidden_draws(entry, args, kwargs):
+    """A draw deep inside an operator would leave nothing to compare."""
     if entry.name == "nn.functional.scaled_dot_product_attention":
         kwargs["dropout_p"] = 0.0
     elif entry.name == "nn.functional.multi_head_attention_forward":
         args[10] = 0.0
+    elif entry.name.startswith("nn.functional.fractional_max_pool"):
+        x, rank = args[0], int(entry.name[-2])
+        batch = len(x) if x.ndim == rank + 2 else 1
+        kwargs.setdefault("_random_samples", torch.rand(batch, x.shape[-rank - 1], rank, dtype=x.dtype))
     return args, kwargs

@@ -43,6 +43,8 @@ def test_a_traced_shape_points_at_the_caller(fn):
         lambda x: x.repeat_interleave(x, output_size=2),
         lambda x: x.masked_select(x),
         lambda x: x.unique(dim=1),
+        lambda x: torch.nn.functional.one_hot(x, 2),
+        lambda x: torch.nn.functional.one_hot(x - 1),
     ],
 )
 def test_errors(fn):

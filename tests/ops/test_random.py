@@ -66,6 +66,7 @@ def test_dropout_keeps_its_share_and_backward_uses_its_mask(env, dropout, p):
         lambda x: x.random_(3, 3),
         lambda x: x.char().random_(0, 200),
         lambda x: x.long().normal_(),
+        lambda x: torch.randperm(5000, dtype=torch.float16, device=x.device),
     ],
 )
 def test_errors(fn):

@@ -16,3 +16,21 @@ def test_triangles_drop_nan(diagonal):
 
 def test_roll_twice_along_one_dimension():
     assert_conforms(torch.roll, torch.randn(3, 5, requires_grad=True), (1, -7, 2), (1, 0, -1))
+
+
+@pytest.mark.parametrize(
+    "spread",
+    [
+        lambda value, x: value.repeat(len(x)),
+        lambda value, x: x.clone().fill_(value),
+        lambda value, x: x.index_put((x == 0,), value),
+        lambda value, x: x.index_put((torch.arange(len(x)),), value),
+        lambda value, x: x.index_fill(0, torch.arange(len(x)), value),
+    ],
+)
+def test_a_bfloat16_gradient_is_summed_in_float32(spread):
+    value, x = (
+        torch.ones((), dtype=torch.bfloat16, requires_grad=True),
+        torch.zeros(2000, dtype=torch.bfloat16),
+    )
+    assert_conforms(lambda value, x: spread(value, x).sum(), value, x, only=["jax_grad"])

@@ -60,3 +60,13 @@ def test_an_integer_mean_rounds_down():
 def test_a_repeated_position_is_filled_once():
     x, value = torch.randn(4, 2, requires_grad=True), torch.randn((), requires_grad=True)
     assert_conforms(torch.index_fill, x, 0, INDEX, value)
+
+
+@pytest.mark.parametrize("write", [torch.index_add, torch.index_copy])
+@pytest.mark.parametrize("source", [torch.ones(2), torch.ones(1, 2), torch.ones(2, 2).half()])
+def test_a_source_is_neither_broadcast_nor_converted(write, source):
+    x, index = torch.ones(3, 2), torch.tensor([0, 1])
+    with pytest.raises((RuntimeError, IndexError)):
+        write(x, 0, index, source)
+    with fb.default_env(), pytest.raises(RuntimeError, match="source"):
+        write(x.to("jax"), 0, index, source)
