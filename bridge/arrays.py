@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import ctypes
 from typing import Any
 
 import jax
@@ -33,7 +34,10 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
     """A new CPU tensor with the array's values."""
     with compat_torch.plain_torch():
         tensor = torch.empty(array.shape, dtype=dtypes.torch_dtype(array.dtype))
-    to_numpy(tensor)[...] = array
+        if array.size:
+            # Not through tensor.numpy(), after which torch refuses to resize the tensor.
+            memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
+            np.frombuffer(memory, array.dtype).reshape(array.shape)[...] = array
     return tensor
 
 
@@ -168,3 +172,8 @@ def array_to_host(array: jax.Array, dtype: torch.dtype | None = None) -> torch.T
     tensor = from_numpy(np.asarray(array))
     with compat_torch.plain_torch():
         return tensor if dtype is None else tensor.to(dtype)
+
+
+def array_near(array: jax.Array, device: torch.device) -> torch.Tensor:
+    """A plain copy from which `device` is reached by the shortest way: no GPU array goes through the host."""
+    return array_to_tensor(array) if device.type == "cuda" else array_to_host(array)

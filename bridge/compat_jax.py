@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from jax._src import config, core, tree_util
+from jax._src import config, core, tree_util, xla_bridge
 from jax._src.interpreters import partial_eval
 
 
@@ -32,6 +32,12 @@ def eagerly() -> Any:
 def trace_settings() -> Hashable:
     """The JAX settings that change a trace, as `jax.jit` keys its own cache on them."""
     return config.trace_context()
+
+
+def default_platform() -> str:
+    """The platform that new arrays and programs go to, `jax.default_device` included."""
+    device = config.default_device.value
+    return xla_bridge.default_backend() if device is None else getattr(device, "platform", device)
 
 
 def is_pytree_node(cls: type) -> bool:

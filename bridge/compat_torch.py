@@ -116,7 +116,7 @@ def torch_decomposition(op: Any) -> Callable[..., Any] | None:
     """Torch's own way to write `op` in terms of other operators, if it has one."""
     if is_taken_apart(op):
         return op.decompose
-    if op.namespace == "prims":
+    if op.namespace in ("prims", "torch_nn") and has_explicit_composition(op):
         return explicit_composition(op)
     from torch._decomp import decomposition_table
 

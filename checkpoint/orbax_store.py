@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -22,8 +23,12 @@ def write(folder: Path, tree: Any) -> None:
     """Saves a tree of NumPy arrays, which must not change meanwhile, as the new Orbax checkpoint `folder`."""
     import orbax.checkpoint as ocp
 
+    # Early 0.12 releases always copy the arrays once more.
+    numpy_handler = ocp.type_handlers.NumpyHandler
+    no_copy = "deepcopy_host_arrays"
+    options: dict[str, Any] = {no_copy: False} if no_copy in inspect.signature(numpy_handler).parameters else {}
     registry = ocp.type_handlers.create_type_handler_registry(
-        (np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)),
+        (np.ndarray, numpy_handler(**options)),
         # Unused, but Orbax logs a warning on every save if it is absent.
         (jax.Array, ocp.type_handlers.get_type_handler(jax.Array)),
     )

@@ -236,8 +236,12 @@ class _Programs:
                         f"The call changes {'.'.join(self.model.slots[i].path)} from shape {operands[i].shape} "
                         f"to {after[i].shape}. Initialise the module with a sample of this call's shape."
                     )
-            found.append((result_spec, written))
+            found.append((result_spec, written, len(results)))
             return [*results, *(jax.lax.stop_gradient(after[i]) for i in written)]
 
         staged = staging.stage(flat, inputs, self.name)
-        return _Program(staged, autograd.JaxFunction(staged.fn, {}), *found[0])
+        result_spec, written, results = found[0]
+        dependencies = [frozenset(range(len(inputs)))] * results + [frozenset()] * len(written)
+        return _Program(
+            staged, autograd.JaxFunction(staged.fn, {}, dependencies=dependencies), result_spec, written
+        )

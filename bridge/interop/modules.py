@@ -207,7 +207,7 @@ def _as_source(value: Any, target: torch.Tensor) -> torch.Tensor:
         )
     if isinstance(target, Tensor):
         return Tensor.wrap(array)
-    return arrays.array_to_tensor(array) if target.is_cuda else arrays.array_to_host(array)
+    return arrays.array_near(array, target.device)
 
 
 class _CompiledMethods:

@@ -15,7 +15,7 @@ from flaxbridge.interop import staging
 from flaxbridge.interop.compiled import Compiled, Input
 from flaxbridge.runtime import calls, errors, randomness
 from flaxbridge.runtime.context import context
-from flaxbridge.runtime.tensor import Tensor, array_of, layout_of
+from flaxbridge.runtime.tensor import Tensor, array_of
 
 Function = Callable[..., Any]
 Options = dict[str, Any] | None
@@ -127,49 +127,54 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
     has_aux, argnums = options.pop("has_aux", False), options.pop("argnums", 0)
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        chosen = args[argnums] if isinstance(argnums, int) else tuple(args[i] for i in argnums)
-        moving, moving_spec = trees.flatten(chosen, trees.is_data)
-        leaves, spec = trees.flatten((args, kwargs), trees.is_tensor)
+        positions = [range(len(args))[i] for i in _as_tuple(argnums)]
+        moving, moving_spec = trees.flatten(tuple(args[i] for i in positions))
         if not moving or not all(map(trees.is_tensor, moving)):
             raise TypeError(
-                f"jax_value_and_grad differentiates tensors, but argnums={argnums} selects {chosen!r}."
+                f"jax_value_and_grad differentiates tensors, but argnums={argnums} selects others."
             )
-        unique = list({id(x): x for x in moving}.values())
-        found = []
+        fixed, fixed_spec = trees.flatten(
+            ([x for i, x in enumerate(args) if i not in positions], kwargs), trees.is_tensor
+        )
+        originals, found = [*moving, *fixed], []
 
         def pure(arrays: list[jax.Array]) -> Any:
-            given = dict(zip(map(id, unique), arrays, strict=True))
             with calls.torch_scope():
-                traced = trees.map_once(
-                    lambda x: Tensor.wrap(given[id(x)] if id(x) in given else array_of(x), x.dtype), leaves
-                )
-                inputs = {id(x): (x, Input(t)) for x, t in zip(leaves, traced, strict=True)}
-                positional, keywords = trees.unflatten(spec, traced)
-                result = torch_function(*positional, **keywords)
-                written = [(x, state.tensor) for x, state in inputs.values() if state.was_written()]
-                now = trees.flatten((positional, keywords), trees.is_tensor)[0]
-                written += [
-                    (x, new) for x, old, new in zip(leaves, traced, now, strict=False) if new is not old
+                traced = [Tensor.wrap(array, x.dtype) for array, x in zip(arrays, moving, strict=True)]
+                traced += trees.map_once(lambda x: Tensor.wrap(array_of(x), x.dtype), fixed)
+                inputs = [Input(tensor) for tensor in traced]
+                chosen = trees.unflatten(moving_spec, traced)
+                others, keywords = trees.unflatten(fixed_spec, traced[len(moving) :])
+                rest = iter(others)
+                positional = [
+                    chosen[positions.index(i)] if i in positions else next(rest) for i in range(len(args))
                 ]
-                outputs, output_spec = trees.flatten((result, [new for _, new in written]), trees.is_tensor)
-                found.append((output_spec, [x.dtype for x in outputs], [x for x, _ in written]))
+                result = torch_function(*positional, **keywords)
+                # A buffer may also have been replaced in its dict.
+                now = trees.flatten((chosen, others, keywords), trees.is_tensor)[0]
+                if len(now) != len(traced):
+                    raise errors.StateError(
+                        "A function under jax_value_and_grad adds to or removes from an argument."
+                    )
+                written = [i for i, x in enumerate(inputs) if x.was_written() or now[i] is not x.tensor]
+                outputs, output_spec = trees.flatten((result, [now[i] for i in written]), trees.is_tensor)
+                found.append((output_spec, [x.dtype for x in outputs], written))
                 return array_of(result[0] if has_aux else result), [array_of(x) for x in outputs]
 
         scope = context.scope
         while scope is not None:
             scope.takes_gradients, scope = True, scope.parent
-        (_, outputs), gradients = jax.value_and_grad(pure, has_aux=True, **options)(
-            [array_of(x) for x in unique]
+        (_, outputs), arrays = jax.value_and_grad(pure, has_aux=True, **options)(
+            [array_of(x) for x in moving]
         )
-        output_spec, kinds, targets = found[0]
+        output_spec, kinds, written = found[0]
         result, updates = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
         with torch.no_grad():
-            for target, update in zip(targets, updates, strict=True):
-                target.copy_(update)
-        by_id = {
-            id(x): Tensor.wrap(g.conj(), layout_of(x).dtype) for x, g in zip(unique, gradients, strict=True)
-        }
-        return result, trees.unflatten(moving_spec, (by_id[id(x)] for x in moving))
+            for i, update in zip(written, updates, strict=True):
+                originals[i].copy_(update)
+        wrapped = (Tensor.wrap(array.conj(), x.dtype) for array, x in zip(arrays, moving, strict=True))
+        gradients = trees.unflatten(moving_spec, wrapped)
+        return result, gradients[0] if isinstance(argnums, int) else gradients
 
     return _named_like(torch_function, wrapper)
 

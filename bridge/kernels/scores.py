@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from flaxbridge import compat_jax
 from flaxbridge.kernels.call import Call
 
 
@@ -100,11 +101,13 @@ def _group_heads(call: Call, array: Array, axis: int) -> Array:
 
 
 def _contract(call: Call, formula: str, left: Array, right: Array) -> Array:
-    # Half-precision operands with a float32 sum are what a GPU's matrix units take.
+    # Half-precision operands with a float32 sum are what a GPU's matrix units take. XLA's CPU
+    # runtime refuses them in some layouts, and multiplies in float32 anyway.
+    operand = call.score_dtype if compat_jax.default_platform() == "cpu" else call.q.dtype
     return jnp.einsum(
         formula,
-        left.astype(call.q.dtype),
-        right.astype(call.q.dtype),
+        left.astype(call.q.dtype).astype(operand),
+        right.astype(call.q.dtype).astype(operand),
         precision=call.precision,
         preferred_element_type=call.score_dtype,
     )

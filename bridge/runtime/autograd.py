@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import torch
+from jax.interpreters import ad
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.runtime import randomness, values
@@ -18,7 +19,16 @@ from flaxbridge.runtime.tensor import Tensor, array_of
 
 Mask = tuple[bool, ...]
 
-_pull_back = jax.jit(lambda pullback, cotangents: pullback(cotangents))
+
+def _filled(cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    return [ad.zeros_like_aval(t) if c is None else c for c, t in zip(cotangents, types, strict=True)]
+
+
+def _pull_back(pullback: Any, cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
+    return _conjugated(pullback(_conjugated(_filled(cotangents, types))))
+
+
+_jitted_pull_back = jax.jit(_pull_back, static_argnums=2)
 
 
 @dataclasses.dataclass(eq=False)
@@ -46,6 +56,10 @@ class JaxFunction:
 
     def forward(self, *inputs: Any) -> Sequence[Any]:
         return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
+
+    def depends_on(self, position: int) -> bool:
+        reached = self.dependencies
+        return reached is None or position in self._cached("reached", lambda: frozenset().union(*reached))
 
     def is_differentiable(self, index: int, result: Any, wanted: Mask) -> bool:
         if not jnp.issubdtype(result.dtype, jnp.inexact):
@@ -117,8 +131,10 @@ def _wrap_results(
 def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None = None) -> list[Any]:
     """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors."""
     with compat_torch.no_torch_functions():
+        tracked = torch.is_grad_enabled()
         wanted = tuple(
-            torch.is_grad_enabled() and isinstance(x, torch.Tensor) and x.requires_grad for x in inputs
+            tracked and isinstance(x, torch.Tensor) and x.requires_grad and function.depends_on(i)
+            for i, x in enumerate(inputs)
         )
         if any(wanted):
             call = _Call(function, list(inputs), wanted, device)
@@ -167,7 +183,7 @@ class _Call:
             [x if w else a for x, a, w in zip(inputs, operands, self.wanted, strict=True)] if keep else None
         )
         self.outputs = [i for i, r in enumerate(results) if function.is_differentiable(i, r, self.wanted)]
-        self.structs = [jax.ShapeDtypeStruct(results[i].shape, results[i].dtype) for i in self.outputs]
+        self.types = tuple(jax.typeof(results[i]).to_tangent_aval() for i in self.outputs)
         self.results = _wrap_results(function, results, inputs, self.device)
         tensors = tuple(self.results[i] for i in self.outputs)
         for i in self.outputs:
@@ -179,6 +195,8 @@ class _Call:
         return results
 
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        if all(gradient is None for gradient in gradients):
+            return [None] * sum(self.wanted)
         if self.released:
             raise RuntimeError(
                 "Trying to backward through the graph a second time. Specify retain_graph=True in the first call."
@@ -199,18 +217,11 @@ class _Call:
             for i, r in zip(positions, results, strict=True)
         ]
 
-    def _filled(self, gradients: Sequence[Any]) -> list[Any]:
-        return [
-            jnp.zeros(s.shape, s.dtype) if g is None else g
-            for g, s in zip(gradients, self.structs, strict=True)
-        ]
-
     def _pull_back(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
+        pull_back = _pull_back if self.function.jit_options is None else _jitted_pull_back
         with placing(self.device):
-            cotangents = _conjugated([_to_array(g, self.device) for g in self._filled(gradients)])
-            jitted = self.function.jit_options is not None
-            results = _pull_back(self.pullback, cotangents) if jitted else self.pullback(cotangents)
-        return [_to_tensor(r, *target) for r, target in zip(_conjugated(results), self.targets, strict=True)]
+            results = pull_back(self.pullback, [_to_array(g, self.device) for g in gradients], self.types)
+        return [_to_tensor(r, *target) for r, target in zip(results, self.targets, strict=True)]
 
     def _backward_again(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         if self.inputs is None:
@@ -224,7 +235,9 @@ class _Call:
             )
         with randomness.rewound(self.generator_state):
             return apply(
-                self.function.gradient(self.wanted), [*self.inputs, *self._filled(gradients)], self.device
+                self.function.gradient(self.wanted),
+                [*self.inputs, *_filled(gradients, self.types)],
+                self.device,
             )
 
 

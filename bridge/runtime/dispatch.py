@@ -50,6 +50,8 @@ def run_operator(op: Any, args: Args, kwargs: Kwargs) -> Any:
     with compat_torch.no_torch_functions():
         if op is aten.detach.default:
             return _detach(args[0])
+        if op is aten.copy_.default and not isinstance(args[0], Tensor):
+            return writes.copy_out(args[0], bridged(args[1]))
         device = kwargs.get("device")
         if device is not None and device != MARKER:
             if device.type == "meta":
@@ -73,8 +75,7 @@ def _run(op: Any, args: Args, kwargs: Kwargs) -> Any:
 def _leave(op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """An operator whose result is asked for on the CPU or on CUDA."""
     result, device = _run(op, args, kwargs | {"device": MARKER}), kwargs["device"]
-    array = values.concrete(value_of(result))
-    plain = arrays.array_to_tensor(array) if device.type == "cuda" else arrays.array_to_host(array)
+    plain = arrays.array_near(values.concrete(value_of(result)), device)
     with compat_torch.plain_torch():
         layout = result._layout
         if plain.device == device and Layout.of(plain) == layout:

@@ -140,6 +140,11 @@ def _type_as(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _to(func, args, {"tensor": kwargs["other"]} if kwargs else {})
 
 
+def _new(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = _call(func, args, kwargs)
+    return _to(func, (result, MARKER), {}) if isinstance(args[0], Tensor) else result
+
+
 def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`torch.tensor` and its kind, which build on the CPU with the dispatcher switched off."""
     kwargs = dict(kwargs)
@@ -147,7 +152,6 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
         like, args, func = args[0], args[1:], torch.tensor
         kwargs |= {"dtype": kwargs.get("dtype") or like.dtype, "device": kwargs.get("device") or like.device}
     data = args[0] if args else kwargs.pop("data" if "data" in kwargs else "obj")
-    kwargs |= dict(zip(("dtype", "device"), args[1:], strict=False))
     device = _translate(kwargs.pop("device", None))
     if device is None:
         device = data.device if isinstance(data, torch.Tensor) else compat_torch.default_device()
@@ -216,6 +220,16 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _with_modes_on(func, args, kwargs)
 
 
+def _matmul(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    # Torch's `out=` form compares storages, which bridge tensors don't share as far as it can see.
+    if (out := kwargs.get("out")) is None or not _on_jax(args, kwargs):
+        return _call(func, args, kwargs)
+    result = _call(func, args, {name: value for name, value in kwargs.items() if name != "out"})
+    if result.dtype != out.dtype:
+        raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
+    return out.resize_(result.shape).copy_(result)
+
+
 def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return composites.run(func, args, kwargs) if _on_jax(args, kwargs) else _call(func, args, kwargs)
 
@@ -227,12 +241,14 @@ _HANDLERS: dict[Any, Handler] = {
     torch.Tensor.cpu: _cpu,
     torch.Tensor.cuda: _cuda,
     torch.Tensor.type_as: _type_as,
+    torch.Tensor.new: _new,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor), _from_data),
     compat_torch.set_data: _set_data,
     compat_torch.can_set_data: _can_set_data,
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,
+    **dict.fromkeys((torch.matmul, torch.linalg.matmul), _matmul),
     torch.autograd.grad: _with_modes_on,
     torch.autograd.backward: _backward,
     torch.Tensor.backward: _backward,

@@ -34,11 +34,18 @@ def write(target: torch.Tensor, result: torch.Tensor) -> None:
         new = values.compute(lambda x: cast(x, dtypes.storage_dtype(dtype)), new)
     if isinstance(target, Tensor):
         bridged(target)._view.write(new)
-    elif context.tracing():
-        raise errors.outside_write()
     else:
-        with compat_torch.plain_torch():
-            target.data.copy_(arrays.array_to_host(values.concrete(new)))
+        copy_out(target, result)
+
+
+def copy_out(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """`copy_` into a plain tensor."""
+    if context.tracing():
+        raise errors.outside_write()
+    plain = arrays.array_near(values.concrete(value_of(source)), target.device)
+    with compat_torch.plain_torch():
+        target.data.copy_(plain)
+    return target
 
 
 def run_in_place(op: Any, args: Args, kwargs: Kwargs, compute: Callable[[], torch.Tensor]) -> torch.Tensor:

@@ -1,0 +1,38 @@
+# `make demo` and `make test` set up all they need. For another torch: make test TORCH=torch==2.11.0
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+JAX ?= jax
+VENV ?= .venv
+WORKERS ?= 2
+
+BIN := $(VENV)/bin
+# Named after the requirements, so that asking for others installs them.
+INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
+
+.PHONY: demo test lint typecheck conformance benchmark
+
+demo: $(INSTALLED)
+	$(BIN)/python examples/digits.py
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n $(WORKERS) $(TESTS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# Three folders make one package, which mypy can only see in an installed copy.
+typecheck: $(INSTALLED)
+	rm -rf build/site build/lib
+	$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target build/site .
+	MYPYPATH=build/site $(BIN)/mypy -p flaxbridge
+
+benchmark: $(INSTALLED)
+	$(BIN)/python benchmarks/gpt2_step.py
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flaxbridge needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install '$(TORCH)' '$(JAX)' 'setuptools>=77' -e '.[dev]'
+	rm -f $(VENV)/installed-*
+	touch $@

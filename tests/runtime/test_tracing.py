@@ -1,0 +1,246 @@
+"""Ordinary torch code inside a JAX trace."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+
+import flaxbridge as fb
+from flaxbridge.interop import jax_view
+from tests.compare import assert_same, check_gradients
+
+
+def jit(fn):
+    return jax.jit(jax_view(fn))
+
+
+def test_indexing_with_a_range_made_without_a_device():
+    result = jit(lambda x, cols: x[torch.arange(2), cols])(jnp.arange(6).reshape(2, 3), jnp.array([2, 0]))
+    assert result.tolist() == [2, 3]
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.scale = scale
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.scale * gradient, None
+
+
+class Exp(torch.autograd.Function):
+    """With a deliberately doubled gradient, a second result without one, and a saved result."""
+
+    @staticmethod
+    def forward(x):
+        return x.exp(), x.argmax()
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.mark_non_differentiable(output[1])
+        ctx.save_for_backward(output[0])
+
+    @staticmethod
+    def backward(ctx, gradient, unused):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+class RoundInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.round_()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+class Flip(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.flip(0)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return Flip.apply(gradient)
+
+
+reverse = Reverse.apply
+
+
+def fill_a_buffer(x):
+    buf = torch.zeros(3)
+    buf[0] = x.sum()
+    buf[1:] += x[0, :2]
+    return buf
+
+
+def no_grad_block(x):
+    with torch.no_grad():
+        scale, view = x.norm(), x[0]
+        x.clamp_(-0.5, 0.5)
+    return x * scale + view.detach()
+
+
+def write_into_detached(x):
+    y = x * 2
+    alias = y.detach()
+    alias[0] += x[1].sin()
+    return y + alias * 3
+
+
+def gradient_inside(inner):
+    def fn(x):
+        (gradient,) = torch.autograd.grad(inner(x.requires_grad_()).sum(), x, create_graph=True)
+        return gradient * x
+
+    return fn
+
+
+def hooked(x):
+    y = x.sin()
+    y.requires_grad_().register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+    return y * 3
+
+
+def dirty(x):
+    RoundInPlace.apply(x)
+    return x * x
+
+
+def by_traced_index(x):
+    row = x[:, 0].argmax()
+    y = x.clone()
+    y[row, 1:] = x[..., row].sum()
+    return y + x[row] + x[None, row, -1]
+
+
+PROGRAMS = {
+    "buffer": fill_a_buffer,
+    "pad_sequence": lambda x: pad_sequence([x[0], x[1, :2]], batch_first=True),
+    "tensor of tensors": lambda x: x[0, :2] * torch.tensor([x[0, 0].detach(), 2.0]),
+    "new_tensor": lambda x: (
+        x * x.new_tensor([1, 2, 3]) + torch.ones(3).to(x) + torch.ones(3, device=x.device)
+    ),
+    "detach": lambda x: x * x.detach() + x.data * torch.detach(x),
+    "no_grad": no_grad_block,
+    "write into detached": write_into_detached,
+    "kinks": lambda x: (x - x.detach()).relu() + (x - x.detach()).abs() + (x - x.detach()).norm(),
+    "masked write": lambda x: x.index_put_((x > 0,), torch.tensor(0.5)) * x,
+    "custom function by an alias": lambda x: reverse(x, 0.5).sin(),
+    "custom function with a traced attribute": lambda x: reverse(x.sin(), x.detach().mean()) * x,
+    "custom function with two results": lambda x: Exp.apply(x)[0],
+    "custom function in place": dirty,
+    "custom function in its own backward": lambda x: Flip.apply(x).sin(),
+    "autograd.grad": gradient_inside(lambda x: x.tanh() * x),
+    "autograd.grad of a custom function": gradient_inside(lambda x: Exp.apply(x)[0]),
+    "checkpoint": lambda x: checkpoint(lambda y: y.sin() * x, x.cos(), use_reentrant=False),
+    "hook": hooked,
+    "traced index": by_traced_index,
+    "to the CPU and back": lambda x: x.cpu().sin().to(x.device),
+    "torch.func": lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum() ** 2))(x),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_values_and_gradients_are_torchs(name):
+    check_gradients(PROGRAMS[name], torch.randn(2, 3))
+
+
+def test_reentrant_checkpoint_reaches_the_weights_it_closes_over():
+    check_gradients(lambda x, w: checkpoint(lambda y: y.sin() * w, x, use_reentrant=True), *torch.randn(2, 3))
+
+
+def test_checkpoint_replays_its_dropout():
+    def fn(x):
+        y = checkpoint(F.dropout, x.requires_grad_(), use_reentrant=False)
+        return y, torch.autograd.grad(y.sum(), x)[0]
+
+    assert_same(*fb.interop.jax_jit(fn)(torch.ones(64)))
+
+
+def test_a_missing_backward_raises_only_when_differentiated():
+    class ForwardOnly(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    assert jit(ForwardOnly.apply)(jnp.ones(())) == 2
+    with pytest.raises(NotImplementedError, match="backward"):
+        jax.grad(jax_view(ForwardOnly.apply))(jnp.ones(()))
+
+
+def test_a_custom_function_outside_the_environment_is_refused():
+    env = fb.default_env()
+    with pytest.raises(RuntimeError, match="with env"):
+        jax.grad(lambda x: env.t2j_iso(reverse(env.j2t_iso(x), 1.0)))(jnp.ones(()))
+
+
+def test_untraced_values_can_be_read_and_are_not_baked_in():
+    def fn(x):
+        mask = torch.ones(1024, 1024).tril()
+        assert (
+            mask[5].sum().item() == 6
+            and torch.ones_like(x).all()
+            and not isinstance(mask.jax(), jax.core.Tracer)
+        )
+        return mask @ x
+
+    lowered = jit(fn).lower(jnp.ones(1024))
+    assert len(lowered.as_text()) < 20_000
+    assert lowered.compile()(jnp.ones(1024)).tolist() == list(range(1, 1025))
+
+
+def test_a_long_chain_of_untraced_values():
+    def fn(x):
+        total = torch.zeros(())
+        for _ in range(1200):
+            total = total + 1
+        return x * total.item()
+
+    assert jit(fn)(jnp.ones(())) == 1200
+
+
+def test_reading_a_traced_value_points_at_the_line():
+    def fn(x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(
+        fb.TracedValueError, match=r"(?s)test_tracing.py:\d+.*x if x.sum\(\) > 0.*torch.where"
+    ):
+        jit(fn)(jnp.ones(2))
+    assert jax.grad(jax_view(fn))(-1.0 * jnp.ones(())) == -1
+    with pytest.raises(fb.TracedValueError, match=r"x\[x > 0\]"):
+        jit(lambda x: x[x > 0])(jnp.ones(2))
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+@pytest.mark.parametrize(
+    "write", [lambda t, x: t.copy_(x), lambda t, x: t[0].add_(1), lambda t, x: setattr(t, "data", x)]
+)
+def test_a_write_to_an_older_tensor_is_refused(env, device, write):
+    older = torch.zeros(2, device=device)
+    with pytest.raises(fb.StateError, match="outside the trace"):
+        jit(lambda x: write(older, x))(jnp.ones(2))
+    assert older.tolist() == [0, 0]
+
+
+def test_a_bad_index_raises_eagerly_and_gives_nan_under_jit(env):
+    table = torch.ones(3, 2, device="jax")
+    for ids in ([-1], [3]):
+        with pytest.raises(IndexError):
+            F.embedding(torch.tensor(ids, device="jax"), table)
+        assert jnp.isnan(jit(F.embedding)(jnp.array(ids), table.jax())).all()
+    with pytest.raises(IndexError):
+        table[torch.tensor([3], device="jax")]
+
+
+def test_a_generator_is_refused_under_jit():
+    with pytest.raises(fb.StateError, match="Generator"):
+        fb.interop.jax_jit(lambda x: x + torch.rand(2, generator=torch.Generator()))(torch.ones(2))

@@ -1,0 +1,99 @@
+"""Importing changes nothing, and imports point one way."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import flaxbridge as fb
+
+ROOT = Path(__file__).parent.parent
+FOLDERS = {"bridge": (), "nn": ("nn",), "checkpoint": ("checkpoint",)}
+LAYERS = [
+    {"compat_jax", "compat_torch", "dtypes", "arrays", "trees"},
+    {"kernels"},
+    {"ops"},
+    {"runtime"},
+    {"interop", "crossings"},
+    {"nn", "checkpoint"},
+    {"__init__", "flax"},
+]
+LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+SOURCES = {
+    path: (*prefix, *path.relative_to(ROOT / folder).with_suffix("").parts)[0]
+    for folder, prefix in FOLDERS.items()
+    for path in (ROOT / folder).rglob("*.py")
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def run(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_imports_follow_the_layers():
+    upward = [
+        f"{path}: {name}"
+        for path, part in SOURCES.items()
+        for name in imports_of(path)
+        if name.startswith("flaxbridge.") and LEVEL[name.split(".")[1]] > LEVEL[part]
+    ]
+    assert len(SOURCES) > 50 and not upward
+
+
+@pytest.mark.parametrize("library", ["torch", "jax"])
+def test_private_modules_are_imported_in_one_place(library):
+    users = {
+        path.name
+        for path in SOURCES
+        for name in imports_of(path)
+        if name.startswith(f"{library}.") and "._" in name
+    }
+    assert users == {f"compat_{library}.py"}
+
+
+def test_every_public_name_loads():
+    assert all(getattr(fb, name) is not None for name in fb.__all__)
+    assert fb.flax.FlaxNNModule is fb.nn.FlaxNNModule is fb.FlaxNNModule
+
+
+def test_the_kernels_need_no_torch():
+    run("import sys, flaxbridge.kernels; assert 'torch' not in sys.modules")
+
+
+def test_importing_and_using_leave_torch_and_jax_as_they_were():
+    run(
+        """
+import os, sys, jax, torch
+from jax._src import xla_bridge
+
+def state():
+    return (
+        dict(jax.config.values), dict(os.environ), torch.get_rng_state().tolist(),
+        torch._C._get_privateuse1_backend_name(), torch._C._len_torch_function_stack(),
+        torch._C._len_torch_dispatch_stack(), dict(vars(torch.Tensor)), dict(vars(torch.nn.Module)),
+        dict(vars(torch.autograd.function._SingleLevelFunction)),
+    )
+
+before = state()
+import flaxbridge as fb
+env, _ = fb.default_env(), fb.JittableModule
+assert state() == before
+assert not xla_bridge.backends_are_initialized()
+assert not {"flax", "orbax", "optax"} & set(sys.modules)
+with env:
+    torch.ones(2, device="jax", requires_grad=True).sum().backward()
+assert state()[2:] == before[2:]
+"""
+    )

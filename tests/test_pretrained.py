@@ -1,0 +1,121 @@
+"""Pretrained Hugging Face models, unedited, against plain torch."""
+
+import copy
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import pytest
+import torch
+import transformers
+
+import flaxbridge as fb
+from tests.compare import assert_same, gradients_of, relative_error
+
+pytestmark = pytest.mark.pretrained
+EXAMPLES = Path(__file__).parent.parent / "examples"
+TEXT = "The ferry leaves at dawn, and the keeper of the bridge counts the boats that pass beneath it. "
+
+
+def jitted_step(model, **inputs):
+    """The output, the new buffers and the gradients of the loss, all from one program."""
+    jm = fb.JittableModule(model)
+
+    def loss(params, buffers, inputs):
+        out, buffers = jm.jax_call(params, buffers, **inputs)
+        return out.loss, (out, buffers)
+
+    grads, (out, buffers) = jax.jit(jax.grad(loss, has_aux=True))(
+        *jm.jax_state(), fb.default_env().t2j_copy(inputs)
+    )
+    return out, buffers, grads
+
+
+def assert_each_within(bound, actual, expected):
+    assert set(actual) == set(expected)
+    errors = {name: relative_error(actual[name], tensor) for name, tensor in expected.items()}
+    assert not {name: error for name, error in errors.items() if not error < bound}
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_distilgpt2_logits_and_every_gradient(padded):
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    ids = torch.tensor(
+        transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(TEXT).input_ids[:20]
+    ).view(2, 10)
+    mask = torch.arange(10) < torch.tensor([[10], [7 if padded else 10]])
+    inputs = {"input_ids": ids, "labels": ids.masked_fill(~mask, -100)} | (
+        {"attention_mask": mask.long()} if padded else {}
+    )
+    out, _, grads = jitted_step(model, **inputs)
+    expected = model(**inputs)
+    expected.loss.backward()
+    assert type(out) is type(expected) and type(out.past_key_values) is type(expected.past_key_values)
+    assert relative_error(out.logits, expected.logits) < 1e-4
+    assert_each_within(1e-4, grads, gradients_of(model))
+
+
+@pytest.fixture
+def resnet():
+    model = transformers.ResNetForImageClassification.from_pretrained("microsoft/resnet-50").train()
+    return model, {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.tensor([1, 200, 500, 999])}
+
+
+def test_resnet50_outputs_and_running_statistics_in_training(resnet, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, inputs = resnet
+    jm = fb.JittableModule(model)
+    out, buffers = jax.jit(jm.jax_call)(*jm.jax_state(), **fb.default_env().t2j_copy(inputs))
+    assert relative_error(out.logits, model(**inputs).logits) < 1e-4
+    assert_each_within(1e-4, buffers, dict(model.named_buffers()))
+
+
+def test_resnet50_gradients_in_float64(resnet, accuracy_mode):
+    model, inputs = resnet
+    inputs["pixel_values"] = inputs["pixel_values"].double()
+    _, _, grads = jitted_step(model.double(), **inputs)
+    model(**inputs).loss.backward()
+    assert_each_within(1e-6, grads, gradients_of(model))
+
+
+def test_a_cache_passes_through_compiled_calls():
+    config = transformers.GPT2Config(
+        n_layer=1, n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0
+    )
+    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(16, (2, 5))
+    jm, expected = fb.JittableModule(copy.deepcopy(model)), model(ids).logits[:, 4:]
+    cache = transformers.DynamicCache(config=config)
+    jm(ids[:, :4], past_key_values=cache)
+    assert_same(jm(ids[:, 4:], past_key_values=cache).logits, expected)
+    assert cache.get_seq_length() == 5
+    state, arrays = jm.jax_state(), fb.default_env().t2j_copy(ids)
+    call = jax.jit(lambda ids, cache: jm.jax_call(*state, ids, past_key_values=cache)[0])
+    assert_same(call(arrays[:, 4:], call(arrays[:, :4], None).past_key_values).logits, expected)
+
+
+def test_the_finetuning_example_puts_better_weights_into_the_torch_model(tmp_path):
+    text, output = tmp_path / "my notes.txt", tmp_path / "tuned"
+    text.write_text(TEXT * 3, encoding="utf-16")
+    options = [
+        "--steps",
+        "4",
+        "--batch-size",
+        "2",
+        "--length",
+        "24",
+        "--learning-rate",
+        "3e-4",
+        "--output",
+        output,
+    ]
+    result = subprocess.run(
+        [sys.executable, EXAMPLES / "finetune_gpt2.py", text, *options], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    ids = transformers.AutoTokenizer.from_pretrained(output)(TEXT, return_tensors="pt").input_ids
+    before, after = (
+        transformers.AutoModelForCausalLM.from_pretrained(source)(ids, labels=ids).loss
+        for source in ("distilbert/distilgpt2", output)
+    )
+    assert after < before / 2
