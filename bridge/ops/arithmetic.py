@@ -35,8 +35,8 @@ def _are_alike(a: Any, b: Any) -> bool:
 def _terms(a: Any, b: Any, alpha: Number, dtype: Any) -> tuple[jax.Array, jax.Array]:
     if alpha == 1 and _are_alike(a, b):
         return a, b
-    a, b = factor(a, dtype), factor(b, dtype)
-    return a, b if alpha == 1 else b * factor(alpha, dtype)
+    a, b, scale = promote(dtype, a, b, alpha)
+    return a, b if alpha == 1 else b * scale
 
 
 @lowering(aten.add.Tensor, aten.add.Scalar)
@@ -167,7 +167,14 @@ def _power_exponent_tangent(
     return t * (result * jnp.log(jnp.where(flat, 1, base)))
 
 
-_power = with_tangents(jnp.power, _power_base_tangent, _power_exponent_tangent)
+def _power_value(base: jax.Array, exponent: jax.Array) -> jax.Array:
+    if not jnp.iscomplexobj(base):
+        return jnp.power(base, exponent)
+    # XLA raises the modulus on its own, which overflows where the result does not.
+    return jnp.where(base == 0, jnp.power(base, exponent), jnp.exp(exponent * jnp.log(base)))
+
+
+_power = with_tangents(_power_value, _power_base_tangent, _power_exponent_tangent)
 
 
 @lowering(aten.pow.Tensor_Tensor, aten.pow.Scalar)
@@ -211,8 +218,16 @@ def ldexp(x: jax.Array, exponent: jax.Array, *, out: Out) -> jax.Array:
 # Other functions of two tensors
 
 
+def _log_add_exp(a: jax.Array, b: jax.Array) -> jax.Array:
+    if not jnp.iscomplexobj(a):
+        return jnp.logaddexp(a, b)
+    # Torch stays on the larger operand's branch of the logarithm, where JAX wraps the angle.
+    low, high = jnp.where(a.real < b.real, a, b), jnp.where(a.real < b.real, b, a)
+    return jnp.where(jnp.isinf(high.real), high, high + jnp.log1p(jnp.exp(low - high)))
+
+
 log_add_exp = with_tangents(
-    jnp.logaddexp, lambda t, _, a, b: t * lax.logistic(a - b), lambda t, _, a, b: t * lax.logistic(b - a)
+    _log_add_exp, lambda t, _, a, b: t * lax.logistic(a - b), lambda t, _, a, b: t * lax.logistic(b - a)
 )
 _log_add_exp2 = with_tangents(
     jnp.logaddexp2,

@@ -7,9 +7,8 @@ modified Bessel function K, which gives J, Y and Ai at complex arguments (DLMF 1
 from __future__ import annotations
 
 import cmath
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,17 +16,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxbridge.ops.elementwise import pointwise, with_tangents
+from flaxbridge.ops.elementwise import pointwise, polynomial, with_tangents
 from flaxbridge.ops.table import aten
 
 # With this many terms, the series reach float64's precision up to the point where the integral takes over.
 _SERIES_TERMS = 14
 _SERIES_LIMIT = 2.1
 _STEP = 0.2
-
-
-def _polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
-    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients), jnp.zeros_like(x))
 
 
 def _k_correction(order: float, z: jax.Array) -> jax.Array:
@@ -46,8 +41,8 @@ def _series(order: int, x: jax.Array, sign: int) -> tuple[jax.Array, jax.Array]:
     plain = [1 / (math.factorial(k) * math.factorial(k + order)) for k in terms]
     digamma = [sum(1 / j for j in range(1, k + 1)) - np.euler_gamma for k in range(_SERIES_TERMS + 1)]
     weighted = [plain[k] * (digamma[k] + digamma[k + order]) / 2 for k in terms]
-    regular = lead * _polynomial(plain, square)
-    singular = jnp.log(x / 2) * regular - lead * _polynomial(weighted, square)
+    regular = lead * polynomial(plain, square)
+    singular = jnp.log(x / 2) * regular - lead * polynomial(weighted, square)
     if order:
         singular = jnp.where(x == 0, sign * jnp.inf, singular + sign / x)
     return regular, singular
@@ -78,7 +73,7 @@ def _airy(x: jax.Array) -> jax.Array:
     for k in range(3, 3 * _SERIES_TERMS, 3):
         even.append(even[-1] / (k * (k - 1)))
         odd.append(odd[-1] / (k * (k + 1)))
-    near = _polynomial(even, x**3) + x * _polynomial(odd, x**3)
+    near = polynomial(even, x**3) + x * polynomial(odd, x**3)
     root = jnp.sqrt(jnp.abs(x))
     zeta = 2 * jnp.abs(x) * root / 3
     decaying = jnp.exp(-zeta) * _k_correction(1 / 3, zeta) / 2

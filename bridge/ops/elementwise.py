@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -51,6 +52,11 @@ def promote(dtype: Any, *operands: Operand) -> list[jax.Array]:
     return [widen(cast(x, dtype)) for x in operands]
 
 
+def widest(x: jax.Array) -> jax.Array:
+    """`x` in 64 bits where JAX allows them, for algorithms that lose more digits than torch's own."""
+    return x.astype(complex if jnp.iscomplexobj(x) else float)
+
+
 def factor(x: Operand, dtype: Any) -> jax.Array:
     """Like `promote`, but a number or 0-d array is not rounded to a half type on the way."""
     return widen(cast(x, dtype if jnp.ndim(x) else math_dtype(dtype)))
@@ -81,6 +87,11 @@ def with_tangents(fn: Callable[..., jax.Array], *rules: Callable[..., jax.Array]
 
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: wrapped(*args) if is_inexact(args[0]) else fn(*args)
+
+
+def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:
+    """The coefficients start with the constant term."""
+    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients), jnp.zeros_like(x))
 
 
 def zero_where(condition: jax.Array, x: jax.Array) -> jax.Array:

@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from flaxbridge.ops.elementwise import Out, divide_or_zero, with_tangents, zero_where
+from flaxbridge.ops.elementwise import Out, divide_or_zero, widest, with_tangents, zero_where
 from flaxbridge.ops.linalg_errors import require_finite
 from flaxbridge.ops.linalg_solve import Arrays, adjoint, diagonal, hermitian_from, identity_like
-from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 # Reverse-mode differentiation needs a loop of fixed length. This one serves norms up to 2 ** 48.
@@ -90,7 +89,7 @@ def pinv(a: jax.Array, *, atol: jax.Array | None, rtol: jax.Array | None, hermit
         cutoff = jnp.maximum(absolute[..., None], relative[..., None] * s[..., :1])
         return adjoint(vh) * zero_where(s <= cutoff, 1 / s)[..., None, :] @ adjoint(u)
 
-    return with_tangents(invert, _pinv_tangent, None, None)(a, absolute, rtol)
+    return with_tangents(invert, _pinv_tangent, None, None)(widest(a), absolute, rtol)
 
 
 @decomposition(aten.linalg_lstsq.default)
@@ -138,13 +137,13 @@ def lstsq(
 def matrix_exp(a: jax.Array) -> jax.Array:
     if a.shape[-1] <= 1 or a.size == 0:
         return jnp.exp(a)
-    a = widen(a)
-    # Scaling and squaring. Below a norm of 1, Taylor's series is exact to float64 after 18 terms.
+    a = widest(a)
+    # Scaling and squaring. Below a norm of 2, Taylor's series is exact to float64 after 24 terms.
     norm = lax.stop_gradient(jnp.abs(a).sum(-2, keepdims=True).max(-1, keepdims=True))
-    halvings = jnp.maximum(jnp.frexp(norm)[1], 0)
+    halvings = jnp.maximum(jnp.frexp(norm)[1] - 1, 0)
     small = a * jnp.ldexp(jnp.ones_like(norm), -halvings)
     excess = lax.fori_loop(
-        0, 18, lambda k, e: (small + small @ e) / (18 - k).astype(a.dtype), jnp.zeros_like(a)
+        0, 24, lambda k, e: (small + small @ e) / (24 - k).astype(a.dtype), jnp.zeros_like(a)
     )
 
     def square(k: jax.Array, x: jax.Array) -> jax.Array:

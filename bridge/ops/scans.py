@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxbridge.ops.arithmetic import log_add_exp
 from flaxbridge.ops.elementwise import Out, promote
 from flaxbridge.ops.table import aten, lowering
 
@@ -23,12 +24,23 @@ def _accumulation(fn: Callable[[jax.Array, int], jax.Array], *ops: Any) -> None:
 def _log_add_exp(a: jax.Array, b: jax.Array) -> jax.Array:
     # Two masked entries add up to a third, and must not send NaN into the gradient of the others.
     masked = jnp.isneginf(a.real) & jnp.isneginf(b.real)
-    return jnp.where(masked, a, jnp.logaddexp(jnp.where(masked, 0, a), b))
+    return jnp.where(masked, a, log_add_exp(jnp.where(masked, 0, a), b))
+
+
+def _log_cum_sum_exp(x: jax.Array, axis: int) -> jax.Array:
+    if not jnp.iscomplexobj(x):
+        return lax.associative_scan(_log_add_exp, x, axis=axis)
+    # The branch of a complex logarithm depends on the order of the additions.
+    rows = jnp.moveaxis(x, axis, 0)
+    totals = lax.scan(
+        lambda total, row: (_log_add_exp(row, total),) * 2, jnp.full_like(rows[0], -jnp.inf), rows
+    )
+    return jnp.moveaxis(totals[1], 0, axis)
 
 
 _accumulation(lambda x, axis: jnp.cumsum(x, axis, x.dtype), aten.cumsum.default)
 _accumulation(lambda x, axis: jnp.cumprod(x, axis, x.dtype), aten.cumprod.default)
-_accumulation(lambda x, axis: lax.associative_scan(_log_add_exp, x, axis=axis), aten.logcumsumexp.default)
+_accumulation(_log_cum_sum_exp, aten.logcumsumexp.default)
 
 
 def _running_extreme(fn: Callable[[jax.Array, int], jax.Array], op: Any) -> None:

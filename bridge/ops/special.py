@@ -11,12 +11,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.scipy import special
 
-from flaxbridge.ops.elementwise import Out, pointwise, promote, with_tangents, zero_where
+from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, widest, with_tangents, zero_where
 from flaxbridge.ops.table import aten, lowering
 
 pointwise(lax.erf, aten.erf.default)
 pointwise(lax.erfc, aten.erfc.default)
-pointwise(lax.erf_inv, aten.erfinv.default)
+
+
+def _inverse_erf(x: jax.Array) -> jax.Array:
+    # XLA's estimate is some digits short near 1. One step of Newton's method restores them.
+    size = jnp.abs(x)
+    y = lax.erf_inv(size)
+    error = jnp.where(size < 0.5, lax.erf(y) - size, (1 - size) - lax.erfc(y))
+    return jnp.copysign(jnp.where(size < 1, y - _erfinv_tangent(error, y), y), x)
+
+
+def _erfinv_tangent(t: jax.Array, y: jax.Array, *_: jax.Array) -> jax.Array:
+    return t * (math.sqrt(math.pi) / 2 * jnp.exp(y * y))
+
+
+pointwise(with_tangents(_inverse_erf, _erfinv_tangent), aten.erfinv.default)
 
 
 def _scaled_erfc(x: jax.Array) -> jax.Array:
@@ -62,7 +76,9 @@ def _polygamma_value(n: int, x: jax.Array) -> jax.Array:
 
 
 def _polygamma(n: int, x: jax.Array) -> jax.Array:
-    return with_tangents(lambda x: _polygamma_value(n, x), lambda t, _, x: t * _polygamma(n + 1, x))(x)
+    return with_tangents(
+        lambda x: _polygamma_value(n, widest(x)).astype(x.dtype), lambda t, _, x: t * _polygamma(n + 1, x)
+    )(x)
 
 
 @lowering(aten.polygamma.default)
@@ -78,20 +94,53 @@ def _hurwitz(s: jax.Array, q: jax.Array) -> jax.Array:
     start = q + shift
     left = lax.zeta(s, 1 - start) - lax.zeta(s, 1 - q)
     shifted = lax.zeta(s, start) + jnp.where(s % 2 == 0, left, -left)
-    return jnp.where((q < 0) & (start != 0) & (s == jnp.floor(s)) & (s > 1), shifted, lax.zeta(s, q))
+    value = jnp.where((q < 0) & (s == jnp.floor(s)), shifted, lax.zeta(s, q))
+    return jnp.where(s < 1, jnp.nan, jnp.where((s == 1) | ((q <= 0) & (q == jnp.floor(q))), jnp.inf, value))
 
 
-def _no_exponent_tangent(*_: jax.Array) -> jax.Array:
-    raise NotImplementedError("The derivative of zeta in its first argument is not implemented. Detach it.")
+def _no_first_tangent(*_: jax.Array) -> jax.Array:
+    raise NotImplementedError(
+        "zeta, igamma and igammac have no derivative in their first argument. Detach it."
+    )
 
 
-_zeta = with_tangents(_hurwitz, _no_exponent_tangent, lambda t, _, s, q: t * (-s * _zeta(s + 1, q)))
+_zeta = with_tangents(_hurwitz, _no_first_tangent, lambda t, _, s, q: t * (-s * _zeta(s + 1, q)))
 
 pointwise(_zeta, aten.special_zeta)
 pointwise(with_tangents(lax.lgamma, lambda t, _, x: t * _polygamma(0, x)), aten.lgamma.default)
 pointwise(lambda x: _polygamma(0, x), aten.digamma.default)
-pointwise(special.gammainc, aten.igamma.default)
-pointwise(special.gammaincc, aten.igammac.default)
+
+
+def _large_incomplete_gamma(a: jax.Array, x: jax.Array, sign: int) -> jax.Array:
+    """The first two terms of Temme's uniform expansion (DLMF 8.12): Q for a `sign` of 1, and P for -1."""
+    mu = (x - a) / a
+    series = mu * mu * polynomial([(-1) ** k / k for k in range(2, 18)], mu)
+    exponent = jnp.where(jnp.abs(mu) < 0.1, series, mu - jnp.log1p(mu))
+    eta = jnp.sign(mu) * jnp.sqrt(2 * exponent)
+    near = polynomial([-1 / 3, 1 / 12, -2 / 135, 1 / 864, 1 / 2835, -139 / 777600], eta)
+    near += polynomial([-1 / 540, -1 / 288, 1 / 378], eta) / a
+    far = 1 / mu - 1 / eta + (eta**-3 - mu**-3 - mu**-2 - 1 / (12 * mu)) / a
+    rest = jnp.where(jnp.abs(eta) < 0.3, near, far) * jnp.exp(-a * exponent) / jnp.sqrt(2 * math.pi * a)
+    return lax.erfc(sign * eta * jnp.sqrt(a / 2)) / 2 + sign * rest
+
+
+def _incomplete_gamma(fn: Callable[..., jax.Array], sign: int) -> Any:
+    def value(a: jax.Array, x: jax.Array) -> jax.Array:
+        # XLA's series loses digits as `a` grows, and never ends once `a + 1` rounds to `a`.
+        large = a > (50 if a.dtype == jnp.float32 else 1e4)
+        result = jnp.where(large, _large_incomplete_gamma(a, x, sign), fn(jnp.where(large, 1, a), x))
+        all_below, all_above = jnp.isinf(x) | ((a == 0) & (x > 0)), jnp.isinf(a) | (x == 0)
+        result = jnp.where(all_below, sign < 0, jnp.where(all_above, sign > 0, result))
+        return jnp.where((a < 0) | (x < 0) | ((a == x) & (all_below | all_above)), jnp.nan, result)
+
+    def tangent(t: jax.Array, _: jax.Array, a: jax.Array, x: jax.Array) -> jax.Array:
+        return t * (-sign * jnp.exp((a - 1) * jnp.log(x) - x - lax.lgamma(a)))
+
+    return with_tangents(value, _no_first_tangent, tangent)
+
+
+pointwise(_incomplete_gamma(special.gammainc, -1), aten.igamma.default)
+pointwise(_incomplete_gamma(special.gammaincc, 1), aten.igammac.default)
 
 # Logarithms
 

@@ -52,9 +52,9 @@ pointwise(lambda x: x - jnp.trunc(x), aten.frac.default)
 
 def _logarithm(base: int) -> Any:
     def value(x: jax.Array) -> jax.Array:
-        estimate = jnp.log(x) / math.log(base)
         if jnp.iscomplexobj(x):
-            return estimate
+            return lax.complex(jnp.log(x).real / math.log(base), jnp.log(x).imag / math.log(base))
+        estimate = jnp.log(x) / math.log(base)
         # Exact at the powers of the base, where callers go on to take the floor or the ceiling.
         whole = jnp.round(estimate)
         return jnp.where(jnp.power(base, whole) == x, whole, estimate)

@@ -59,6 +59,10 @@ def test_a_number_is_not_rounded_to_half_precision():
     assert_same_values(lambda x: (x * 1e5, x / 1e5), x, rtol=0, atol=0)
 
 
+def test_a_number_is_rounded_to_half_precision_before_it_is_added():
+    assert_same_values(lambda x: (0.9 - x, x + 0.1), torch.randn(200).bfloat16(), rtol=0, atol=0)
+
+
 def test_a_broadcast_half_gradient_is_summed_in_float32():
     assert_same_gradients(torch.add, torch.ones(4096, 2).bfloat16(), torch.ones(2).bfloat16())
 

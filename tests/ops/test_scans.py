@@ -14,6 +14,11 @@ def test_gradients_at_zeros_and_ties(fn):
     assert_same_gradients(fn, torch.tensor([[2.0, 0, 3, 0], [1, 1, 2, 2]]))
 
 
+def test_complex_logarithms_stay_on_torchs_branch():
+    x = 5 * torch.randn(20, dtype=torch.complex128).cfloat()
+    assert_same_values(lambda x: (x.logcumsumexp(0), x.logaddexp(x.flip(0))), x)
+
+
 def test_accumulators_are_wide():
     assert_same_values(lambda x: x.cumsum(0), torch.ones(1000).bfloat16())
     assert_same_values(lambda x: x.cumsum(0), torch.ones(300, dtype=torch.bool))

@@ -30,5 +30,16 @@ def test_double_precision_over_a_wide_range(fn, accuracy_mode):
     assert_same_values(fn, torch.arange(-25, 60, 0.7, dtype=torch.float64) + 0.013, rtol=1e-8, atol=1e-12)
 
 
+def test_zeta_at_its_poles():
+    assert_same_values(special.zeta, *pairs(torch.tensor([-2, -0.25, 0, 1, 2, 2.5, 3])))
+
+
+@named(lower=special.gammainc, upper=special.gammaincc)
+def test_incomplete_gamma_of_large_arguments(fn):
+    assert_same_values(fn, *pairs(torch.cat([EXTREMES, torch.tensor([1e10, 1e20])])))
+    a = torch.tensor([[45.0], [51], [300], [1e4], [1e6]])
+    assert_same_values(fn, a, a + a.sqrt() * torch.linspace(-5, 5, 21))
+
+
 def test_logit_has_no_gradient_where_it_clamps():
     assert_same_gradients(lambda x: special.logit(x, 0.25), torch.tensor([0, 0.25, 0.5, 0.75, 1]))
