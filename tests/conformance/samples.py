@@ -114,6 +114,9 @@ def _without_hidden_draws(entry, args, kwargs):
         kwargs["dropout_p"] = 0.0
     elif entry.name == "nn.functional.multi_head_attention_forward":
         args[10] = 0.0
+    elif entry.name == "svd_lowrank" and kwargs.get("M") is not None:
+        # Subtracting M raises the rank above q, and a truncated result depends on the random sketch.
+        kwargs["q"] = min(kwargs["M"].shape[-2:])
     elif entry.name.startswith("nn.functional.fractional_max_pool"):
         x, rank = args[0], int(entry.name[-2])
         batch = len(x) if x.ndim == rank + 2 else 1
