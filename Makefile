@@ -9,7 +9,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint typecheck conformance benchmark
+.PHONY: demo test lint typecheck conformance models benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -26,6 +26,9 @@ typecheck: $(INSTALLED)
 	rm -rf build/site build/lib
 	$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target build/site .
 	MYPYPATH=build/site $(BIN)/mypy -p flaxbridge
+
+models: $(INSTALLED)
+	$(BIN)/python -m tests.models.table --workers $(WORKERS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/gpt2_step.py

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     )
     from flaxbridge.runtime.errors import MissingOperatorError, StateError, TracedValueError
     from flaxbridge.runtime.tensor import Tensor
+    from flaxbridge.verification import verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -52,6 +53,7 @@ __all__ = [
     "save_checkpoint",
     "to_jax",
     "to_torch",
+    "verify",
 ]
 
 _SUBMODULES = ("checkpoint", "flax", "interop", "kernels", "nn")
@@ -62,6 +64,7 @@ _HOMES = {
     "nn": ("FlaxNNModule",),
     "runtime.errors": ("MissingOperatorError", "StateError", "TracedValueError"),
     "runtime.tensor": ("Tensor",),
+    "verification": ("verify",),
 }
 
 

@@ -61,7 +61,7 @@ def jax_device_of(device: torch.device) -> Any:
 def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = True) -> jax.Array:
     """The tensor's values on the same device. With `copy=False` it shares their memory, or raises."""
     with compat_torch.plain_torch(), compat_jax.eagerly():
-        _check_readable(tensor)
+        check_readable(tensor)
         device, tensor = jax_device_of(tensor.device), tensor.detach()
         if not copy:
             _check_shareable(tensor)
@@ -81,11 +81,11 @@ def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = T
 def tensor_to_default_device(tensor: torch.Tensor) -> jax.Array:
     """A copy of a CPU tensor on JAX's default device."""
     with compat_torch.plain_torch(), compat_jax.eagerly():
-        _check_readable(tensor)
+        check_readable(tensor)
         return jax.device_put(_private_copy(tensor.detach()))
 
 
-def _check_readable(tensor: torch.Tensor) -> None:
+def check_readable(tensor: torch.Tensor) -> None:
     if tensor.device.type not in ("cpu", "cuda"):
         raise ValueError(
             f"A tensor on {tensor.device} has no memory that JAX can read. Move it to the CPU or to CUDA first."

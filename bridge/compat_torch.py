@@ -197,10 +197,19 @@ def mark_parameter(tensor: torch.Tensor) -> None:
     setattr(tensor, PARAMETER_FLAG, True)
 
 
+_LAZY_VALUE_KEYS = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
+
+
+def lazy_values_resolved() -> Any:
+    """Inside `__torch_dispatch__` torch stops resolving lazily conjugated, negated and zero tensors."""
+    excluded = _C._dispatch_tls_local_exclude_set() - _LAZY_VALUE_KEYS
+    return _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded)
+
+
 @contextlib.contextmanager
 def plain_torch() -> Iterator[None]:
     """Runs torch as if no mode, autocast or default device were active."""
-    with no_torch_functions(), _C._DisableAutocast():
+    with no_torch_functions(), lazy_values_resolved(), _C._DisableAutocast():
         if _C._len_torch_dispatch_stack():
             with _disable_current_modes():
                 yield
@@ -267,15 +276,8 @@ def without_override_check(fn: Any) -> Callable[..., Any]:
 
 # Custom autograd functions
 
-_FunctionParent: Any = torch.autograd.function._SingleLevelFunction
-
-
-def intercept_function_apply(apply: Callable[..., Any] | None) -> None:
-    """Sends every `autograd.Function.apply` to `apply(cls, *args, **kwargs)`; None undoes it."""
-    if apply is None:
-        del _FunctionParent.apply
-    else:
-        _FunctionParent.apply = classmethod(apply)
+# `Function.apply` ends in `super().apply`, so a method here catches even an alias that was bound earlier.
+FUNCTION_PARENT: Any = torch.autograd.function._SingleLevelFunction
 
 
 def native_function_apply(cls: type, *args: Any, **kwargs: Any) -> Any:
@@ -287,6 +289,12 @@ def is_module_backward_hook(cls: type) -> bool:
 
 
 # Modules and containers
+
+CAUSAL_MASK_DETECTOR = torch.nn.modules.transformer, "_detect_is_causal_mask"
+BATCH_NORM_FORWARD = torch.nn.modules.batchnorm._BatchNorm, "forward"
+COND = (torch, "cond"), (torch._higher_order_ops, "cond")
+WHILE_LOOP = (torch, "while_loop"), (torch._higher_order_ops, "while_loop")
+can_nest_by_mask: Any = torch._nested_tensor_from_mask_left_aligned
 
 
 def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
@@ -66,8 +67,8 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+@functools.cache  # Once in a process.
 def warn_float_narrowed() -> None:
-    # One fixed text and place, so that Python's default filter shows it once.
     warnings.warn(
         f"float64 and complex128 are computed in 32 bits while JAX's x64 is off. {ACCURACY_HINT}",
         stacklevel=1,

@@ -27,16 +27,25 @@ BYTE_ORDER_MARKS = {
 def read_text(path: Path, encoding: str | None = None) -> str:
     """The file's text, with any byte order mark removed and Windows line ends made plain."""
     raw = path.read_bytes()
-    marked = (name for name, marks in BYTE_ORDER_MARKS.items() if raw.startswith(marks))
-    try:
-        text = raw.decode(encoding or next(marked, "utf-8"))
-    except UnicodeDecodeError as error:
-        raise ValueError(
-            f"{path} is not {error.encoding} text. Name its encoding, as in --encoding cp1252."
-        ) from error
-    if "\0" in text:
+    encoding = encoding or next(
+        (name for name, marks in BYTE_ORDER_MARKS.items() if raw.startswith(marks)), None
+    )
+    if encoding is None and b"\0" in raw:
         raise ValueError(f"{path} holds NUL bytes, so it is not text, or it needs --encoding utf-16.")
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = raw.decode(encoding or "utf-8")
+    except UnicodeDecodeError:
+        # Mostly valid UTF-8 is a damaged file, not Windows text, and must not be read as such.
+        if encoding or not raw.decode("utf-8", "ignore").isascii():
+            raise ValueError(
+                f"{path} is not valid {encoding or 'UTF-8'}. Name its encoding with --encoding."
+            ) from None
+        print(f"{path} is not UTF-8, so it is read as Windows-1252. --encoding names another.")
+        text = raw.decode("cp1252")
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if not text.strip():
+        raise ValueError(f"{path} holds no text.")
+    return text
 
 
 def finetune(
@@ -82,7 +91,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", type=Path, help="the text file to train on")
-    parser.add_argument("--encoding", help="the file's encoding, if not UTF-8 or marked UTF-16")
+    parser.add_argument("--encoding", help="the file's encoding, if not UTF-8, marked UTF-16 or Windows-1252")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a model name or folder")
     parser.add_argument("--steps", type=positive, default=30)
     parser.add_argument("--batch-size", type=positive, default=4)
@@ -105,7 +114,7 @@ def main() -> None:
     # "<|endoftext|>" in the user's text is text, not a control token.
     tokens = torch.tensor(tokenizer(text, split_special_tokens=True, verbose=False).input_ids)
     length = min(options.length, len(tokens))
-    if length < 2 or not text.strip():
+    if length < 2:
         parser.error(f"Training needs windows of at least 2 tokens of text; {options.text} gives {length}.")
     model = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
     if length > (limit := model.config.max_position_embeddings):

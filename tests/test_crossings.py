@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import flaxbridge as fb
+from flaxbridge import dtypes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 AWKWARD = {
@@ -118,8 +119,10 @@ def test_an_integer_that_does_not_fit_names_accuracy_mode(env, value):
 
 def test_64_bit_tensors_report_their_dtype_while_stored_in_32_bits(env):
     ints = torch.tensor([2**31 - 1]).to("jax")
-    with pytest.warns(UserWarning, match="enable_accuracy_mode"):
-        floats = torch.ones(1, dtype=torch.float64).to("jax")
+    dtypes.warn_float_narrowed.cache_clear()
+    with pytest.warns(UserWarning, match="enable_accuracy_mode") as warnings:
+        floats = torch.ones(1, dtype=torch.float64).to("jax") * 2
+    assert len(warnings) == 1
     assert (ints.dtype, ints.jax().dtype, ints.cpu().dtype) == (torch.int64, jnp.int32, torch.int64)
     assert (floats.dtype, floats.jax().dtype) == (torch.float64, jnp.float32)
     fb.enable_accuracy_mode()

@@ -17,7 +17,7 @@ LAYERS = [
     {"ops"},
     {"runtime"},
     {"interop", "crossings"},
-    {"nn", "checkpoint"},
+    {"nn", "checkpoint", "verification"},
     {"__init__", "flax"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -50,7 +50,11 @@ def test_distilgpt2_logits_and_every_gradient(padded):
     )
     out, _, grads = jitted_step(model, **inputs)
     expected = model(**inputs)
-    expected.loss.backward()
+    # The loss of torch's float32 logits is taken in float64. In float32 its log-softmax drops small terms from
+    # the sum over 50,257 tokens, which puts torch's own gradients up to 4e-4 from its float64 ones.
+    logits, labels = expected.logits[:, :-1].flatten(0, 1), inputs["labels"][:, 1:].flatten()
+    torch.nn.functional.cross_entropy(logits.double(), labels).backward()
+    assert relative_error(out.loss, expected.loss) < 1e-4
     assert type(out) is type(expected) and type(out.past_key_values) is type(expected.past_key_values)
     assert relative_error(out.logits, expected.logits) < 1e-4
     assert_each_within(1e-4, grads, gradients_of(model))

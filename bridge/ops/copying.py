@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, lowering
 
@@ -31,4 +31,4 @@ def _copy_meta(target: torch.Tensor, source: Any, non_blocking: bool) -> torch.T
 
 @lowering(aten.copy.default, meta=_copy_meta)
 def copy(target: jax.Array, source: Any, non_blocking: bool) -> jax.Array:
-    return jnp.broadcast_to(cast(source, target.dtype), target.shape)
+    return broadcast(cast(source, target.dtype), target.shape)

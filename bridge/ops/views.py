@@ -13,6 +13,7 @@ import torch
 from jax import lax
 
 from flaxbridge import compat_jax, dtypes
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, decomposition, lowering, view
 
@@ -56,7 +57,7 @@ def transpose(base: Array, *dims: int, out: Out) -> Array:
 
 @view(aten.expand)
 def expand(base: Array, size: Sequence[int], *, out: Out) -> Array:
-    return jnp.broadcast_to(base, out.shape)
+    return broadcast(base, out.shape)
 
 
 def _take_range(x: Array, dim: int, positions: range) -> Array:

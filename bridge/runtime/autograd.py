@@ -253,3 +253,23 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         with compat_torch.no_torch_functions():
             return None, *ctx.call.backward(gradients)
+
+
+def link(results: list[Tensor], sources: Sequence[torch.Tensor]) -> list[Tensor]:
+    """Records in torch's graph that traced results depend on `sources`, where only JAX has the derivative."""
+    if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
+        return results
+    return list(compat_torch.native_function_apply(_Link, results, *sources))
+
+
+class _Link(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, results: list[Tensor], *sources: torch.Tensor) -> tuple[Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        raise NotImplementedError(
+            "torch.autograd.grad can't go through traced control flow from inside a trace. Differentiate "
+            "the whole compiled call instead."
+        )

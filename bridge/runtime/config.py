@@ -21,16 +21,21 @@ class Configuration:
     """Let plain 0-d tensors mix with bridge tensors, as they do with CUDA tensors in torch."""
     use_dlpack_for_data_conversion: bool = True
     """Move CUDA tensors on the device. False sends them through the host."""
-    treat_cuda_as_jax_device: bool | None = None
-    """Read "cuda" as "jax". None: only where torch has no CUDA device."""
     internal_respect_torch_return_dtypes: bool = True
     """Accepted from torchax programs. Results have torch's dtypes whatever it says."""
     use_int32_for_index: bool = False
     """Accepted from torchax programs. Indices are stored in 32 bits exactly when JAX's x64 is off."""
+    _cuda_is_jax: bool | None = dataclasses.field(default=None, repr=False)
 
-    def cuda_means_jax(self) -> bool:
-        choice = self.treat_cuda_as_jax_device
-        return not torch.cuda.is_available() if choice is None else choice
+    @property
+    def treat_cuda_as_jax_device(self) -> bool:
+        """Read "cuda" as "jax". By default only where torch has no CUDA device."""
+        # Asked late, since the question initialises CUDA's driver.
+        return not torch.cuda.is_available() if self._cuda_is_jax is None else self._cuda_is_jax
+
+    @treat_cuda_as_jax_device.setter
+    def treat_cuda_as_jax_device(self, choice: bool | None) -> None:
+        self._cuda_is_jax = choice
 
     def wants_debugging(self) -> bool:
         return (

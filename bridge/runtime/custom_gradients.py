@@ -6,9 +6,7 @@ therefore traced right after its forward, and attached to the results with `jax.
 
 from __future__ import annotations
 
-import contextlib
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -25,32 +23,13 @@ from flaxbridge.runtime.tensor import Tensor, array_of, bridged, from_view, valu
 # A backward may apply a custom function, its own included, so tracing them all would never end.
 _MAX_ORDER = 3
 
-_lock = threading.Lock()
-_users = 0
-
-
-@contextlib.contextmanager
-def intercepting() -> Iterator[None]:
-    """No torch mode sees `Function.apply`, so it is replaced while any thread is inside an environment."""
-    global _users
-    with _lock:
-        _users += 1
-        if _users == 1:
-            compat_torch.intercept_function_apply(_apply)
-    try:
-        yield
-    finally:
-        with _lock:
-            _users -= 1
-            if _users == 0:
-                compat_torch.intercept_function_apply(None)
-
 
 def _is_traced(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype) and values.carries_gradient(value_of(x))
 
 
-def _apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for `autograd.Function.apply`, which no torch mode sees."""
     if not (context.environments and context.may_differentiate() and torch.is_grad_enabled()):
         return compat_torch.native_function_apply(cls, *args, **kwargs)
     if cls is CheckpointFunction:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from flaxbridge import compat_torch
+from flaxbridge import compat_torch, dtypes
 from flaxbridge.runtime import errors, signatures
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.tensor import Tensor, to_host
 
+# Their further results are only for their own backward, and differ between torch's devices too.
+_OWN_EXTRAS = (
+    torch.ops.aten.native_batch_norm,
+    torch.ops.aten.log_sigmoid_forward,
+    torch.ops.aten._embedding_bag,
+)
 _CROSSINGS = ("_to_copy", "copy_")
 
 
@@ -60,13 +67,19 @@ def _compare(op: Any, result: Any, args: Args, kwargs: Kwargs) -> None:
         pairs = zip(
             signatures.tensors_in((result,), {}), signatures.tensors_in((expected,), {}), strict=False
         )
-        for got, wanted in pairs:
-            half = wanted.dtype in (torch.bfloat16, torch.float16)
-            torch.testing.assert_close(
-                _host_copy(got),
-                wanted,
-                rtol=2e-2 if half else 1e-4,
-                atol=2e-2 if half else 1e-4,
-                equal_nan=True,
-                msg=lambda detail: f"{op} differs from plain torch{errors.users_line()}\n{detail}",
-            )
+        for got, wanted in itertools.islice(pairs, 1 if op.overloadpacket in _OWN_EXTRAS else None):
+            if not dtypes.is_inexact(wanted.dtype):
+                tolerance = scale = 0.0
+            else:
+                tolerance = 2e-2 if wanted.dtype.itemsize < 4 else 1e-4
+                scale = float(wanted.abs().nan_to_num(0, 0).max()) if wanted.numel() else 0.0
+            try:
+                torch.testing.assert_close(
+                    _host_copy(got), wanted, rtol=tolerance, atol=tolerance * max(scale, 0.1), equal_nan=True
+                )
+            except AssertionError as detail:
+                error = errors.OperatorMismatchError(
+                    f"{op} differs from plain torch{errors.users_line()}\n{detail}"
+                )
+                error.op = op
+                raise error from None

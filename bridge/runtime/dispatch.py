@@ -32,7 +32,8 @@ class Mode(compat_torch.DispatchMode):
             return run_operator(func, args, kwargs)
         if not types and (context.environments or context.running) and _belongs_on_jax(func, args, kwargs):
             return run_operator(func, args, kwargs)
-        return func(*args, **kwargs)
+        with compat_torch.lazy_values_resolved():
+            return func(*args, **kwargs)
 
 
 MODE = Mode()

@@ -34,6 +34,12 @@ class StateError(RuntimeError):
     """Traced code changes something whose new value could not leave the trace."""
 
 
+class OperatorMismatchError(AssertionError):
+    """`debug_accuracy_for_each_op` found an operator whose result is not torch's."""
+
+    op: Any = None
+
+
 def traced_value() -> TracedValueError:
     return TracedValueError(
         f"The value of a traced tensor is needed{users_line()}\n"

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from flaxbridge import compat_torch
-from flaxbridge.runtime import composites, custom_gradients, dispatch, indexing, signatures
+from flaxbridge import arrays, compat_torch
+from flaxbridge.runtime import composites, custom_gradients, dispatch, indexing, patches, signatures
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.storage import MARKER
@@ -33,11 +33,11 @@ _OWN_TYPES = (Tensor, torch.Tensor, torch.nn.Parameter)
 
 
 def activate() -> contextlib.ExitStack:
-    """Turns both modes on, and has custom autograd functions keep their gradients, until it is closed."""
+    """Turns both modes and the patches on, until the result is closed."""
     stack = contextlib.ExitStack()
     stack.enter_context(compat_torch.function_mode_on(MODE))
     stack.enter_context(compat_torch.dispatch_mode_on(dispatch.MODE))
-    stack.enter_context(custom_gradients.intercepting())
+    stack.enter_context(patches.applied())
     return stack
 
 
@@ -69,7 +69,7 @@ def _translate(device: Any) -> Any:
         )
     return (
         MARKER
-        if kind == "jax" or (kind == "cuda" and context.environment.config.cuda_means_jax())
+        if kind == "jax" or (kind == "cuda" and context.environment.config.treat_cuda_as_jax_device)
         else device
     )
 
@@ -97,6 +97,8 @@ def _to(func: Any, args: Args, kwargs: Kwargs) -> Any:
         device = next(devices, None) if other is None else other.device
         if device is None or (device := torch.device(device)).type == "meta":
             return torch.Tensor.to(tensor, *rest, **kwargs)
+        if device == MARKER and not isinstance(tensor, Tensor):
+            arrays.check_readable(tensor)
         if context.tracing():
             # A trace has one device, so only the dtype and the other options are left to apply.
             dtype = next((x for x in (*rest, kwargs.get("dtype")) if isinstance(x, torch.dtype)), None)
@@ -128,7 +130,7 @@ def _cpu(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _cuda(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    if context.environment.config.cuda_means_jax():
+    if context.environment.config.treat_cuda_as_jax_device:
         return _to(func, (args[0], MARKER), {})
     if not _on_jax(args, kwargs):
         return _call(func, args, kwargs)
@@ -230,6 +232,18 @@ def _matmul(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return out.resize_(result.shape).copy_(result)
 
 
+def _no_nested_tensors(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Keeps `nn.TransformerEncoder` off its fast path, which packs the batch into a nested tensor."""
+    return False if _on_jax(args, kwargs) else _call(func, args, kwargs)
+
+
+def _tensor_split(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    # Torch reads the split points from host memory.
+    if len(args) > 1 and isinstance(args[1], torch.Tensor) and _on_jax(args, kwargs):
+        args = (args[0], args[1].tolist(), *args[2:])
+    return _call(func, args, kwargs)
+
+
 def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return composites.run(func, args, kwargs) if _on_jax(args, kwargs) else _call(func, args, kwargs)
 
@@ -248,6 +262,9 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,
+    F.ctc_loss: _with_modes_on,
+    compat_torch.can_nest_by_mask: _no_nested_tensors,
+    **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.matmul, torch.linalg.matmul), _matmul),
     torch.autograd.grad: _with_modes_on,
     torch.autograd.backward: _backward,

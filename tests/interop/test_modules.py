@@ -199,12 +199,27 @@ def test_parametrized_weights(reparametrize):
 @pytest.mark.parametrize("training", [True, False])
 def test_transformer_layers_with_padding(env, training):
     layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
-    model, jm = twins(nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).train(training))
+    model, jm = twins(nn.TransformerEncoder(layer, 1).train(training))
     x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [3]])
     with torch.set_grad_enabled(training):
-        expected = model(x, src_key_padding_mask=padding)
+        expected = model(
+            x, src_key_padding_mask=padding
+        )  # Inside the environment, torch takes its slow path.
         assert_same(jm(x, src_key_padding_mask=padding), expected)
         assert_same(model.to("jax")(x.to("jax"), src_key_padding_mask=padding.to("jax")), expected)
+
+
+def test_a_transformer_with_a_traced_mask():
+    model, jm = twins(nn.Transformer(8, 2, 1, 1, 16, dropout=0.0, batch_first=True))
+    x = torch.randn(2, 4, 8)
+    for mask in (nn.Transformer.generate_square_subsequent_mask(4), torch.randn(4, 4)):
+        assert_same(jm(x, x, tgt_mask=mask), model(x, x, tgt_mask=mask))
+
+
+def test_batch_norm_with_a_cumulative_average():
+    model, jm = twins(nn.BatchNorm1d(3, momentum=None))
+    for x in torch.randn(3, 4, 3):
+        assert_same([jm(x), jm.state_dict()], [model(x), model.state_dict()])
 
 
 def test_wrong_use_says_what_is_wrong():

@@ -30,6 +30,21 @@ def test_the_block_is_reentrant_and_for_one_thread():
     assert seen == [False] and not knows_jax()
 
 
+def test_plain_tensors_with_lazy_values_are_untouched():
+    def compute():
+        x, z = torch.ones(3, requires_grad=True), torch.tensor([[1 + 2j, 3j], [1j, 2]])
+        (zero,) = torch.autograd.grad(x.sgn().sum(), x)
+        return (
+            torch.isclose(zero, x).tolist(),
+            torch.linalg.pinv(z.conj()).tolist(),
+            z.conj().imag.sum().item(),
+        )
+
+    expected = compute()
+    with fb.default_env():
+        assert compute() == expected
+
+
 def test_switching_globally_and_temporarily():
     assert fb.enable_globally() is fb.enable_globally() is fb.default_env()
     with fb.disable_temporarily():

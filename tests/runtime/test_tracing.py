@@ -153,6 +153,26 @@ def test_values_and_gradients_are_torchs(name):
     check_gradients(PROGRAMS[name], torch.randn(2, 3))
 
 
+def test_cond_with_operands_and_closed_over_tensors():
+    def fn(x, w):
+        choose = torch.cond if isinstance(x, fb.Tensor) else lambda p, a, b, xs: (a if p else b)(*xs)
+        return sum(
+            choose(x.sum() * s > 0, lambda y: y.sin() * w, lambda y: y.cos(), (x,)) * s for s in (1, -2)
+        )
+
+    check_gradients(fn, *torch.randn(2, 3))
+
+
+def test_while_loop(env):
+    def fn(x):
+        return torch.while_loop(
+            lambda n, x: x.sum() < 20, lambda n, x: (n + 1, x * 2), (x.new_zeros((), dtype=int), x)
+        )
+
+    expected = torch.tensor(4), torch.full((2,), 16.0)
+    assert_same([fn(torch.ones(2, device="jax")), jit(fn)(jnp.ones(2))], [expected, expected])
+
+
 def test_reentrant_checkpoint_reaches_the_weights_it_closes_over():
     check_gradients(lambda x, w: checkpoint(lambda y: y.sin() * w, x, use_reentrant=True), *torch.randn(2, 3))
 

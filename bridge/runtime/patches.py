@@ -1,0 +1,88 @@
+"""The few places in torch that no mode can see, replaced while any thread is inside an environment.
+
+Each replacement behaves as the original unless its own thread is tracing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_torch
+from flaxbridge.runtime import control_flow, custom_gradients, values
+from flaxbridge.runtime.tensor import Tensor, value_of
+
+_lock = threading.Lock()
+_users = 0
+_undo = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def applied() -> Iterator[None]:
+    global _users
+    with _lock:
+        _users += 1
+        if _users == 1:
+            _replace(compat_torch.FUNCTION_PARENT, "apply", classmethod(custom_gradients.apply))
+            for (owner, name), replacement in _WRAPPERS.items():
+                _replace(owner, name, _wrapping(getattr(owner, name), replacement))
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _undo.close()
+
+
+def _replace(owner: Any, name: str, value: Any) -> None:
+    if name in vars(owner):
+        _undo.callback(setattr, owner, name, vars(owner)[name])
+    else:
+        _undo.callback(delattr, owner, name)
+    setattr(owner, name, value)
+
+
+@functools.cache
+def _wrapping(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
+    return functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
+
+
+def _is_traced(x: Any) -> bool:
+    return isinstance(x, Tensor) and isinstance(value_of(x), values.Tracer)
+
+
+def _detect_causal_mask(
+    original: Any, mask: Any, is_causal: bool | None = None, size: int | None = None
+) -> Any:
+    # Torch reads the mask only for a hint. Without the hint the mask itself is applied, to the same effect.
+    return is_causal is True if _is_traced(mask) else original(mask, is_causal, size)
+
+
+def _batch_norm_forward(original: Any, module: Any, input: torch.Tensor) -> Any:
+    """`momentum=None` averages over all batches, for which torch reads the count as a Python number."""
+    if not (module.momentum is None and module.training and _is_traced(module.num_batches_tracked)):
+        return original(module, input)
+    statistics = module.running_mean, module.running_var
+    before = [statistic.clone() for statistic in statistics]
+    module.momentum = 1.0
+    try:
+        result = original(module, input)
+    finally:
+        module.momentum = None
+    for statistic, old in zip(statistics, before, strict=True):
+        statistic.data.copy_(old + (statistic - old) / module.num_batches_tracked)
+    return result
+
+
+_WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
+    compat_torch.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
+    compat_torch.BATCH_NORM_FORWARD: _batch_norm_forward,
+    **dict.fromkeys(compat_torch.COND, control_flow.cond),
+    **dict.fromkeys(compat_torch.WHILE_LOOP, control_flow.while_loop),
+}
