@@ -91,7 +91,7 @@ def _i1_over_x(i1: jax.Array, x: jax.Array) -> jax.Array:
 
 
 _i0 = with_tangents(lambda x: jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x), lambda t, _, x: t * _i1(x))
-_i1 = with_tangents(
+_i1: Any = with_tangents(
     lambda x: jnp.exp(jnp.abs(x)) * lax.bessel_i1e(x), lambda t, y, x: t * (_i0(x) - _i1_over_x(y, x))
 )
 

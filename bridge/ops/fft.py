@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from flaxbridge.ops.table import aten, lowering
 
@@ -41,7 +42,14 @@ def real_to_complex(x: jax.Array, dims: Sequence[int], normalization: int, onesi
     return _normalize(spectrum, [x.shape[d] for d in dims], normalization)
 
 
-@lowering(aten._fft_c2r.default)
+def _real_meta(x: torch.Tensor, dims: Sequence[int], normalization: int, size: int) -> torch.Tensor:
+    # Torch 2.11's meta kernel fails on dimensions that are not in ascending order.
+    shape = list(x.shape)
+    shape[dims[-1]] = size
+    return x.new_empty(shape, dtype=x.dtype.to_real())
+
+
+@lowering(aten._fft_c2r.default, meta=_real_meta)
 def complex_to_real(x: jax.Array, dims: Sequence[int], normalization: int, size: int) -> jax.Array:
     *leading, last = dims
     x = jnp.moveaxis(_unscaled(x, leading, False), last, -1)

@@ -69,7 +69,7 @@ def _factor(a: jax.Array, hermitian: bool) -> Arrays:
 
     strict = jnp.tril(a, -1)
     full = strict + mirror(strict) + jnp.diag(diagonal(a).real if hermitian else diagonal(a))
-    start = (jnp.zeros((), index.dtype), full, jnp.zeros_like(a), jnp.zeros_like(index))
+    start: Arrays = (jnp.zeros((), index.dtype), full, jnp.zeros_like(a), jnp.zeros_like(index))
     _, _, packed, pivots = lax.while_loop(lambda state: state[0] < size, eliminate, start)
     return jnp.tril(packed), pivots
 
@@ -84,7 +84,7 @@ def ldl_factor(a: jax.Array, *, hermitian: bool, check_errors: bool) -> Arrays:
     return packed, pivots, first_true((diagonal(packed) == 0) & (pivots > 0))
 
 
-def _solve(packed: jax.Array, pivots: jax.Array, b: jax.Array, hermitian: bool) -> jax.Array:
+def _solve(hermitian: bool, packed: jax.Array, pivots: jax.Array, b: jax.Array) -> jax.Array:
     size, mirror = len(packed), _mirror(hermitian)
     index = jnp.arange(size)
     opens = (pivots < 0) & (jnp.cumsum(pivots < 0) % 2 == 1)
@@ -112,5 +112,5 @@ def _check_pivots(packed: jax.Array, pivots: jax.Array, b: jax.Array, **_: Any) 
 def ldl_solve(packed: jax.Array, pivots: jax.Array, b: jax.Array, *, hermitian: bool) -> jax.Array:
     if packed.size == 0 or b.size == 0:
         return broadcast_batches(packed, b)[1]
-    solve = jnp.vectorize(lambda *args: _solve(*args, hermitian), signature="(n,n),(n),(n,k)->(n,k)")
+    solve = jnp.vectorize(lambda *args: _solve(hermitian, *args), signature="(n,n),(n),(n,k)->(n,k)")
     return solve(packed, pivots, b)

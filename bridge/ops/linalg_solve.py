@@ -25,7 +25,7 @@ def diagonal(a: jax.Array) -> jax.Array:
 
 
 def identity_like(a: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(jnp.eye(*a.shape[-2:], dtype=a.dtype), a.shape)
+    return jnp.broadcast_to(jnp.eye(a.shape[-2], a.shape[-1], dtype=a.dtype), a.shape)
 
 
 def broadcast_batches(*matrices: jax.Array) -> list[jax.Array]:

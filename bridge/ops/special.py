@@ -8,11 +8,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 from jax.scipy import special
 
 from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, widest, with_tangents, zero_where
-from flaxbridge.ops.table import aten, lowering
+from flaxbridge.ops.table import aten, decomposition, lowering
 
 pointwise(lax.erf, aten.erf.default)
 pointwise(lax.erfc, aten.erfc.default)
@@ -86,6 +87,12 @@ def polygamma(n: int, x: jax.Array, *, out: Out) -> jax.Array:
     return _polygamma(n, *promote(out.dtype, x))
 
 
+@decomposition(aten.polygamma_.default)
+def polygamma_in_place(x: torch.Tensor, n: int) -> torch.Tensor:
+    # Its arguments come in the other order, so it can't be derived from the functional form.
+    return torch.polygamma(n, x, out=x)
+
+
 def _hurwitz(s: jax.Array, q: jax.Array) -> jax.Array:
     """The sum of `(q + k) ** -s` over k = 0, 1, ..."""
     s, q = jnp.broadcast_arrays(s, q)
@@ -104,7 +111,7 @@ def _no_first_tangent(*_: jax.Array) -> jax.Array:
     )
 
 
-_zeta = with_tangents(_hurwitz, _no_first_tangent, lambda t, _, s, q: t * (-s * _zeta(s + 1, q)))
+_zeta: Any = with_tangents(_hurwitz, _no_first_tangent, lambda t, _, s, q: t * (-s * _zeta(s + 1, q)))
 
 pointwise(_zeta, aten.special_zeta)
 pointwise(with_tangents(lax.lgamma, lambda t, _, x: t * _polygamma(0, x)), aten.lgamma.default)
@@ -150,7 +157,7 @@ def _times_logarithm(log: Callable[[jax.Array], jax.Array], pole: int) -> Any:
     return with_tangents(
         lambda x, y: zero_where((x == 0) & ~jnp.isnan(y), x * log(y)),
         lambda t, _, x, y: t * log(jnp.where((x == 0) & (y <= pole), pole + 1, y)),
-        lambda t, _, x, y: t * (x / (y - pole)),
+        lambda t, _, x, y: t / (y - pole) * x,
     )
 
 

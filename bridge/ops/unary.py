@@ -36,7 +36,6 @@ for _op, _fn in {
     aten.round: jnp.round,
     aten.rsqrt: lax.rsqrt,
     aten.sin: jnp.sin,
-    aten.sinc: jnp.sinc,
     aten.sinh: jnp.sinh,
     aten.sqrt: jnp.sqrt,
     aten.tan: jnp.tan,
@@ -47,6 +46,7 @@ for _op, _fn in {
 
 # `jnp.exp2` goes through `exp`, and misses the exact powers of two.
 pointwise(lambda x: jnp.power(jnp.full((), 2, x.dtype), x), aten.exp2.default)
+pointwise(lambda x: jnp.where(jnp.isinf(x), jnp.nan, jnp.sinc(x)), aten.sinc.default)
 pointwise(lambda x: x - jnp.trunc(x), aten.frac.default)
 
 

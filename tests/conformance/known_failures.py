@@ -28,6 +28,18 @@ KNOWN = [
     Known("nonzero argwhere unique unique_consecutive masked_select repeat_interleave", TRACED, VALUE_SHAPED),
     Known("bincount", TRACED, VALUE_SHAPED, dtypes="int64"),
     Known("nn.functional.one_hot", "jit", f"Only with `num_classes=-1`. {VALUE_SHAPED}", dtypes="int64"),
+    Known(
+        "linalg.lstsq linalg.lstsq.grad_oriented",
+        TRACED,
+        "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
+    ),
+    Known(
+        "linalg.householder_product",
+        "backward",
+        "Torch's backward formula inverts each reflection, which magnifies float32 rounding on both sides.",
+        dtypes="float32",
+        status="wrong value",
+    ),
     Known("cov", TRACED, "With weights, torch reads their values to check them."),
     Known("narrow", TRACED, "Torch reads a start that is given as a tensor."),
     Known(
