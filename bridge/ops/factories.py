@@ -85,7 +85,7 @@ for _op in (
 
 @lowering(aten.eye.default, aten.eye.m)
 def eye(*_: Any, out: Result) -> jax.Array:
-    return jnp.eye(*out.shape, dtype=out.dtype)
+    return jnp.eye(out.shape[0], out.shape[1], dtype=out.dtype)
 
 
 # Ranges
@@ -96,7 +96,8 @@ def _progression(start: Any, step: Any, out: Result) -> jax.Array:
     if jnp.issubdtype(out.dtype, jnp.integer):
         start, step = int(start), int(step)
         if out.dtype == np.int32 and length:
-            dtypes.check_integers_fit(*sorted((start, start + step * (length - 1))), torch.int64)
+            low, high = sorted((start, start + step * (length - 1)))
+            dtypes.check_integers_fit(low, high, torch.int64)
         return lax.iota(out.dtype, length) * cast(step, out.dtype) + cast(start, out.dtype)
     # Torch computes in float64. Counting from the value nearest zero keeps float32 from cancelling.
     origin = min(max(round(-start / step), 0), length)
@@ -129,8 +130,9 @@ def _in_double(start: Any, end: Any, out: Result) -> tuple[Any, Any, Any]:
     is_complex = jnp.issubdtype(out.dtype, jnp.complexfloating)
     if isinstance(start, jax.Array) or isinstance(end, jax.Array):
         dtype = dtypes.storage_dtype(torch.complex128 if is_complex else torch.float64)
-        return jnp, *(lax.stop_gradient(cast(x, dtype)) for x in (start, end))
-    return np, *(np.asarray(x, complex if is_complex else float) for x in (start, end))
+        return jnp, lax.stop_gradient(cast(start, dtype)), lax.stop_gradient(cast(end, dtype))
+    kind = complex if is_complex else float
+    return np, np.asarray(start, kind), np.asarray(end, kind)
 
 
 @lowering(aten.linspace)

@@ -24,5 +24,6 @@ def hash_tensor(
             f"hash_tensor is not implemented for {x.dtype}. Use torch.view_as_real first."
         )
     wide = lax.stop_gradient(x).astype(np.float64 if jnp.issubdtype(x.dtype, jnp.floating) else np.int64)
-    axes = tuple(dims) if dims and x.ndim else None
-    return jnp.bitwise_xor.reduce(lax.bitcast_convert_type(wide, np.uint64), axes).reshape(out.shape)
+    axes = [dim % x.ndim for dim in dims] if dims and x.ndim else range(x.ndim)
+    bits = lax.bitcast_convert_type(wide, np.uint64)
+    return lax.reduce(bits, np.uint64(0), lax.bitwise_xor, tuple(axes)).reshape(out.shape)

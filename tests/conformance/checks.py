@@ -108,7 +108,7 @@ def _into_out(entry, call, resize):
     def compute(tensors, device):
         originals = [x.to(given.dtype) for x, given in zip(call.copies("cpu"), tensors, strict=True)]
         like = call.run(entry.op, originals, "cpu")
-        outs = [torch.ones((0,) if resize else x.shape, dtype=x.dtype).to(device) for x in leaves(like)]
+        outs = [torch.full((0,) if resize else x.shape, 77, dtype=x.dtype).to(device) for x in leaves(like)]
         returned = call.run(entry.op, tensors, device, out=outs[0] if torch.is_tensor(like) else tuple(outs))
         if returned is not None and any(a is not b for a, b in zip(leaves(returned), outs, strict=True)):
             raise WrongValue("the out= form returned another tensor than `out`")

@@ -40,6 +40,13 @@ KNOWN = [
         dtypes="float32",
         status="wrong value",
     ),
+    Known("nn.functional.gaussian_nll_loss", TRACED, "Torch reads the variances to check their sign."),
+    Known(
+        "linalg.matrix_rank.hermitian",
+        "variants",
+        "For a tensor subclass, torch's own composition never writes `out=`.",
+        status="wrong value",
+    ),
     Known("cov", TRACED, "With weights, torch reads their values to check them."),
     Known("narrow", TRACED, "Torch reads a start that is given as a tensor."),
     Known(

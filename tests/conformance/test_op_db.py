@@ -8,7 +8,7 @@ from tests.conformance import checks, known_failures, samples
 from tests.conformance.comparison import WrongValue
 from tests.conformance.results import CHECKS, DTYPES, Key
 
-ENTRIES_IN_SLICE = 100
+ENTRIES_IN_SLICE = 40
 SAMPLES_AN_ENTRY = 2
 SETTINGS = [("float32", "default"), *((dtype, "accuracy") for dtype in DTYPES)]
 
