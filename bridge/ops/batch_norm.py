@@ -48,7 +48,10 @@ def without_running_statistics(
     return y, mean, lax.rsqrt(variance + eps)
 
 
-@lowering(aten._native_batch_norm_legit_no_training, meta=lambda *args: _meta(*args[:5], False))
+@lowering(
+    aten._native_batch_norm_legit_no_training,
+    meta=lambda x, weight, bias, mean, variance, *_: _meta(x, weight, bias, mean, variance, False),
+)
 def evaluate(
     x: Array, weight: Any, bias: Any, mean: Array, variance: Array, momentum: float, eps: float
 ) -> tuple[Array, ...]:
@@ -102,8 +105,10 @@ def batch_norm(
     return tuple(results)
 
 
-def _with_reserve(training: bool, x: torch.Tensor, *args: Any) -> tuple[torch.Tensor, ...]:
-    return *batch_norm(x, *args[:4], training, *args[4:]), x.new_empty(0, dtype=torch.uint8)
+def _with_reserve(
+    training: bool, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rates: float
+) -> Any:
+    return *batch_norm(x, weight, bias, mean, variance, training, *rates), x.new_empty(0, dtype=torch.uint8)
 
 
 decomposition(aten._batch_norm_with_update.default)(lambda *args: _with_reserve(True, *args))

@@ -108,7 +108,7 @@ def fractional_max_pool(x: Array, kernel: Ints, outputs: Ints, samples: Array) -
     for axis, (size, count) in enumerate(zip(kernel, outputs, strict=True)):
         last, sample = x.shape[axis - rank] - size, samples[..., axis, None]
         step = np.array(last, sample.dtype) / np.array(max(count - 1, 1), sample.dtype)
-        start = jnp.floor((jnp.arange(count, dtype=sample.dtype) + sample) * step) - jnp.floor(sample * step)
+        start = jnp.trunc((jnp.arange(count, dtype=sample.dtype) + sample) * step) - jnp.trunc(sample * step)
         positions.append(start.astype(jnp.int32).at[..., -1].set(last)[..., None] + jnp.arange(size))
     return _max_among(x, positions)
 

@@ -39,8 +39,9 @@ Taps = tuple[Any, Any] | None
 
 def cubic_kernel(distance: Any, a: float = -0.75, xp: Any = jnp) -> Any:
     """Keys' cubic at a `distance` that is not negative."""
-    inner = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    outer = ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+    # Factored, since the expanded polynomials cancel near their zeros.
+    inner = (distance - 1) * (((a + 2) * distance - 1) * distance - 1)
+    outer = a * (distance - 1) * (distance - 2) ** 2
     return xp.where(distance <= 1, inner, xp.where(distance <= 2, outer, 0))
 
 

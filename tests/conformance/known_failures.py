@@ -63,6 +63,35 @@ KNOWN = [
         "input's own view, and credits elements that were overwritten.",
         status="wrong value",
     ),
+    Known("nn.functional.gaussian_nll_loss", TRACED, "Torch branches on whether a variance is negative."),
+    Known(
+        "nn.functional.conv_transpose3d",
+        EVERY_CHECK,
+        "A long sum that cancels rounds in another order than in torch, to under 7 times the tolerance.",
+        dtypes="float32 complex64",
+        status="wrong value",
+    ),
+    Known(
+        "mm bmm",
+        VALUES,
+        "A complex sum that cancels rounds in another order than in torch, to twice the tolerance.",
+        dtypes="complex64",
+        status="wrong value",
+    ),
+    Known(
+        "grid_sampler_2d",
+        GRADIENTS,
+        "Rounding in the bicubic gradient. Torch is 8 tolerances from its float64 answer, and this is 10.",
+        dtypes="float32",
+        status="wrong value",
+    ),
+    Known(
+        "renorm",
+        GRADIENTS,
+        "Torch's gradient of the complex maximum norm is NaN, where this one is finite.",
+        dtypes="complex64",
+        status="wrong value",
+    ),
 ]
 
 

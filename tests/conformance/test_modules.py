@@ -23,16 +23,7 @@ MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}
 
 # The modules that work eagerly, but have a sample that can't be traced. Each is a strict xfail.
-READ_A_TRACED_VALUE = {
-    **dict.fromkeys(
-        ("nn.BatchNorm1d", "nn.BatchNorm2d", "nn.BatchNorm3d"),
-        "With momentum=None, torch reads the count of batches as a Python number.",
-    ),
-    **dict.fromkeys(
-        ("nn.Transformer", "nn.TransformerEncoder"), "Torch reads the mask to see whether it is causal."
-    ),
-    "nn.GaussianNLLLoss": "Torch branches on whether a variance is negative.",
-}
+READ_A_TRACED_VALUE = {"nn.GaussianNLLLoss": "Torch branches on whether a variance is negative."}
 
 
 def map_tensors(fn, tree):
