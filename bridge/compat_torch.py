@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -144,6 +145,7 @@ no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
 parse_to: Any = _C._nn._parse_to
 set_data: Any = _C.TensorBase.data.__set__
+get_grad: Any = _C.TensorBase.grad.__get__
 can_set_data: Any = torch._has_compatible_shallow_copy_type
 
 
@@ -248,6 +250,24 @@ def function_mode_on(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
                 yield
 
 
+@contextlib.contextmanager
+def unoptimised(script: Any) -> Iterator[None]:
+    """Runs a TorchScript function or method as it is written, and leaves no plan of that behind."""
+    script._debug_flush_compilation_cache()
+    try:
+        with torch.jit.optimized_execution(False):
+            yield
+    finally:
+        script._debug_flush_compilation_cache()
+
+
+def compile_ignored() -> Any:
+    """A context in which code under `torch.compile` runs as plain Python."""
+    if "torch._dynamo" not in sys.modules or _C._dynamo.eval_frame.get_eval_frame_callback():
+        return contextlib.nullcontext()
+    return torch.compiler.set_stance("force_eager")
+
+
 def default_device() -> torch.device | None:
     """The device of `with torch.device(...)` or `torch.set_default_device`, if one is set."""
     return getattr(getattr(torch.utils, "_device", None), "CURRENT_DEVICE", None)
@@ -280,6 +300,21 @@ def without_override_check(fn: Any) -> Callable[..., Any]:
 FUNCTION_PARENT: Any = torch.autograd.function._SingleLevelFunction
 
 
+def in_func_transform() -> bool:
+    return bool(_C._are_functorch_transforms_active())
+
+
+def needs_transformable_function() -> bool:
+    """Whether `torch.func` or forward-mode AD is running, for which a backward method is not enough."""
+    return in_func_transform() or torch.autograd.forward_ad._current_level >= 0
+
+
+def func_unwrapped(tensor: torch.Tensor) -> torch.Tensor:
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def native_function_apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _C._FunctionBase.__dict__["apply"].__get__(None, cls)(*args, **kwargs)
 
@@ -292,8 +327,10 @@ def is_module_backward_hook(cls: type) -> bool:
 
 CAUSAL_MASK_DETECTOR = torch.nn.modules.transformer, "_detect_is_causal_mask"
 BATCH_NORM_FORWARD = torch.nn.modules.batchnorm._BatchNorm, "forward"
+SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 COND = (torch, "cond"), (torch._higher_order_ops, "cond")
 WHILE_LOOP = (torch, "while_loop"), (torch._higher_order_ops, "while_loop")
+IS_ALL_TRUE = torch._is_all_true, torch.Tensor._is_all_true
 can_nest_by_mask: Any = torch._nested_tensor_from_mask_left_aligned
 
 

@@ -18,6 +18,7 @@ from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel
 from flaxbridge.runtime import autograd, errors, randomness
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
+from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.tensor import Tensor, array_of
 
 _MAX_PROGRAMS = 128
@@ -165,7 +166,7 @@ def _take_apart(
 @dataclasses.dataclass
 class _Program:
     staged: staging.Staged
-    function: autograd.JaxFunction
+    function: JaxFunction
     spec: trees.Spec
     written: list[int]
     """The variables whose new values follow the results."""
@@ -242,6 +243,4 @@ class _Programs:
         staged = staging.stage(flat, inputs, self.name)
         result_spec, written, results = found[0]
         dependencies = [frozenset(range(len(inputs)))] * results + [frozenset()] * len(written)
-        return _Program(
-            staged, autograd.JaxFunction(staged.fn, {}, dependencies=dependencies), result_spec, written
-        )
+        return _Program(staged, JaxFunction(staged.fn, {}, dependencies=dependencies), result_spec, written)

@@ -16,6 +16,8 @@ from flaxbridge.interop import staging
 from flaxbridge.interop.guards import Guard
 from flaxbridge.runtime import autograd, calls, errors, plans
 from flaxbridge.runtime.context import Scope, context
+from flaxbridge.runtime.jax_function import JaxFunction
+from flaxbridge.runtime.leaves import upstream
 from flaxbridge.runtime.tensor import Tensor, array_of, from_value, layout_of, user_attributes
 
 _MAX_PROGRAMS = 128
@@ -44,7 +46,7 @@ class Input:
 @dataclasses.dataclass
 class _Program:
     staged: staging.Staged
-    function: autograd.JaxFunction
+    function: JaxFunction
     spec: trees.Spec
     """Of the result, and of the arguments if the code changed their containers."""
     sources: list[int]
@@ -80,6 +82,11 @@ class Compiled:
         if nested and self.transform is None:
             with context.environment:
                 return self.fn(*args, **kwargs)
+        if compat_torch.needs_transformable_function():
+            raise NotImplementedError(
+                "torch.func and forward-mode AD can't go through a compiled call. Apply them inside it, or "
+                "use JAX's own transformations on JittableModule.jax_call."
+            )
         leaves, spec = trees.flatten((args, kwargs))
         leaves = trees.map_once(lambda x: Tensor.wrap(x) if trees.is_torch_compatible_array(x) else x, leaves)
         inputs = list({id(x): x for x in leaves}.values())
@@ -122,6 +129,7 @@ class Compiled:
             with calls.torch_scope(key=key, grad=grad) as scope, guard.watching():
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.substitutes.update(zip(map(id, lifted), traced[len(inputs) :], strict=True))
+                scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
                 outputs = _Outputs(traced, lifted, scope)
                 outputs.collect(self.fn, spec, [traced[i] for i in pattern])
                 found.append(outputs)
@@ -138,7 +146,7 @@ class Compiled:
                 )
             return self._trace(spec, pattern, inputs, weights, options)
         guard.close(scope.captured, lifted)
-        function = autograd.JaxFunction(
+        function = JaxFunction(
             self.transform(staged.fn) if self.transform else staged.fn,
             options,
             result_dtypes=[x.dtype if isinstance(x, torch.Tensor) else None for x in outputs.values],
@@ -234,16 +242,8 @@ class _Outputs:
         return len(self.values) - 1
 
     def _reach(self, start: Any) -> frozenset[int]:
-        seen, pending, found = {start}, [start], set()
-        while pending:
-            node = pending.pop()
-            if node in self.reached:
-                found |= self.reached[node]
-                continue
-            fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
-            seen |= fresh
-            pending += fresh
-        self.reached[start] = frozenset(found)
+        ends = upstream([start], self.reached) & self.reached.keys()
+        self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))
         return self.reached[start]
 
 

@@ -88,7 +88,7 @@ class Guard:
     def holds(self) -> bool:
         if any(_contents(tensor) != contents or tensor.requires_grad for tensor, contents in self.constants):
             return False
-        if any(slots.get(name) is not tensor for slots, name, tensor in self.slots):
+        if any(name not in slots or slots[name] is not tensor for slots, name, tensor in self.slots):
             return False
         memo: dict[int, Any] = {}
         return all(

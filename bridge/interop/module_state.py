@@ -94,7 +94,8 @@ class ModuleState:
         with lock:
             owners = {id(owner): (prefix, owner) for prefix, owner in reversed(self.modules.items())}.values()
             saved = [
-                (p, m, dict(vars(m)), [dict(s) for s in compat_torch.module_slots(m)]) for p, m in owners
+                (p, m, dict(vars(m)), [dict(s.items()) for s in compat_torch.module_slots(m)])
+                for p, m in owners
             ]
             try:
                 for name, tensor in tensors.items():
@@ -118,13 +119,15 @@ class ModuleState:
         changes: Changes,
     ) -> None:
         for slots, before in zip(compat_torch.module_slots(owner), saved, strict=True):
-            for key, tensor in slots.items():
+            for key, tensor in list(slots.items()):
                 full = qualified(prefix, key)
                 name = self.first_name.get(full, full)
                 if tensor is not tensors.get(name, before.get(key)):
                     changes.tensors[name] = tensor
-            slots.clear()
-            slots.update(before)
+                if key not in before:
+                    del slots[key]
+            for key, tensor in before.items():
+                slots[key] = tensor
 
     def owner_of(self, name: str) -> tuple[torch.nn.Module, str]:
         prefix, _, key = name.rpartition(".")

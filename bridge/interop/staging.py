@@ -13,13 +13,13 @@ import torch
 from flaxbridge import compat_jax, dtypes
 from flaxbridge.runtime import randomness
 from flaxbridge.runtime.context import context
-from flaxbridge.runtime.tensor import Tensor, array_of, layout_of
+from flaxbridge.runtime.tensor import Tensor, array_of, on_jax_device
 
 
 def abstract(leaf: Any) -> Any:
     """A hashable stand-in with all that a trace sees of a tensor or an array."""
     if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
-        return jax.ShapeDtypeStruct(tuple(leaf.shape), dtypes.storage_dtype(layout_of(leaf).dtype))
+        return jax.ShapeDtypeStruct(tuple(leaf.shape), dtypes.storage_dtype(leaf.dtype))
     return jax.typeof(array_of(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
@@ -63,7 +63,7 @@ def stage(fn: Callable[..., list[Any]], leaves: Sequence[Any], name: str) -> Sta
 def device_for(leaves: Sequence[Any], names: Callable[[], Mapping[int, str]] = dict) -> torch.device | None:
     """Where the results of a call on these leaves belong: a torch device, or None for the "jax" device."""
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
-    if not tensors or context.tracing() or any(isinstance(x, Tensor) for x in tensors):
+    if not tensors or context.tracing() or any(map(on_jax_device, tensors)):
         return None
     # As in torch, a 0-d CPU tensor goes with any device.
     found = {x.device: x for x in tensors if x.dim() or not x.is_cpu}

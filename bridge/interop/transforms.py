@@ -161,9 +161,8 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
                 found.append((output_spec, [x.dtype for x in outputs], written))
                 return array_of(result[0] if has_aux else result), [array_of(x) for x in outputs]
 
-        scope = context.scope
-        while scope is not None:
-            scope.takes_gradients, scope = True, scope.parent
+        for scope in context.scopes():
+            scope.takes_gradients = True
         (_, outputs), arrays = jax.value_and_grad(pure, has_aux=True, **options)(
             [array_of(x) for x in moving]
         )

@@ -5,15 +5,29 @@ from __future__ import annotations
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
+from flaxbridge import dtypes
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, lowering
 
 
-@lowering(aten.clone, aten._to_copy, aten._lazy_clone)
-def convert(x: jax.Array, *, out: jax.ShapeDtypeStruct) -> jax.Array:
+def _check_fits(x: jax.Array, *, dtype: torch.dtype | None = None) -> None:
+    if (
+        dtype is torch.int64
+        and dtypes.is_narrowed(dtype)
+        and x.size
+        and jnp.issubdtype(x.dtype, jnp.floating)
+    ):
+        finite = jnp.where(jnp.isfinite(x), x, 0)
+        dtypes.check_integers_fit(int(finite.min()), int(finite.max()), dtype)
+
+
+@lowering(aten.clone, aten._lazy_clone)
+@lowering(aten._to_copy, check=_check_fits)
+def convert(x: jax.Array, *, out: jax.ShapeDtypeStruct, dtype: torch.dtype | None = None) -> jax.Array:
     return cast(x, out.dtype)
 
 

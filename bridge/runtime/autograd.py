@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 from jax.interpreters import ad
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.runtime import randomness, values
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.jax_function import JaxFunction, Mask, conjugated, select
 from flaxbridge.runtime.tensor import Tensor, array_of
-
-Mask = tuple[bool, ...]
 
 
 def _filled(cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
@@ -25,78 +21,10 @@ def _filled(cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
 
 
 def _pull_back(pullback: Any, cotangents: Sequence[Any], types: Sequence[Any]) -> list[Any]:
-    return _conjugated(pullback(_conjugated(_filled(cotangents, types))))
+    return conjugated(pullback(conjugated(_filled(cotangents, types))))
 
 
 _jitted_pull_back = jax.jit(_pull_back, static_argnums=2)
-
-
-@dataclasses.dataclass(eq=False)
-class JaxFunction:
-    """A function from arrays to a list of arrays, with what autograd needs to know about it."""
-
-    fn: Callable[..., Sequence[Any]]
-    jit_options: dict[str, Any] | None = None
-    """Options for `jax.jit`; None runs the function as it is."""
-    result_dtypes: Sequence[torch.dtype | None] | None = None
-    """The dtype that each result reports; None leaves it an array. By default they follow the arrays."""
-    dependencies: Sequence[frozenset[int]] | None = None
-    """For each result, the inputs that its gradient reaches. By default, all."""
-    twice_differentiable: bool = True
-    """False saves keeping the inputs alive for as long as the results."""
-    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
-
-    def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
-        if key not in self._derived:
-            self._derived[key] = make()
-        return self._derived[key]
-
-    def _jitted(self, fn: Callable[..., Any]) -> Callable[..., Any]:
-        return fn if self.jit_options is None else jax.jit(fn, **self.jit_options)
-
-    def forward(self, *inputs: Any) -> Sequence[Any]:
-        return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
-
-    def depends_on(self, position: int) -> bool:
-        reached = self.dependencies
-        return reached is None or position in self._cached("reached", lambda: frozenset().union(*reached))
-
-    def is_differentiable(self, index: int, result: Any, wanted: Mask) -> bool:
-        if not jnp.issubdtype(result.dtype, jnp.inexact):
-            return False
-        return self.dependencies is None or any(wanted[i] for i in self.dependencies[index])
-
-    def _vjp(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
-        def partial(*moving: Any) -> tuple[list[Any], Sequence[Any]]:
-            rest = iter(moving)
-            results = self.fn(*(next(rest) if w else x for x, w in zip(inputs, wanted, strict=True)))
-            return [r for i, r in enumerate(results) if self.is_differentiable(i, r, wanted)], results
-
-        _, pullback, results = jax.vjp(partial, *_select(inputs, wanted), has_aux=True)
-        return results, pullback
-
-    def forward_with_pullback(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
-        return self._cached(wanted, lambda: self._jitted(functools.partial(self._vjp, wanted)))(*inputs)
-
-    def gradient(self, wanted: Mask) -> JaxFunction:
-        """The function from inputs and cotangents to gradients, which runs the forward pass again."""
-
-        def fn(*operands: Any) -> list[Any]:
-            _, pullback = self._vjp(wanted, *operands[: len(wanted)])
-            return _conjugated(pullback(_conjugated(operands[len(wanted) :])))
-
-        return self._cached(
-            ("gradient", wanted), lambda: JaxFunction(fn, None if self.jit_options is None else {})
-        )
-
-
-def _select(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [item for item, keep in zip(items, mask, strict=True) if keep]
-
-
-def _conjugated(gradients: Sequence[Any]) -> list[Any]:
-    # Torch's gradient of a complex value is the conjugate of JAX's.
-    return [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]
 
 
 def _to_array(x: Any, device: torch.device | None) -> Any:
@@ -130,6 +58,12 @@ def _wrap_results(
 
 def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None = None) -> list[Any]:
     """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors."""
+    if compat_torch.needs_transformable_function():
+        return list(Transformable.apply(function, device, *inputs))
+    return _apply(function, inputs, device)
+
+
+def _apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None) -> list[Any]:
     with compat_torch.no_torch_functions():
         tracked = torch.is_grad_enabled()
         wanted = tuple(
@@ -138,7 +72,7 @@ def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | N
         )
         if any(wanted):
             call = _Call(function, list(inputs), wanted, device)
-            tensors = iter(compat_torch.native_function_apply(_Node, call, *_select(inputs, wanted)))
+            tensors = iter(compat_torch.native_function_apply(_Node, call, *select(inputs, wanted)))
             return [next(tensors) if result is None else result for result in call.take_results()]
         operands = [_to_array(x, device) for x in inputs]
         if context.blocks_gradient():
@@ -175,7 +109,7 @@ class _Call:
                 results = function.forward(*operands)
             else:
                 results, self.pullback = function.forward_with_pullback(self.wanted, *operands)
-        moving = _select(inputs, self.wanted)
+        moving = select(inputs, self.wanted)
         self.versions = [compat_torch.version(x) for x in moving]
         self.targets = [(x.dtype, None if isinstance(x, Tensor) or traced else x.device) for x in moving]
         keep = traced or function.twice_differentiable
@@ -211,7 +145,7 @@ class _Call:
             return list(results)
         # As in torch, an input that the used results don't depend on gets no gradient, not zeros.
         used = [dependencies[i] for i, g in zip(self.outputs, gradients, strict=True) if g is not None]
-        positions = _select(range(len(self.wanted)), self.wanted)
+        positions = select(range(len(self.wanted)), self.wanted)
         return [
             r if any(i in reached for reached in used) else None
             for i, r in zip(positions, results, strict=True)
@@ -229,7 +163,7 @@ class _Call:
                 "create_graph=True can't go through call_jax or jax_jit, which don't keep their inputs. "
                 "Wrap the JAX function with flaxbridge.interop.j2t_autograd, or the module with JittableModule."
             )
-        if [compat_torch.version(x) for x in _select(self.inputs, self.wanted)] != self.versions:
+        if [compat_torch.version(x) for x in select(self.inputs, self.wanted)] != self.versions:
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an inplace operation"
             )
@@ -253,6 +187,64 @@ class _Node(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         with compat_torch.no_torch_functions():
             return None, *ctx.call.backward(gradients)
+
+
+class Transformable(torch.autograd.Function):
+    """The node for `torch.func` and forward-mode AD. Each rule is JAX's own transformation of the function."""
+
+    @staticmethod
+    def forward(function: JaxFunction, device: torch.device | None, *inputs: Any) -> tuple[Any, ...]:
+        # Grad mode is off here for torch's sake. JAX, if it is tracing, must still see the gradient.
+        with compat_torch.no_torch_functions(), placing(device):
+            return tuple(
+                _wrap_results(
+                    function, function.forward(*(_to_array(x, device) for x in inputs)), inputs, device
+                )
+            )
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.function, ctx.device, *operands = inputs
+        ctx.arrays = [None if isinstance(x, torch.Tensor) else x for x in operands]
+        tensors = [x if isinstance(x, torch.Tensor) else None for x in operands]
+        ctx.wanted, ctx.inexact = tuple(map(_is_inexact, operands)), tuple(map(_is_inexact, output))
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        # This node has a gradient for every inexact result, whatever the function's dependencies say.
+        gradient = ctx.function.derive("whole", ctx.function.fn).gradient(ctx.wanted)
+        return None, None, *_derivative(ctx, gradient, select(gradients, ctx.inexact), ctx.wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, function: None, device: None, *tangents: Any) -> tuple[Any, ...]:
+        return _derivative(ctx, ctx.function.tangent(ctx.wanted), select(tangents, ctx.wanted), ctx.inexact)
+
+    @staticmethod
+    def vmap(info: Any, dims: Any, function: JaxFunction, device: Any, *inputs: Any) -> tuple[Any, Any]:
+        if info.randomness != "same" and any(
+            isinstance(x, jax.Array) and not dtypes.has_torch_dtype(x) for x in inputs
+        ):
+            raise RuntimeError(
+                'Under torch.func.vmap, a JAX function that draws random numbers needs randomness="same". '
+                "For a different draw in each example, use jax.vmap over keys."
+            )
+        results = apply(function.batched(tuple(dims[2:])), inputs, device)
+        return tuple(results), (0,) * len(results)
+
+
+def _is_inexact(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype)
+
+
+def _derivative(ctx: Any, function: JaxFunction, directions: list[Any], present: Mask) -> tuple[Any, ...]:
+    inputs = [
+        array if tensor is None else tensor
+        for tensor, array in zip(ctx.saved_tensors, ctx.arrays, strict=True)
+    ]
+    results = iter(apply(function, [*inputs, *directions], ctx.device))
+    return tuple(next(results) if here else None for here in present)
 
 
 def link(results: list[Tensor], sources: Sequence[torch.Tensor]) -> list[Tensor]:

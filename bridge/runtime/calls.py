@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from flaxbridge import dtypes, trees
+from flaxbridge import compat_torch, dtypes, trees
 from flaxbridge.runtime import autograd, randomness
 from flaxbridge.runtime.context import Scope, context
+from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.tensor import Tensor, array_of
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ def torch_scope(env: Environment | None = None, key: Any = None, *, grad: bool =
     scope = Scope(context.scope, differentiable=grad)
     with contextlib.ExitStack() as stack:
         stack.enter_context(env or context.environment)
+        stack.enter_context(compat_torch.compile_ignored())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         if key is not None:
@@ -163,7 +165,5 @@ def call_with_autograd(
         result_specs.append(result_spec)
         return results
 
-    results = autograd.apply(
-        autograd.JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device
-    )
+    results = autograd.apply(JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device)
     return trees.unflatten(result_specs[0], results)

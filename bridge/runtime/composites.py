@@ -14,6 +14,7 @@ from flaxbridge.ops.attention import AttentionSettings
 from flaxbridge.ops.table import COMPOSITES, TABLE, aten
 from flaxbridge.runtime import autograd, plans, randomness, signatures
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.signatures import Args, Kwargs, Template
 from flaxbridge.runtime.tensor import Tensor
 
@@ -27,7 +28,7 @@ FUNCTIONS: dict[Any, Any] = {
 }
 
 _MAX_SIGNATURES = 1024
-_functions: dict[Hashable, autograd.JaxFunction] = {}
+_functions: dict[Hashable, JaxFunction] = {}
 
 
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -68,7 +69,7 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     signature = op, trees.flatten((args, kwargs))[1], settings, precision, compat_jax.trace_settings()
     if len(_functions) >= _MAX_SIGNATURES:
         _functions.clear()
-    results = autograd.apply(_functions.setdefault(signature, autograd.JaxFunction(lowered, {})), inputs)
+    results = autograd.apply(_functions.setdefault(signature, JaxFunction(lowered, {})), inputs)
     return results[0] if compat_torch.schema(op).returns == 1 else tuple(results)
 
 

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -33,6 +34,8 @@ class Scope:
     substitutes: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     """The traced tensors that stand in for older ones, by the older one's id."""
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
+    arguments: set[int] = dataclasses.field(default_factory=set)
+    """The ids of the traced tensors that stand for a compiled call's arguments that require grad."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 
@@ -58,6 +61,13 @@ class Context(threading.local):
     @property
     def environment(self) -> Environment:
         return self.environments[-1] if self.environments else Context.default_environment
+
+    def scopes(self) -> Iterator[Scope]:
+        """Innermost first."""
+        scope = self.scope
+        while scope is not None:
+            yield scope
+            scope = scope.parent
 
     def tracing(self) -> bool:
         return self.scope is not None or compat_jax.current_trace() is not None

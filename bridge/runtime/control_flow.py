@@ -16,14 +16,9 @@ from flaxbridge.runtime.tensor import Tensor, array_of, value_of
 Function = Callable[..., Any]
 
 
-def _on_jax(*arguments: Any) -> bool:
+def runs_on_jax(*arguments: Any) -> bool:
     tensors = trees.flatten(arguments, trees.is_tensor)[0]
     return bool(context.environments) and (context.tracing() or any(isinstance(t, Tensor) for t in tensors))
-
-
-def _is_unknown(x: Any) -> bool:
-    value = value_of(x) if isinstance(x, Tensor) else None
-    return isinstance(value, values.Tracer) and value.to_concrete_value() is None
 
 
 class _Body:
@@ -57,9 +52,9 @@ def _key() -> jax.Array | None:
 def cond(
     original: Function, pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any] = ()
 ) -> Any:
-    if not _on_jax(pred, operands):
+    if not runs_on_jax(pred, operands):
         return original(pred, true_fn, false_fn, operands)
-    if not _is_unknown(pred):
+    if not (isinstance(pred, Tensor) and values.is_unknown(value_of(pred))):
         return true_fn(*operands) if pred else false_fn(*operands)
     key, branches = _key(), [_Body(fn, operands) for fn in (true_fn, false_fn)]
     arrays = [array_of(tensor) for tensor in branches[0].tensors]
@@ -72,7 +67,7 @@ def cond(
 def while_loop(
     original: Function, cond_fn: Function, body_fn: Function, carried_inputs: Sequence[Any]
 ) -> Any:
-    if not _on_jax(carried_inputs):
+    if not runs_on_jax(carried_inputs):
         return original(cond_fn, body_fn, carried_inputs)
     carried = tuple(carried_inputs)
     if next(compat_jax.staging_traces(), None) is None:

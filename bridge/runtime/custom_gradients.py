@@ -15,7 +15,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from flaxbridge import compat_torch, dtypes
-from flaxbridge.runtime import errors, randomness, values
+from flaxbridge.runtime import autograd, errors, randomness, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.tensor import Tensor, array_of, bridged, from_view, value_of
@@ -30,7 +30,9 @@ def _is_traced(x: Any) -> bool:
 
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `autograd.Function.apply`, which no torch mode sees."""
-    if not (context.environments and context.may_differentiate() and torch.is_grad_enabled()):
+    # Under torch.func, torch calls the function once more on the unwrapped tensors.
+    ours = context.environments and context.may_differentiate() and torch.is_grad_enabled()
+    if not ours or compat_torch.in_func_transform() or cls is autograd.Transformable:
         return compat_torch.native_function_apply(cls, *args, **kwargs)
     if cls is CheckpointFunction:
         # Its backward reaches the weights through `.grad`, behind JAX's back. The values are the same.
@@ -91,14 +93,6 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         _attach([array_of(tensor)], [tensor], backward)
     tensor._view.was_read = False
     return handle
-
-
-def check_backward_allowed() -> None:
-    if context.backward_depth:
-        raise NotImplementedError(
-            "A custom autograd.Function calls backward() inside its own backward, and JAX can't follow "
-            "gradients that arrive through .grad. Use torch.autograd.grad and return them."
-        )
 
 
 def _attach(

@@ -58,6 +58,14 @@ def outside_write() -> StateError:
     )
 
 
+def escaped() -> StateError:
+    return StateError(
+        f"A tensor from a finished trace is used{users_line()}\n"
+        "It has no value: a hook or a global kept it while the code was traced. Return it from the compiled "
+        "function instead."
+    )
+
+
 def users_line() -> str:
     """` at file:line: source` for the innermost frame outside torch, JAX and this package."""
     libraries = (os.path.dirname(os.path.dirname(__file__)), *torch.__path__, *jax.__path__)

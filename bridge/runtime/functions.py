@@ -12,11 +12,20 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge import arrays, compat_torch
-from flaxbridge.runtime import composites, custom_gradients, dispatch, indexing, patches, signatures
+from flaxbridge.runtime import (
+    assumptions,
+    composites,
+    custom_gradients,
+    dispatch,
+    indexing,
+    leaves,
+    patches,
+    signatures,
+)
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.storage import MARKER
-from flaxbridge.runtime.tensor import Tensor, assign_data, bridged, from_plain
+from flaxbridge.runtime.tensor import Tensor, assign_data, bridged, from_plain, on_jax_device
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 
@@ -34,11 +43,11 @@ _OWN_TYPES = (Tensor, torch.Tensor, torch.nn.Parameter)
 
 def activate() -> contextlib.ExitStack:
     """Turns both modes and the patches on, until the result is closed."""
-    stack = contextlib.ExitStack()
-    stack.enter_context(compat_torch.function_mode_on(MODE))
-    stack.enter_context(compat_torch.dispatch_mode_on(dispatch.MODE))
-    stack.enter_context(patches.applied())
-    return stack
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(compat_torch.function_mode_on(MODE))
+        stack.enter_context(compat_torch.dispatch_mode_on(dispatch.MODE))
+        stack.enter_context(patches.applied())
+        return stack.pop_all()
 
 
 def run_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -57,7 +66,7 @@ def _call(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _on_jax(args: Args, kwargs: Kwargs) -> bool:
-    return context.tracing() or any(isinstance(t, Tensor) for t in signatures.tensors_in(args, kwargs))
+    return context.tracing() or any(map(on_jax_device, signatures.tensors_in(args, kwargs)))
 
 
 def _translate(device: Any) -> Any:
@@ -218,7 +227,7 @@ _body_of = functools.cache(compat_torch.without_override_check)
 
 
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    custom_gradients.check_backward_allowed()
+    leaves.check_backward(args[0], kwargs.get("inputs"))
     return _with_modes_on(func, args, kwargs)
 
 
@@ -262,6 +271,8 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,
+    **dict.fromkeys(compat_torch.IS_ALL_TRUE, assumptions.is_all_true),
+    compat_torch.get_grad: leaves.get_grad,
     F.ctc_loss: _with_modes_on,
     compat_torch.can_nest_by_mask: _no_nested_tensors,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),

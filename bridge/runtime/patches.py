@@ -48,7 +48,6 @@ def _replace(owner: Any, name: str, value: Any) -> None:
     setattr(owner, name, value)
 
 
-@functools.cache
 def _wrapping(original: Callable[..., Any], replacement: Callable[..., Any]) -> Callable[..., Any]:
     return functools.wraps(original)(lambda *args, **kwargs: replacement(original, *args, **kwargs))
 
@@ -80,9 +79,18 @@ def _batch_norm_forward(original: Any, module: Any, input: torch.Tensor) -> Any:
     return result
 
 
+def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not control_flow.runs_on_jax(args, kwargs):
+        return original(script, *args, **kwargs)
+    # An optimised plan detaches its inputs and differentiates by itself, out of JAX's sight.
+    with compat_torch.unoptimised(script):
+        return original(script, *args, **kwargs)
+
+
 _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     compat_torch.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
     compat_torch.BATCH_NORM_FORWARD: _batch_norm_forward,
+    **dict.fromkeys(compat_torch.SCRIPT_CALLS, _call_script),
     **dict.fromkeys(compat_torch.COND, control_flow.cond),
     **dict.fromkeys(compat_torch.WHILE_LOOP, control_flow.while_loop),
 }

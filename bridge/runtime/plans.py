@@ -201,7 +201,13 @@ def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Pl
 
 def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
     plan, tensors = _find_plan(op, rule, args, kwargs)
-    operands = [value_of(tensor) for tensor in tensors]
+    if op.overloadpacket in _READ_ONLY_THE_SHAPE and (
+        context.tracing() or not isinstance(tensors[0], Tensor)
+    ):
+        struct = layout_of(tensors[0]).struct()
+        operands = [values.compute(lambda: jnp.zeros(struct.shape, struct.dtype))]
+    else:
+        operands = [value_of(tensor) for tensor in tensors]
     if rule.check is not None:
         _run_check(rule.check, plan.template, operands)
     if "key" in rule.keywords:
@@ -227,10 +233,8 @@ def _run_check(check: Callable[..., None], template: Template, operands: list[An
 
 
 def _run_traced(op: Any, plan: _Plan, tensors: list[torch.Tensor], operands: list[Any]) -> Sequence[Any]:
-    if op.overloadpacket in _READ_ONLY_THE_SHAPE:
-        struct = layout_of(tensors[0]).struct()
-        operands[0] = values.Recipe(lambda: jnp.zeros(struct.shape, struct.dtype), ())
-    elif any(tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) for tensor in tensors):
+    weights = any(tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
+    if weights and op.overloadpacket not in _READ_ONLY_THE_SHAPE:
         # Otherwise a model whose weights are constants of the trace could be run by reading its output.
         operands = [values.stage(x) for x in operands]
     if context.blocks_gradient():

@@ -208,6 +208,13 @@ def rebind(tensor: Tensor, view: View, layout: Layout) -> None:
     tensor._view, tensor._layout = view, layout
 
 
+def on_jax_device(tensor: torch.Tensor) -> bool:
+    """Also true of the wrappers that `torch.func` puts around a bridge tensor."""
+    if isinstance(tensor, Tensor):
+        return True
+    return compat_torch.in_func_transform() and isinstance(compat_torch.func_unwrapped(tensor), Tensor)
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     return tensor._layout if isinstance(tensor, Tensor) else Layout.of(tensor)
 
@@ -240,7 +247,14 @@ def bridged(tensor: torch.Tensor) -> Tensor:
 
 def value_of(tensor: torch.Tensor) -> Value:
     source = bridged(tensor)
-    source._view.storage.follow_x64()
+    storage = source._view.storage
+    if (
+        storage.trace is not None
+        and compat_jax.current_trace() is None
+        and isinstance(storage.value, values.Tracer)
+    ):
+        raise errors.escaped()
+    storage.follow_x64()
     return source._view.read()
 
 

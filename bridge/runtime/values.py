@@ -78,6 +78,10 @@ def concrete(value: Value) -> jax.Array:
     return evaluate(value)
 
 
+def is_unknown(value: Value) -> bool:
+    return isinstance(value, Tracer) and value.to_concrete_value() is None
+
+
 def _can_wait(inputs: Sequence[Value]) -> bool:
     return compat_jax.current_trace() is not None and not any(isinstance(x, Tracer) for x in inputs)
 

@@ -57,6 +57,8 @@ def run_in_place(op: Any, args: Args, kwargs: Kwargs, compute: Callable[[], torc
             "unsupported operation: more than one element of the written-to tensor refers to a single "
             "memory location. Please clone() the tensor before performing the operation."
         )
+    if op is aten.copy_.default or torch.Tag.pointwise in op.tags:
+        _check_no_partial_overlap(target, args[1:])
     result = compute()
     if (shape := layout_of(result).shape) != layout.shape:
         raise RuntimeError(
@@ -64,6 +66,23 @@ def run_in_place(op: Any, args: Args, kwargs: Kwargs, compute: Callable[[], torc
         )
     write(target, result)
     return target
+
+
+def _check_no_partial_overlap(target: torch.Tensor, operands: Args) -> None:
+    for other in operands:
+        if (
+            isinstance(other, Tensor)
+            and isinstance(target, Tensor)
+            and other._view.storage is target._view.storage
+        ):
+            a, b = target._layout, other._layout
+            dense = a.dtype == b.dtype and a.memory_order() is not None and b.memory_order() is not None
+            same = (a.offset, a.end(), a.strides) == (b.offset, b.end(), b.strides)
+            if dense and not same and a.offset < b.end() and b.offset < a.end():
+                raise RuntimeError(
+                    "unsupported operation: some elements of the input tensor and the written-to tensor refer "
+                    "to a single memory location. Please clone() the tensor before performing the operation."
+                )
 
 
 def run_with_out(op: Any, functional: Any, args: Args, kwargs: Kwargs, run: Run) -> Any:

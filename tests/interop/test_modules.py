@@ -222,6 +222,17 @@ def test_batch_norm_with_a_cumulative_average():
         assert_same([jm(x), jm.state_dict()], [model(x), model.state_dict()])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_a_scripted_module_that_torch_has_already_optimised():
+    model, x = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid(), nn.Tanh()), torch.randn(2, 3)
+    scripted = torch.jit.script(copy.deepcopy(model))
+    for _ in range(4):
+        scripted(x)
+    for module in (model, fb.JittableModule(scripted)):
+        module(x).sum().backward()
+    assert_same(gradients_of(scripted), gradients_of(model))
+
+
 def test_wrong_use_says_what_is_wrong():
     with pytest.raises(TypeError, match="jax_jit"):
         fb.JittableModule(torch.relu)

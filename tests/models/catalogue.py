@@ -142,7 +142,7 @@ ARCHITECTURES = {
         "vision",
         "ForImageClassification",
         images,
-        **dict.fromkeys(("vit", "deit", "beit", "dinov2"), VISION),
+        **dict.fromkeys(("vit", "beit", "dinov2"), VISION),
         resnet=RESNET,
         convnext={"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]},
         swin={

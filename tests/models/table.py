@@ -22,8 +22,8 @@ PAGE = """# Models
 
 {passed} of {total} Hugging Face models match plain torch in outputs and in every gradient, eagerly on the "jax"
 device with `backward()`, and under `jax.jit` with `jax.grad`. None is edited. {small} are built small from their
-configs, and the {pretrained} with a publisher's name are pretrained. All run in float32 and in eval mode, and those that
-take a mask get a padded batch.
+configs, and the {pretrained} with a publisher's name are pretrained. All run in float32 and in eval mode, and
+those that take a mask get a padded batch.
 
 `make models` measured this on an {machine} CPU, with torch {torch}, jax {jax} and transformers {transformers}.
 

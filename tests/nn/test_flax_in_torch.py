@@ -184,6 +184,14 @@ def test_methods_pytrees_and_static_arguments():
     assert wrapped("nnx")(torch.ones(1, 3), method="encode").shape == (1, 4)
 
 
+def test_per_sample_gradients_with_torch_func():
+    module, x = wrapped("linen").eval(), torch.randn(4, 3)
+    loss = lambda params, x: torch.func.functional_call(module, params, (x[None],)).square().sum()  # noqa: E731
+    each = torch.func.vmap(torch.func.grad(loss), (None, 0))(dict(module.named_parameters()), x)
+    module(x[2:3]).square().sum().backward()
+    assert_same({name: g[2] for name, g in each.items()}, gradients_of(module))
+
+
 def test_a_variable_may_be_named_value():
     module = fb.FlaxNNModule(ENV, linen.MultiHeadDotProductAttention(2), (torch.zeros(1, 3, 4),))
     assert {"query.kernel", "value.kernel"} < set(module.state_dict())

@@ -1,5 +1,7 @@
 """Ordinary torch code inside a JAX trace."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -121,6 +123,19 @@ def by_traced_index(x):
     return y + x[row] + x[None, row, -1]
 
 
+@functools.cache
+def scripted():
+    return torch.jit.CompilationUnit("def swish(x):\n    return x * torch.sigmoid(x) + x\n").swish
+
+
+def traced(x):
+    return isinstance(x.jax(), jax.core.Tracer)
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(*[x.reshape(-1, 1)] * 3, is_causal=True).reshape(x.shape)
+
+
 PROGRAMS = {
     "buffer": fill_a_buffer,
     "pad_sequence": lambda x: pad_sequence([x[0], x[1, :2]], batch_first=True),
@@ -144,6 +159,13 @@ PROGRAMS = {
     "hook": hooked,
     "traced index": by_traced_index,
     "to the CPU and back": lambda x: x.cpu().sin().to(x.device),
+    "distributions": lambda x: torch.distributions.Normal(x, x.exp(), validate_args=True).log_prob(x * x),
+    "TorchScript": lambda x: functools.reduce(lambda y, _: scripted()(y), range(4), x),
+    "torch.compile": lambda x: (
+        torch.compile(torch.sin, backend="eager")(x) if isinstance(x, fb.Tensor) and traced(x) else x.sin()
+    ),
+    "torch.func over a custom function": torch.func.grad(lambda x: Exp.apply(x)[0].sin().sum()),
+    "forward mode over attention": lambda x: torch.func.jvp(attend, (x,), (x.cos(),))[1],
     "torch.func": lambda x: torch.func.vmap(torch.func.grad(lambda row: row.sin().sum() ** 2))(x),
 }
 
@@ -151,6 +173,11 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_values_and_gradients_are_torchs(name):
     check_gradients(PROGRAMS[name], torch.randn(2, 3))
+
+
+def test_torch_func_over_attention(accuracy_mode):
+    per_row = torch.func.vmap(torch.func.grad(lambda q: attend(q).square().sum()))
+    check_gradients(per_row, torch.randn(2, 3, dtype=torch.float64))
 
 
 def test_cond_with_operands_and_closed_over_tensors():
@@ -259,6 +286,37 @@ def test_a_bad_index_raises_eagerly_and_gives_nan_under_jit(env):
         assert jnp.isnan(jit(F.embedding)(jnp.array(ids), table.jax())).all()
     with pytest.raises(IndexError):
         table[torch.tensor([3], device="jax")]
+
+
+def test_a_failed_validation_raises_from_the_compiled_program():
+    fn = jit(lambda scale: torch.distributions.Normal(0.0, scale, validate_args=True).entropy())
+    assert jnp.isfinite(fn(jnp.ones(())))
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="check of a tensor's values failed"):
+        fn(-jnp.ones(())).block_until_ready()
+    jax._src.dispatch.runtime_tokens.clear()  # Or JAX would report the failure again at exit.
+
+
+def test_grad_attributes_from_outside_are_refused():
+    w = torch.ones(2, requires_grad=True)
+    for fn in (lambda x: x.sum().backward(), lambda x: (w * x.detach()).sum().backward(), lambda x: x.grad):
+        with pytest.raises(fb.StateError, match=r"\.grad.*\n.*\n.*torch.autograd.grad"):
+            fb.interop.jax_jit(fn)(w if "w" not in fn.__code__.co_freevars else w * 2)
+    assert w.grad is None
+
+
+def test_backward_into_a_tensor_of_the_trace():
+    def fn(x):
+        x.requires_grad_().square().sum().backward()
+        return x.grad
+
+    assert jit(fn)(jnp.ones(())) == 2
+
+
+def test_a_tensor_that_escaped_its_trace_says_so():
+    kept = []
+    jit(lambda x: kept.append(x + 1))(jnp.ones(2))
+    with pytest.raises(fb.StateError, match="finished trace"):
+        kept[0] + 1
 
 
 def test_a_generator_is_refused_under_jit():

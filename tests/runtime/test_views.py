@@ -104,8 +104,10 @@ def test_torchs_refusals_are_kept(env):
         x.t().view(-1)
     with pytest.raises(RuntimeError, match="more than one element"):
         x[:1].expand(2, 3).add_(1)
+    with pytest.raises(RuntimeError, match="some elements of the input"):
+        x[0, 1:].add_(x[0, :-1])
     with pytest.raises(RuntimeError, match="broadcast shape"):
-        x[0].add_(x)
+        x[0].add_(x.clone())
     with pytest.raises(RuntimeError, match="out of bounds for storage"):
         x.as_strided((7,), (1,))
     y = x.requires_grad_().exp()

@@ -1,0 +1,103 @@
+"""A JAX function of flat arrays, with the derived functions that torch's autograd asks for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import torch
+
+Mask = tuple[bool, ...]
+
+
+@dataclasses.dataclass(eq=False)
+class JaxFunction:
+    """A function from arrays to a list of arrays, with what autograd needs to know about it."""
+
+    fn: Callable[..., Sequence[Any]]
+    jit_options: dict[str, Any] | None = None
+    """Options for `jax.jit`; None runs the function as it is."""
+    result_dtypes: Sequence[torch.dtype | None] | None = None
+    """The dtype that each result reports; None leaves it an array. By default they follow the arrays."""
+    dependencies: Sequence[frozenset[int]] | None = None
+    """For each result, the inputs that its gradient reaches. By default, all."""
+    twice_differentiable: bool = True
+    """False saves keeping the inputs alive for as long as the results."""
+    _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
+
+    def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def _jitted(self, fn: Callable[..., Any]) -> Callable[..., Any]:
+        return fn if self.jit_options is None else jax.jit(fn, **self.jit_options)
+
+    def forward(self, *inputs: Any) -> Sequence[Any]:
+        return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
+
+    def depends_on(self, position: int) -> bool:
+        reached = self.dependencies
+        return reached is None or position in self._cached("reached", lambda: frozenset().union(*reached))
+
+    def is_differentiable(self, index: int, result: Any, wanted: Mask) -> bool:
+        if not jnp.issubdtype(result.dtype, jnp.inexact):
+            return False
+        return self.dependencies is None or any(wanted[i] for i in self.dependencies[index])
+
+    def _with(self, inputs: Sequence[Any], wanted: Mask, *moving: Any) -> list[Any]:
+        rest = iter(moving)
+        return list(self.fn(*(next(rest) if w else x for x, w in zip(inputs, wanted, strict=True))))
+
+    def _vjp(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
+        def partial(*moving: Any) -> tuple[list[Any], Sequence[Any]]:
+            results = self._with(inputs, wanted, *moving)
+            return [r for i, r in enumerate(results) if self.is_differentiable(i, r, wanted)], results
+
+        _, pullback, results = jax.vjp(partial, *select(inputs, wanted), has_aux=True)
+        return results, pullback
+
+    def forward_with_pullback(self, wanted: Mask, *inputs: Any) -> tuple[Sequence[Any], Any]:
+        return self._cached(wanted, lambda: self._jitted(functools.partial(self._vjp, wanted)))(*inputs)
+
+    def gradient(self, wanted: Mask) -> JaxFunction:
+        """The function from inputs and cotangents to gradients, which runs the forward pass again."""
+
+        def fn(*operands: Any) -> list[Any]:
+            _, pullback = self._vjp(wanted, *operands[: len(wanted)])
+            return conjugated(pullback(conjugated(operands[len(wanted) :])))
+
+        return self.derive(("gradient", wanted), fn)
+
+    def tangent(self, wanted: Mask) -> JaxFunction:
+        """The function from inputs and the tangents of the wanted ones to the tangents of the inexact results."""
+
+        def fn(*operands: Any) -> list[Any]:
+            inputs, tangents = operands[: len(wanted)], operands[len(wanted) :]
+            partial = functools.partial(self._with, inputs, wanted)
+            return [
+                t
+                for t in jax.jvp(partial, select(inputs, wanted), list(tangents))[1]
+                if t.dtype != jax.dtypes.float0
+            ]
+
+        return self.derive(("tangent", wanted), fn)
+
+    def batched(self, axes: tuple[int | None, ...]) -> JaxFunction:
+        return self.derive(("batched", axes), lambda *operands: jax.vmap(self.fn, axes)(*operands))
+
+    def derive(self, key: Any, fn: Callable[..., Any]) -> JaxFunction:
+        return self._cached(key, lambda: JaxFunction(fn, None if self.jit_options is None else {}))
+
+
+def select(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
+    return [item for item, keep in zip(items, mask, strict=True) if keep]
+
+
+def conjugated(gradients: Sequence[Any]) -> list[Any]:
+    # Torch's gradient of a complex value is the conjugate of JAX's.
+    return [g.conj() if jnp.iscomplexobj(g) else g for g in gradients]

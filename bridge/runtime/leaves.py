@@ -1,0 +1,60 @@
+"""`.grad` inside a trace. It is state that neither enters a compiled program nor leaves it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_jax, compat_torch, trees
+from flaxbridge.runtime import errors
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.signatures import Args, Kwargs
+from flaxbridge.runtime.tensor import Tensor
+
+
+def _check_local(tensor: torch.Tensor, action: str) -> None:
+    older = not isinstance(tensor, Tensor) or tensor._view.storage.trace is None
+    if older or any(id(tensor) in scope.arguments for scope in context.scopes()):
+        raise errors.StateError(
+            f"Traced code {action} the .grad of a tensor from outside the trace{errors.users_line()}\n"
+            "Inside a compiled function, take gradients with torch.autograd.grad or jax_value_and_grad, "
+            "and pass them as arguments and results."
+        )
+
+
+def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with compat_torch.no_subclass_functions():
+        if compat_jax.current_trace() is not None and args[0].requires_grad:
+            _check_local(args[0], "reads")
+        return func(*args)
+
+
+def check_backward(roots: Any, inputs: Any) -> None:
+    """Raises if `backward()` from these tensors would put a gradient where it is lost."""
+    if context.backward_depth:
+        raise NotImplementedError(
+            "A custom autograd.Function calls backward() inside its own backward, and JAX can't follow "
+            "gradients that arrive through .grad. Use torch.autograd.grad and return them."
+        )
+    if compat_jax.current_trace() is None:
+        return
+    targets = trees.flatten(inputs, trees.is_tensor)[0]
+    if not targets:
+        starts = [
+            root.grad_fn for root in trees.flatten(roots, trees.is_tensor)[0] if root.grad_fn is not None
+        ]
+        targets = [node.variable for node in upstream(starts, ()) if hasattr(node, "variable")]
+    for target in targets:
+        _check_local(target, "accumulates into")
+
+
+def upstream(starts: list[Any], ends: Any) -> set[Any]:
+    """The nodes of torch's graph that lead to `starts`, looking no further than the nodes in `ends`."""
+    seen, pending = set(starts), list(starts)
+    while pending:
+        if (node := pending.pop()) not in ends:
+            fresh = {parent for parent, _ in node.next_functions if parent is not None} - seen
+            seen |= fresh
+            pending += fresh
+    return seen
