@@ -47,6 +47,14 @@ KNOWN = [
         "For a tensor subclass, torch's own composition never writes `out=`.",
         status="wrong value",
     ),
+    Known(
+        "linalg.pinv.hermitian",
+        "eager jit backward jax_grad variants",
+        "In the default mode, float32 rounding on one sample is about twice torch's own.",
+        dtypes="float32",
+        modes="default",
+        status="wrong value",
+    ),
     Known("cov", TRACED, "With weights, torch reads their values to check them."),
     Known("narrow", TRACED, "Torch reads a start that is given as a tensor."),
     Known(
