@@ -27,6 +27,13 @@ typecheck: $(INSTALLED)
 	$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target build/site .
 	MYPYPATH=build/site $(BIN)/mypy -p flaxbridge
 
+conformance: $(INSTALLED)
+	mkdir -p build/conformance && rm -f build/conformance/*.json
+	-seq $(WORKERS) | xargs -P $(WORKERS) -I % $(BIN)/python -m tests.conformance -q --full \
+		--shard %/$(WORKERS) --json build/conformance/%.json
+	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py
+
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.table --workers $(WORKERS)
 

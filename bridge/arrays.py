@@ -37,7 +37,7 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
         if array.size:
             # Not through tensor.numpy(), after which torch refuses to resize the tensor.
             memory = (ctypes.c_char * array.nbytes).from_address(tensor.data_ptr())
-            np.frombuffer(memory, array.dtype).reshape(array.shape)[...] = array
+            np.frombuffer(memoryview(memory), array.dtype).reshape(array.shape)[...] = array
     return tensor
 
 

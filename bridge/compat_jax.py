@@ -37,7 +37,7 @@ def trace_settings() -> Hashable:
 def default_platform() -> str:
     """The platform that new arrays and programs go to, `jax.default_device` included."""
     device = config.default_device.value
-    return xla_bridge.default_backend() if device is None else getattr(device, "platform", device)
+    return xla_bridge.default_backend() if device is None else str(getattr(device, "platform", device))
 
 
 def is_pytree_node(cls: type) -> bool:

@@ -145,6 +145,7 @@ no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
 parse_to: Any = _C._nn._parse_to
 set_data: Any = _C.TensorBase.data.__set__
+set_requires_grad: Any = _C.TensorBase.requires_grad.__set__
 get_grad: Any = _C.TensorBase.grad.__get__
 can_set_data: Any = torch._has_compatible_shallow_copy_type
 
@@ -182,7 +183,7 @@ def become(tensor: torch.Tensor, twin: torch.Tensor) -> None:
         raise RuntimeError("A tensor changed its device between the forward and the backward pass.")
 
     with plain_torch():
-        if tensor.requires_grad and tensor.is_leaf and tensor._use_count() > 1:
+        if tensor.requires_grad and tensor.is_leaf and _C.TensorBase._use_count(tensor) > 1:
             with torch.inference_mode(False):
                 torch.autograd.graph.get_gradient_edge(tensor).node.register_prehook(refuse)
         hooks = {name: getattr(tensor, name) for name in ("_backward_hooks", "_post_accumulate_grad_hooks")}

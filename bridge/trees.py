@@ -147,7 +147,7 @@ def _join(cls: Any, context: Any, children: list[Any]) -> Any:
     return obj
 
 
-def _freeze(obj: Any) -> Hashable:
+def _freeze(obj: Any) -> Any:
     if isinstance(obj, float | complex):
         return type(obj), repr(obj)
     if isinstance(obj, np.ndarray):

@@ -174,7 +174,8 @@ class _Recorded(torch.nn.Module):
         self.note = lambda: (stack, record)  # Behind a function, so that the compile cache doesn't watch it.
 
     def forward(self, /, *args: Any, **kwargs: Any) -> tuple[Any, Values]:
-        (stack, record), steps = self.note(), {}
+        stack, record = self.note()
+        steps: Values = {}
 
         def leave(module: Any, args: Any, output: Any) -> None:
             name = stack.pop()

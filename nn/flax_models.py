@@ -73,7 +73,7 @@ class _Leaves:
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         given = dict(zip(self.held, arrays, strict=True))
-        return self.structure.unflatten([given.get(i, leaf) for i, leaf in enumerate(self.rest)])
+        return jax.tree.unflatten(self.structure, [given.get(i, leaf) for i, leaf in enumerate(self.rest)])
 
     def take(self, tree: Any) -> list[Any]:
         found = {path: leaf for path, leaf in jax.tree.flatten_with_path(tree)[0] if _is_held_by_torch(leaf)}
@@ -172,7 +172,8 @@ class NnxModel:
 
     @staticmethod
     def _split(module: nnx.Module) -> Any:
-        graph, params, streams, others = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
+        graph, params, streams, others = parts
         return graph, params, others, streams
 
     def arrays_of(self, module: nnx.Module) -> list[Any]:
@@ -185,7 +186,7 @@ class NnxModel:
                 x if dtypes.has_torch_dtype(x) else _keys_like(x, jax.random.fold_in(key, i))
                 for i, x in enumerate(found)
             ]
-        module = nnx.merge(self.graph, *self.leaves.fill(arrays), structure.unflatten(found))
+        module = nnx.merge(self.graph, *self.leaves.fill(arrays), jax.tree.unflatten(structure, found))
         # Until the user sets a mode, layers keep theirs: some may be frozen on purpose.
         if training is not None or self.mode_is_open:
             module.eval() if training is False else module.train()

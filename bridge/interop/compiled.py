@@ -40,7 +40,8 @@ class Input:
                 f"Traced code changed an argument of shape {self.layout.shape} and {self.layout.dtype} in "
                 "place to another shape or dtype. Use the operator's out-of-place form."
             )
-        return self.tensor._view is not self.view or self.view.storage.version != self.version
+        view = self.tensor._view
+        return view.storage is not self.view.storage or view.storage.version != self.version
 
 
 @dataclasses.dataclass

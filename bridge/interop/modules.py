@@ -34,11 +34,13 @@ class _Buffers(dict[str, torch.Tensor]):
 
 @functools.cache
 def _register_buffers_as_pytree() -> None:
-    jax.tree_util.register_pytree_with_keys(
-        _Buffers,
-        lambda d: ([(jax.tree_util.DictKey(name), d[name]) for name in d], tuple(d)),
-        lambda names, tensors: dict(zip(names, tensors, strict=True)),
-    )
+    def flatten(buffers: Any) -> Any:
+        return [(jax.tree_util.DictKey(name), tensor) for name, tensor in buffers.items()], tuple(buffers)
+
+    def unflatten(names: Any, leaves: Any) -> Any:
+        return dict(zip(names, leaves, strict=True))
+
+    jax.tree_util.register_pytree_with_keys(_Buffers, flatten, unflatten)
 
 
 class JittableModule(torch.nn.Module):
@@ -113,7 +115,7 @@ class JittableModule(torch.nn.Module):
         return found
 
     def functional_call(
-        self, method_or_name: Method, params: Mapping[str, Any], buffers: Any, /, *args: Any, **kwargs: Any
+        self, method_or_name: Method, params: Any, buffers: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Calls a method with these tensors in place of the module's own; missing ones come from the module.
 

@@ -15,7 +15,7 @@ from flaxbridge import dtypes
 
 def result_type(*operands: Any) -> np.dtype:
     """The dtype in which torch combines these arrays and Python numbers."""
-    probes = tuple(
+    probes: Any = tuple(
         type(x) if isinstance(x, bool | int | float | complex) else (x.dtype, x.ndim > 0)
         for x in operands
         if x is not None

@@ -125,7 +125,7 @@ def _attach(
     # What the backward closes over becomes an explicit residual. A saved result must be the differentiable one.
     saved = list(program.consts) if program else []
     links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in saved]
-    jaxpr = program and program.jaxpr
+    jaxpr: Any = program and program.jaxpr
 
     @jax.custom_vjp
     def attach(inputs: Any, primals: Any, saved: Any) -> Any:

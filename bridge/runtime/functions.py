@@ -272,6 +272,8 @@ _HANDLERS: dict[Any, Handler] = {
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,
     **dict.fromkeys(compat_torch.IS_ALL_TRUE, assumptions.is_all_true),
+    **dict.fromkeys((torch.Tensor.detach_, torch.detach_, torch.Tensor.requires_grad_), leaves.cut_in_place),
+    compat_torch.set_requires_grad: leaves.cut_in_place,
     compat_torch.get_grad: leaves.get_grad,
     F.ctc_loss: _with_modes_on,
     compat_torch.can_nest_by_mask: _no_nested_tensors,

@@ -1,4 +1,4 @@
-"""`.grad` inside a trace. It is state that neither enters a compiled program nor leaves it."""
+"""Torch's graph inside a trace: `.grad`, which neither enters a program nor leaves it, and cuts in place."""
 
 from __future__ import annotations
 
@@ -28,6 +28,17 @@ def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if compat_jax.current_trace() is not None and args[0].requires_grad:
             _check_local(args[0], "reads")
         return func(*args)
+
+
+def cut_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`detach_()` and `requires_grad_(False)`, which never reach the dispatcher."""
+    tensor = args[0]
+    with compat_torch.no_subclass_functions():
+        was_tracked = tensor.requires_grad or func in (torch.Tensor.detach_, torch.detach_)
+        result = func(*args, **kwargs)
+        if was_tracked and not tensor.requires_grad and isinstance(tensor, Tensor):
+            tensor._view = tensor._view.detached()
+    return result
 
 
 def check_backward(roots: Any, inputs: Any) -> None:

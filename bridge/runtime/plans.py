@@ -38,7 +38,7 @@ _READ_ONLY_THE_SHAPE = frozenset(
 class _Plan:
     layouts: list[Layout | None]
     container: type | None
-    fn: Callable[..., list[jax.Array]]
+    fn: Callable[..., Sequence[jax.Array]]
     template: Template
 
 
@@ -75,7 +75,7 @@ def lowering_arguments(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> t
     )
 
 
-def _describe(value: Any, tensors: list[torch.Tensor]) -> Hashable:
+def _describe(value: Any, tensors: list[torch.Tensor]) -> Any:
     if isinstance(value, torch.Tensor):
         tensors.append(value)
         return layout_of(value)
@@ -99,7 +99,7 @@ def _scalar_slots(op: Any) -> frozenset[int | str]:
 def _signature(op: Any, args: Args, kwargs: Kwargs) -> tuple[list[Hashable], list[Any], list[torch.Tensor]]:
     """What the call looks like apart from its scalars; those scalars; and its tensors."""
     slots = _scalar_slots(op)
-    shape: list[Hashable] = [op, dtypes.x64_enabled(), torch.get_default_dtype(), *kwargs]
+    shape: list[Any] = [op, dtypes.x64_enabled(), torch.get_default_dtype(), *kwargs]
     scalars: list[Any] = []
     tensors: list[torch.Tensor] = []
     for slot, value in (*enumerate(args), *kwargs.items()):

@@ -48,7 +48,7 @@ def as_key(key: Any) -> jax.Array:
     """A typed key from a typed key or from `jax.random.PRNGKey`'s raw words."""
     if isinstance(key, jax.Array | np.ndarray):
         if key.dtype == np.uint32 and key.ndim == 1:
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jax.numpy.asarray(key))
         if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and key.ndim == 0:
             return key  # type: ignore[return-value]
     raise TypeError(f"Expected one JAX random key, such as jax.random.key(0), but got {key!r}.")

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from jax import Array
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.runtime import errors, values
@@ -36,7 +37,7 @@ class Tensor(torch.Tensor):
     _run_function: Any
     _run_operator: Any
 
-    def __new__(cls, elem: jax.Array, env: Any = None, requires_grad: bool = False) -> Tensor:
+    def __new__(cls, elem: Array, env: Any = None, requires_grad: bool = False) -> Tensor:
         if not isinstance(elem, jax.Array):
             raise TypeError(
                 f"flaxbridge.Tensor wraps a jax.Array, not {type(elem).__name__}. "
@@ -44,11 +45,11 @@ class Tensor(torch.Tensor):
             )
         return cls.wrap(elem).requires_grad_(requires_grad)  # type: ignore[return-value]
 
-    def __init__(self, elem: jax.Array, env: Any = None, requires_grad: bool = False) -> None:
+    def __init__(self, elem: Array, env: Any = None, requires_grad: bool = False) -> None:
         pass
 
     @staticmethod
-    def wrap(array: jax.Array, dtype: torch.dtype | None = None) -> Tensor:
+    def wrap(array: Array, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor over `array`, without a copy. It reports `dtype` if the array is how that is stored."""
         if dtype is None or dtypes.storage_dtype(dtype) != array.dtype:
             dtype = dtypes.torch_dtype(array.dtype)
@@ -61,10 +62,12 @@ class Tensor(torch.Tensor):
         return Tensor._run_function(func, args, kwargs or {})
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return Tensor._run_operator(func, args, kwargs or {})
 
-    def jax(self) -> jax.Array:
+    def jax(self) -> Array:
         """The values as a `jax.Array`, without a copy. Later writes to the tensor don't change it."""
         return values.evaluate(value_of(self))
 
@@ -136,14 +139,14 @@ class Tensor(torch.Tensor):
     def __dlpack_device__(self) -> Any:
         return self._exportable().__dlpack_device__()
 
-    def _exportable(self) -> jax.Array:
+    def _exportable(self) -> Any:
         if self.requires_grad:
             raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
         if dtypes.is_narrowed(self.dtype):
             raise BufferError(f'{self.dtype} is stored in 32 bits. Use .to("cpu"). {dtypes.ACCURACY_HINT}')
         return values.concrete(value_of(self))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         suffix = ", device='jax'" + ", requires_grad=True" * self.requires_grad + ")"
         if isinstance(self._view.storage.value, values.Tracer):
             return f"tensor(<traced>, size={self._layout.shape}, dtype={self.dtype}{suffix}"
@@ -258,7 +261,7 @@ def value_of(tensor: torch.Tensor) -> Value:
     return source._view.read()
 
 
-def array_of(tensor: torch.Tensor) -> jax.Array:
+def array_of(tensor: torch.Tensor) -> Array:
     """The tensor's values for JAX code of the running trace to use."""
     return values.stage(value_of(tensor))
 

@@ -154,6 +154,14 @@ def test_what_the_loss_does_not_reach_has_no_gradient():
     assert "frozen.weight" in jm.buffers and "frozen.weight" not in jm.params
 
 
+def test_a_parameter_frozen_by_the_forward_pass_gets_no_gradient_from_jax():
+    model = nn.Linear(2, 2)
+    model.register_forward_pre_hook(lambda module, args: setattr(module.weight, "requires_grad", False))
+    jm = fb.JittableModule(model)
+    grads = jax.grad(lambda p: jm.jax_call(p, {}, jnp.ones(2))[0].sum())(jm.jax_state()[0])
+    assert not grads["weight"].any() and grads["bias"].all()
+
+
 def test_backward_survives_an_update_between_forward_and_backward():
     model, jm = twins(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)))
     x = torch.randn(64, 3)

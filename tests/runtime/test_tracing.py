@@ -144,6 +144,7 @@ PROGRAMS = {
         x * x.new_tensor([1, 2, 3]) + torch.ones(3).to(x) + torch.ones(3, device=x.device)
     ),
     "detach": lambda x: x * x.detach() + x.data * torch.detach(x),
+    "detach_": lambda x: x * x.sin().detach_() + x * (x * 2).detach_().requires_grad_().requires_grad_(False),
     "no_grad": no_grad_block,
     "write into detached": write_into_detached,
     "kinks": lambda x: (x - x.detach()).relu() + (x - x.detach()).abs() + (x - x.detach()).norm(),
