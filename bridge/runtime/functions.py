@@ -231,12 +231,12 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _with_modes_on(func, args, kwargs)
 
 
-def _matmul(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    # Torch's `out=` form compares storages, which bridge tensors don't share as far as it can see.
-    if (out := kwargs.get("out")) is None or not _on_jax(args, kwargs):
+def _out_by_copy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    # Torch's own `out=` forms go wrong: matmul compares storages, and matrix_rank skips the write under a mode.
+    if (out := kwargs.get("out")) is None:
         return _call(func, args, kwargs)
     result = _call(func, args, {name: value for name, value in kwargs.items() if name != "out"})
-    if result.dtype != out.dtype:
+    if result.dtype != out.dtype and func is not torch.linalg.matrix_rank:
         raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
     return out.resize_(result.shape).copy_(result)
 
@@ -251,6 +251,11 @@ def _tensor_split(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(args) > 1 and isinstance(args[1], torch.Tensor) and _on_jax(args, kwargs):
         args = (args[0], args[1].tolist(), *args[2:])
     return _call(func, args, kwargs)
+
+
+def _linear_cross_entropy(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    # With options, torch precomputes the gradients of the inputs that require grad, which JAX's need not.
+    return _call(func, args, kwargs | {"options": None} if context.tracing() else kwargs)
 
 
 def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -278,7 +283,7 @@ _HANDLERS: dict[Any, Handler] = {
     F.ctc_loss: _with_modes_on,
     compat_torch.can_nest_by_mask: _no_nested_tensors,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
-    **dict.fromkeys((torch.matmul, torch.linalg.matmul), _matmul),
+    **dict.fromkeys((torch.matmul, torch.linalg.matmul, torch.linalg.matrix_rank), _out_by_copy),
     torch.autograd.grad: _with_modes_on,
     torch.autograd.backward: _backward,
     torch.Tensor.backward: _backward,
@@ -287,3 +292,5 @@ _HANDLERS: dict[Any, Handler] = {
     torch.Tensor.__setitem__: indexing.set_item,
     **dict.fromkeys(composites.FUNCTIONS, _composite),
 }
+if hasattr(F, "linear_cross_entropy"):  # New in torch 2.13.
+    _HANDLERS[F.linear_cross_entropy] = _linear_cross_entropy

@@ -42,12 +42,6 @@ KNOWN = [
     ),
     Known("nn.functional.gaussian_nll_loss", TRACED, "Torch reads the variances to check their sign."),
     Known(
-        "linalg.matrix_rank.hermitian",
-        "variants",
-        "For a tensor subclass, torch's own composition never writes `out=`.",
-        status="wrong value",
-    ),
-    Known(
         "linalg.pinv.hermitian",
         "eager jit backward jax_grad variants",
         "In the default mode, float32 rounding on one sample is about twice torch's own.",
