@@ -1,10 +1,12 @@
-# `make demo` and `make test` set up all they need. For another torch: make test TORCH=torch==2.11.0
+# `make demo` and `make test` set up all they need. For another torch: make test TORCH=2.11.0
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= 2.13.0
 JAX ?= jax
 VENV ?= .venv
 WORKERS ?= 2
 
+# A bare version, or any requirement that pip takes.
+TORCH_REQUIREMENT := $(if $(filter 2.% 3.%,$(TORCH)),torch==$(TORCH),$(TORCH))
 BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
@@ -43,6 +45,6 @@ benchmark: $(INSTALLED)
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flaxbridge needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install '$(TORCH)' '$(JAX)' 'setuptools>=77' -e '.[dev]'
+	$(BIN)/python -m pip install '$(TORCH_REQUIREMENT)' '$(JAX)' 'setuptools>=77' -e '.[examples,dev]'
 	rm -f $(VENV)/installed-*
 	touch $@

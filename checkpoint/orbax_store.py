@@ -26,7 +26,9 @@ def write(folder: Path, tree: Any) -> None:
     # Early 0.12 releases always copy the arrays once more.
     numpy_handler = ocp.type_handlers.NumpyHandler
     no_copy = "deepcopy_host_arrays"
-    options: dict[str, Any] = {no_copy: False} if no_copy in inspect.signature(numpy_handler).parameters else {}
+    options: dict[str, Any] = (
+        {no_copy: False} if no_copy in inspect.signature(numpy_handler).parameters else {}
+    )
     registry = ocp.type_handlers.create_type_handler_registry(
         (np.ndarray, numpy_handler(**options)),
         # Unused, but Orbax logs a warning on every save if it is absent.

@@ -12,8 +12,12 @@ import jax
 import pytest
 import torch
 
+from tests.conformance.known_failures import ON_GPU
+
 
 def pytest_runtest_setup(item):
+    if item.name in ON_GPU and jax.default_backend() == "gpu":
+        item.add_marker(pytest.mark.xfail(reason=ON_GPU[item.name], strict=True))
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
         pytest.skip("needs a CUDA device")
 

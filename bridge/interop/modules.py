@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -119,6 +120,7 @@ class JittableModule(torch.nn.Module):
     ) -> Any:
         """Calls a method with these tensors in place of the module's own; missing ones come from the module.
 
+        The method is a name, or a function that takes the module first.
         A lone tuple is taken as the argument list. Buffers are updated in place, and in the `buffers` dict
         if the module assigns new ones.
         """
@@ -188,7 +190,11 @@ def _add_model_prefix(module: torch.nn.Module, state_dict: dict[str, Any], prefi
 
 def _bound(module: torch.nn.Module, method: Method) -> Callable[..., Any]:
     if callable(method):
-        return method
+        return method if inspect.ismethod(method) else functools.partial(method, module)
+    if not isinstance(method, str):
+        raise TypeError(
+            f"The method is a name, or a function that takes the module first, not {type(method).__name__}."
+        )
     return module if method == "forward" else getattr(module, method)  # Calling the module runs its hooks.
 
 

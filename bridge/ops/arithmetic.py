@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxbridge import compat_jax
 from flaxbridge.ops.elementwise import (
     Number,
     Operand,
@@ -93,7 +94,14 @@ def lerp(start: jax.Array, end: jax.Array, weight: Operand, *, out: Out) -> jax.
 def _rounded_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     # XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 41 / 41 falls short of 1
     # and truncates to 0. A divisor that depends on `a` is left alone.
-    return a / (b if jnp.iscomplexobj(a) else jnp.where(jnp.isnan(a), a, b))
+    if jnp.iscomplexobj(a):
+        return a / b
+    quotient = a / jnp.where(jnp.isnan(a), a, b)
+    if quotient.dtype != jnp.float32 or compat_jax.default_platform() == "cpu":
+        return quotient
+    # On accelerators XLA's float32 quotient is up to two units off in the last place. One Newton step mends it.
+    correction = (a - quotient * b) / b
+    return jnp.where(jnp.isfinite(correction) & (correction != 0), quotient + correction, quotient)
 
 
 divide = with_tangents(_rounded_quotient, lambda t, _, a, b: t / b, lambda t, q, a, b: -t * (q / b))

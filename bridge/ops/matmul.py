@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -173,25 +174,27 @@ def grouped_mm(a: Array, b: Array, offsets: Array | None, bias: None, out_dtype:
         return lax.ragged_dot(a, b, sizes)
     if a.ndim == 3:
         return lax.ragged_dot(b.T, a.mT, sizes).T
-    return _grouped_along_the_sum(a, b, sizes)
+    return _grouped_along_the_sum(jax.default_matmul_precision.value, a, b, sizes)
 
 
-@jax.custom_jvp
-def _grouped_along_the_sum(a: Array, b: Array, sizes: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _grouped_along_the_sum(precision: Any, a: Array, b: Array, sizes: Array) -> Array:
     return lax.ragged_dot_general(
-        a, b, sizes, lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
+        a, b, sizes, lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], []), precision
     )
 
 
-def _masked_product(a: Array, b: Array, sizes: Array) -> Array:
+def _masked_product(precision: Any, a: Array, b: Array, sizes: Array) -> Array:
     place, ends = jnp.arange(b.shape[0]), sizes.cumsum()[:, None]
     inside = (place >= ends - sizes[:, None]) & (place < ends)
-    return jnp.where(inside[:, None], a, 0) @ jnp.where(inside[..., None], b, 0)
+    return jnp.matmul(
+        jnp.where(inside[:, None], a, 0), jnp.where(inside[..., None], b, 0), precision=precision
+    )
 
 
 # JAX has no gradient for this form of the ragged product.
-_grouped_along_the_sum.defjvps(
-    lambda da, _, a, b, sizes: _masked_product(da, b, sizes),
-    lambda db, _, a, b, sizes: _masked_product(a, db, sizes),
-    None,
-)
+@_grouped_along_the_sum.defjvp
+def _grouped_tangent(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (a, b, sizes), (da, db, _) = primals, tangents
+    tangent = _masked_product(precision, da, b, sizes) + _masked_product(precision, a, db, sizes)
+    return _grouped_along_the_sum(precision, a, b, sizes), tangent

@@ -105,6 +105,7 @@ def _adapted(call: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., 
     def adapted(*args: Any, **kwargs: Any) -> Any:
         return call(fn, *args, **kwargs)
 
+    adapted._flaxbridge_takes = "torch" if call is call_jax else "jax"  # type: ignore[attr-defined]
     return adapted
 
 
@@ -117,9 +118,14 @@ def _direct(args: Sequence[Any], kwargs: dict[str, Any], applies: Any, convert: 
 
 
 def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Calls a torch function on JAX arrays and gives arrays back. It works under any JAX transformation."""
+    """Calls a torch function on JAX arrays and gives arrays back. It works under any JAX transformation.
+
+    A dtype or a function among the arguments is passed through `torch_view`, unless it is torch's own.
+    """
     with torch_scope():
-        args, kwargs = _direct(args, kwargs, _is_jax_dtype, dtypes.torch_dtype)
+        args, kwargs = _direct(
+            args, kwargs, lambda x: _is_jax_dtype(x) or _is_foreign(x, ("torch",)), torch_view
+        )
         args, kwargs = trees.map_leaves(wrap_argument, (args, kwargs), is_argument)
         return trees.map_for_jax(array_of, torch_func(*args, **kwargs))
 
@@ -127,24 +133,29 @@ def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 def call_jax(jax_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a JAX function on tensors and gives tensors on the "jax" device back.
 
-    `backward()` goes through it. A dtype or a function among the arguments is passed through `jax_view`.
+    `backward()` goes through it. A dtype or a function among the arguments is passed through `jax_view`,
+    unless it is JAX's own.
 
     Example:
         call_jax(jnp.einsum, "ij,jk->ik", a, b)
     """
     args, kwargs = _direct(
-        args, kwargs, lambda x: isinstance(x, torch.dtype) or _is_torch_function(x), _for_jax
+        args,
+        kwargs,
+        lambda x: isinstance(x, torch.dtype) or _is_foreign(x, ("jax", "jaxlib", "flax", "optax")),
+        _for_jax,
     )
     return call_with_autograd(jax_func, args, kwargs, twice_differentiable=False)
 
 
-def _is_torch_function(x: Any) -> bool:
-    return _is_function(x) and not _belongs_to_jax(x)
-
-
-def _belongs_to_jax(fn: Any) -> bool:
-    owners = (getattr(fn, "__module__", None) or "", *(cls.__module__ for cls in type(fn).__mro__))
-    return any(owner.partition(".")[0] in ("jax", "jaxlib", "flax", "optax") for owner in owners)
+def _is_foreign(x: Any, libraries: tuple[str, ...]) -> bool:
+    """Whether `x` is a function of the caller's side: any but those that come from one of `libraries`."""
+    if not _is_function(x):
+        return False
+    if (takes := getattr(x, "_flaxbridge_takes", None)) is not None:
+        return takes not in libraries
+    owners = (getattr(x, "__module__", None) or "", *(cls.__module__ for cls in type(x).__mro__))
+    return not any(owner.partition(".")[0] in libraries for owner in owners)
 
 
 def call_with_autograd(

@@ -14,7 +14,7 @@ def bits(leaf):
     """Dtype, shape and bytes, whichever library holds them."""
     if isinstance(leaf, torch.Tensor):
         flat = torch.empty(leaf.numel(), dtype=leaf.dtype)
-        flat.view(leaf.shape).copy_(leaf.detach())
+        flat.view(leaf.shape).copy_(leaf.detach().resolve_conj().resolve_neg().cpu())
         data = flat.view(torch.uint8).numpy().tobytes() if leaf.numel() else b""
         return str(leaf.dtype).removeprefix("torch."), tuple(leaf.shape), data
     if isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):

@@ -32,10 +32,10 @@ def train(run, steps):
 def test_torch_training_goes_on_bit_for_bit(round_trip, as_objects):
     run, resumed = torch_run(), torch_run()
     state = train(run, 2) | {"rng": torch.get_rng_state()}
-    if as_objects:
-        loaded = round_trip(state | run, like=state | resumed)
-    else:
-        loaded = round_trip(state, framework="torch")
+    saved, options = (
+        (state | run, {"like": state | resumed}) if as_objects else (state, {"framework": "torch"})
+    )
+    loaded = round_trip(saved, **options)
     assert_same(loaded, state)
     assert loaded["model"]._metadata["1"] == {"version": 2}
     unbroken = train(run, 3)

@@ -22,6 +22,11 @@ class Known(NamedTuple):
     modes: str = "accuracy default"
     status: str = "raises"
 
+    @property
+    def is_rounding(self):
+        """Such a failure was seen on the CPU. A GPU sums in another order."""
+        return "round" in self.reason.lower()
+
 
 KNOWN = [
     Known("item equal allclose", "jit", "The result is a Python value."),
@@ -65,7 +70,6 @@ KNOWN = [
         "input's own view, and credits elements that were overwritten.",
         status="wrong value",
     ),
-    Known("nn.functional.gaussian_nll_loss", TRACED, "Torch branches on whether a variance is negative."),
     Known(
         "nn.functional.conv_transpose3d",
         EVERY_CHECK,
@@ -95,6 +99,12 @@ KNOWN = [
         status="wrong value",
     ),
 ]
+
+
+# Tests that fail only where JAX runs on a GPU.
+ON_GPU = {
+    "test_half_bias_is_added_before_rounding": "XLA may round a half-precision product before it adds the bias.",
+}
 
 
 def find(key):

@@ -93,7 +93,9 @@ def jax_grad(module, inputs):
     """The same results from `jax.grad` of the pure function."""
     args, kwargs = copy_inputs(inputs, lambda x: x)
     outputs = tensors_in(copy.deepcopy(module)(*map_tensors(torch.clone, args), **kwargs))
-    weights = {i: fb.to_jax(cotangent(y, i)) for i, y in enumerate(outputs) if y.requires_grad}
+    weights = {
+        i: fb.default_env().t2j_copy(cotangent(y, i)) for i, y in enumerate(outputs) if y.requires_grad
+    }
     tensors = tensors_in(inputs)
 
     class Flat(torch.nn.Module):
@@ -116,7 +118,7 @@ def jax_grad(module, inputs):
         return sum(((results[i] * w).sum() for i, w in weights.items()), 0.0), (results, buffers)
 
     params, buffers = jittable.jax_state()
-    arrays = fb.to_jax([x.detach() for x in tensors])
+    arrays = fb.default_env().t2j_copy([x.detach() for x in tensors])
     varied = {i: arrays[i] for i, x in enumerate(tensors) if x.requires_grad}
     step = jax.jit(jax.grad(loss, (0, 1), has_aux=True))
     (of_params, of_inputs), (results, buffers) = step(params, varied, buffers, arrays)

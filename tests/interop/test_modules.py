@@ -127,6 +127,7 @@ def test_a_python_counter_warns():
 def test_other_methods():
     model, jm = twins(Flexible())
     x = torch.randn(2)
+    assert_same(jm.functional_call(Flexible.encode, jm.params, jm.buffers, x), model.encode(x))
     jm.make_jitted("encode")
     assert_same(jm.encode(x), model.encode(x))
     assert_same(jm.jax_call(*jm.jax_state(), fb.to_jax(x), method="encode")[0], model.encode(x))

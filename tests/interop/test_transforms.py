@@ -93,6 +93,14 @@ def test_call_jax_takes_torch_functions_and_dtypes(env):
     assert steps.shape == (4,) and call_jax(jnp.zeros, 2, dtype=torch.float16).dtype == torch.float16
 
 
+def test_functions_among_the_arguments_are_adapted_once(env):
+    xs, expected = torch.arange(3.0, device="jax"), torch.arange(3.0).sin()
+    for fn in (torch_view(jnp.sin), jax_view(torch.sin)):
+        assert_same(call_jax(jax.lax.map, fn, xs), expected)
+    for fn in (torch_view(jnp.sin), jax_view(torch.sin), torch.sin, lambda x: jnp.sin(x)):
+        assert_same(call_torch(lambda f, x: f(x).clone(), fn, xs.jax()), expected)
+
+
 def test_call_jax_hands_jax_callbacks_their_arrays(env):
     xs = torch.arange(3.0, device="jax")
     assert_same(call_jax(jax.lax.map, jnp.sin, xs), torch.arange(3.0).sin())
@@ -208,7 +216,7 @@ def test_gradient_checkpoint_recomputes_and_keeps_gradients():
     model(x).sum().backward()
     block(x).sum().backward()
     assert_same(gradients_of(jm), gradients_of(model))
-    loss = jax.grad(lambda p: jm.jax_call(p, {}, fb.to_jax(x), method=block)[0].sum())
+    loss = jax.grad(lambda p: jm.jax_call(p, {}, fb.to_jax(x), method=lambda module, x: block(x))[0].sum())
     assert_same(jax.jit(loss)(jm.jax_state()[0]), gradients_of(model))
     assert "optimization_barrier" in jax.jit(loss).lower(jm.jax_state()[0]).as_text()
 

@@ -45,8 +45,8 @@ def assert_same_gradients(fn, *tensors, **tolerance):
         eager = to_host(backward("jax"))
     torch.testing.assert_close(eager, expected, equal_nan=True, **tolerance)
     gradient = jax.jit(jax.grad(fb.interop.jax_view(loss), range(1, 1 + len(tensors))))
-    traced = [g.conj() for g in gradient(*fb.to_jax([weights, *tensors]))]
-    torch.testing.assert_close(fb.to_torch(traced), expected, equal_nan=True, **tolerance)
+    traced = [g.conj() for g in gradient(*fb.default_env().t2j_copy([weights, *tensors]))]
+    torch.testing.assert_close(fb.default_env().j2t_copy(traced), expected, equal_nan=True, **tolerance)
 
 
 def assert_same_error(fn, *tensors, match=None):

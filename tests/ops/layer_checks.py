@@ -18,7 +18,7 @@ def arrays_of(*tensors):
 
 
 def under_jit(fn, *tensors):
-    return fb.to_torch(jax.jit(fb.interop.jax_view(fn))(*arrays_of(*tensors)))
+    return fb.default_env().j2t_copy(jax.jit(fb.interop.jax_view(fn))(*arrays_of(*tensors)))
 
 
 def _cotangent(y):

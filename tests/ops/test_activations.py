@@ -28,8 +28,8 @@ def test_kinks_and_saturation(fn):
 def test_second_derivatives(fn):
     x = torch.tensor([-3, -0.5, 0.25, 2])
     expected = torch.autograd.functional.hessian(lambda x: fn(x).sum(), x)
-    actual = jax.jit(jax.hessian(fb.interop.jax_view(lambda x: fn(x).sum())))(fb.to_jax(x))
-    torch.testing.assert_close(fb.to_torch(actual), expected)
+    actual = jax.jit(jax.hessian(fb.interop.jax_view(lambda x: fn(x).sum())))(fb.default_env().t2j_copy(x))
+    torch.testing.assert_close(fb.default_env().j2t_copy(actual), expected)
 
 
 @named(gelu=F.gelu, silu=F.silu, relu=F.relu)

@@ -24,7 +24,9 @@ def test_a_failed_factorization_raises_eagerly(fn):
 
 
 def test_a_failed_factorization_is_not_finite_under_jit():
-    results = jax.jit(fb.interop.jax_view(lambda a: (linalg.inv(a), linalg.cholesky(a))))(fb.to_jax(SINGULAR))
+    results = jax.jit(fb.interop.jax_view(lambda a: (linalg.inv(a), linalg.cholesky(a))))(
+        fb.default_env().t2j_copy(SINGULAR)
+    )
     assert not any(x.isfinite().all() for x in fb.to_torch(results))
 
 
