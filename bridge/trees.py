@@ -164,28 +164,28 @@ def _freeze(obj: Any) -> Any:
 def flatten(tree: Any, is_leaf: IsLeaf = is_data) -> tuple[list[Any], Spec]:
     """The leaves in order, and a hashable description of all the rest."""
     leaves: list[Any] = []
-    # Objects being visited or found empty. Shared and cyclic object graphs, a logger's say, are walked once.
-    seen: dict[int, Static] = {}
+    return leaves, _visit(tree, is_leaf, leaves, {})
 
-    def visit(obj: Any) -> Spec:
-        if is_leaf(obj):
-            leaves.append(obj)
-            return LEAF
-        if isinstance(obj, _ATOMS):
-            return Static(obj, (type(obj), obj))
-        if id(obj) in seen:
-            return seen[id(obj)]
-        if (parts := _split(obj)) is None:
-            return Static(obj, _freeze(obj))
-        count, builtin = len(leaves), type(obj) in (tuple, list, dict)
-        seen[id(obj)] = Static(obj, "cycle" if builtin else id(obj))
-        node = Node(type(obj), parts[0], tuple([visit(child) for child in parts[1]]))
-        if len(leaves) > count or builtin:
-            del seen[id(obj)]
-            return node
-        return Static(obj, node)
 
-    return leaves, visit(tree)
+# Not a closure: one that calls itself is a reference cycle, which would keep the leaves' memory until a collection.
+def _visit(obj: Any, is_leaf: IsLeaf, leaves: list[Any], seen: dict[int, Static]) -> Spec:
+    """`seen` has the objects being visited or found empty, so that a cyclic graph, a logger's say, is walked once."""
+    if is_leaf(obj):
+        leaves.append(obj)
+        return LEAF
+    if isinstance(obj, _ATOMS):
+        return Static(obj, (type(obj), obj))
+    if id(obj) in seen:
+        return seen[id(obj)]
+    if (parts := _split(obj)) is None:
+        return Static(obj, _freeze(obj))
+    count, builtin = len(leaves), type(obj) in (tuple, list, dict)
+    seen[id(obj)] = Static(obj, "cycle" if builtin else id(obj))
+    node = Node(type(obj), parts[0], tuple([_visit(child, is_leaf, leaves, seen) for child in parts[1]]))
+    if len(leaves) > count or builtin:
+        del seen[id(obj)]
+        return node
+    return Static(obj, node)
 
 
 def unflatten(spec: Spec, leaves: Iterable[Any]) -> Any:

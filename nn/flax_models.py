@@ -8,10 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
 from flaxbridge import dtypes
+from flaxbridge.runtime import errors
 
 Method = str | Callable[..., Any] | None
 
@@ -53,6 +55,9 @@ class FlaxModel(Protocol):
 
 
 def _is_held_by_torch(leaf: Any) -> bool:
+    # A Python number in a variable is state like any other, as it is under nnx.jit.
+    if isinstance(leaf, int | float | np.number):
+        return True
     return isinstance(leaf, jax.Array | np.ndarray) and dtypes.has_torch_dtype(leaf)
 
 
@@ -82,7 +87,10 @@ class _Leaves:
                 f"The call adds or removes Flax variables: {', '.join(changed)}. A torch module's buffers are "
                 "fixed. Create them when the Flax module is initialised, or return the values instead."
             )
-        return [found[path] for path in self.paths]
+        return [
+            x if isinstance(x := found[path], jax.Array | np.ndarray) else jnp.asarray(x)
+            for path in self.paths
+        ]
 
 
 def _unbound(module: Any, method: Method) -> Callable[..., Any]:
@@ -115,7 +123,8 @@ class LinenModel:
         kwargs = dict(kwargs)
         fn = _unbound(module, kwargs.pop("method", None))
         rngs = _linen_rngs(key, kwargs)
-        return module.init(rngs, *args, method=fn, **_with_mode(module, fn, True, args, kwargs))
+        variables = module.init(rngs, *args, method=fn, **_with_mode(module, fn, True, args, kwargs))
+        return {name: tree for name, tree in variables.items() if name == "params" or not _is_sown(tree)}
 
     def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
         return self.leaves.fill(arrays)
@@ -136,6 +145,12 @@ class LinenModel:
             variables, *args, rngs=rngs, mutable=self.mutable, method=fn, **kwargs
         )
         return result, self.leaves.take({**variables, **updated})
+
+
+def _is_sown(collection: Any) -> bool:
+    """`sow` appends to a tuple at each call. Such a collection is output, not state."""
+    entries = jax.tree.leaves(collection, is_leaf=lambda x: isinstance(x, tuple))
+    return all(type(entry) is tuple and len(entry) == 1 for entry in entries)
 
 
 def _linen_rngs(key: jax.Array, kwargs: dict[str, Any]) -> dict[str, jax.Array]:
@@ -206,13 +221,29 @@ class NnxModel:
         fn = _unbound(module, method)
         if "rngs" in _not_given(fn, args, kwargs):
             kwargs = kwargs | {"rngs": nnx.Rngs(passed)}
+        before = _plain_attributes(module)
         result = fn(module, *args, **kwargs)
+        if changed := sorted({name for name, _ in before ^ _plain_attributes(module)}):
+            raise errors.StateError(
+                f"The call changes the attribute {', '.join(changed)}, which a compiled call would do only once. "
+                "Keep it in an nnx.Variable."
+            )
         params, others = self._split(module)[1:3]
         known = {path for path, _ in nnx.to_flat_state(self.leaves.fill(arrays)[1])}
         kept = [
             (p, v) for p, v in nnx.to_flat_state(others) if p in known or not isinstance(v, nnx.Intermediate)
         ]
         return result, self.leaves.take((params, nnx.from_flat_state(kept)))
+
+
+def _plain_attributes(module: nnx.Module) -> set[tuple[str, str]]:
+    return {
+        (".".join(map(str, (*path, name))), repr(value))
+        for path, node in nnx.iter_graph(module)
+        if isinstance(node, nnx.Module)
+        for name, value in vars(node).items()
+        if isinstance(value, int | float | str)
+    }
 
 
 def _keys_like(keys: jax.Array, key: jax.Array) -> jax.Array:

@@ -91,6 +91,13 @@ def lerp(start: jax.Array, end: jax.Array, weight: Operand, *, out: Out) -> jax.
 # Division
 
 
+def _halves(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Two float32 arrays of 12 significant bits each that add up to `x`."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x), jnp.int32)
+    high = lax.bitcast_convert_type(bits & -(1 << 12), jnp.float32)
+    return high, x - high
+
+
 def _rounded_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     # XLA multiplies by the reciprocal of a constant or broadcast divisor, so that 41 / 41 falls short of 1
     # and truncates to 0. A divisor that depends on `a` is left alone.
@@ -100,7 +107,9 @@ def _rounded_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     if quotient.dtype != jnp.float32 or compat_jax.default_platform() == "cpu":
         return quotient
     # On accelerators XLA's float32 quotient is up to two units off in the last place. One Newton step mends it.
-    correction = (a - quotient * b) / b
+    # The halves multiply without rounding, so the remainder is exact.
+    (q_high, q_low), (b_high, b_low) = _halves(quotient), _halves(b)
+    correction = (a - q_high * b_high - q_high * b_low - q_low * b_high - q_low * b_low) / b
     return jnp.where(jnp.isfinite(correction) & (correction != 0), quotient + correction, quotient)
 
 

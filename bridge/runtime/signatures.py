@@ -51,13 +51,15 @@ def tensors_in(args: Args, kwargs: Kwargs) -> Iterator[torch.Tensor]:
 
 def substitute(args: Args, kwargs: Kwargs, kind: Any, fn: Callable[[Any], Any]) -> tuple[Args, Kwargs]:
     """The arguments with `fn` applied to each instance of `kind`, in the order of `tensors_in`."""
+    return tuple(_substituted(args, kind, fn)), {
+        name: _substituted(x, kind, fn) for name, x in kwargs.items()
+    }
 
-    def convert(value: Any) -> Any:
-        if isinstance(value, kind):
-            return fn(value)
-        return [convert(item) for item in value] if isinstance(value, list | tuple) else value
 
-    return tuple(map(convert, args)), {name: convert(value) for name, value in kwargs.items()}
+def _substituted(value: Any, kind: Any, fn: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return fn(value)
+    return [_substituted(item, kind, fn) for item in value] if isinstance(value, list | tuple) else value
 
 
 @dataclasses.dataclass(frozen=True)

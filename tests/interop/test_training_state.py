@@ -1,12 +1,14 @@
 """Dropout, running statistics, ties and gradients survive compilation."""
 
 import copy
+import gc
 
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 import torch
+from flax import linen
 from torch import nn
 
 import flaxbridge as fb
@@ -267,3 +269,23 @@ def test_donating_the_state_leaves_the_module_usable(env, device):
     before, jm = model.weight.tolist(), fb.JittableModule(model)
     jax.jit(lambda p: jax.tree.map(lambda x: x + 1, p), donate_argnums=0)(jm.jax_state()[0])
     assert model.weight.tolist() == before
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_a_step_frees_its_arrays_without_the_cycle_collector(env, device, compiled):
+    flax_layer = fb.FlaxNNModule(env, linen.Dense(8), (torch.ones(8),))
+    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8), flax_layer, nn.BatchNorm1d(8)).to(device)
+    called = fb.JittableModule(model) if compiled else model
+    optimizer, counts = torch.optim.Adam(model.parameters()), []
+    gc.collect()
+    gc.disable()
+    try:
+        for _ in range(5):
+            optimizer.zero_grad()
+            called(torch.ones(2, 8, device=device)).sum().backward()
+            optimizer.step()
+            counts.append(len(jax.live_arrays()))
+    finally:
+        gc.enable()
+    assert counts[-1] == counts[-2]

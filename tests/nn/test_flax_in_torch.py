@@ -192,6 +192,34 @@ def test_per_sample_gradients_with_torch_func():
     assert_same({name: g[2] for name, g in each.items()}, gradients_of(module))
 
 
+def test_python_numbers_in_variables_are_state_and_other_changes_are_refused():
+    class Counter(nnx.Module):
+        def __init__(self):
+            self.count, self.gain, self.calls = nnx.Variable(0), nnx.Param(1.5), 0
+
+        def __call__(self, x, untracked=False):
+            self.count.set_value(self.count.get_value() + 1)
+            self.calls += untracked
+            self.sow(nnx.Intermediate, "seen", x)
+            return x * self.count.get_value() * self.gain.get_value()
+
+    module = fb.FlaxNNModule(ENV, Counter())
+    assert [module(torch.ones(())).item() for _ in range(2)] == [1.5, 3.0] and module.gain.requires_grad
+    with pytest.raises(fb.StateError, match=r"attribute calls.*nnx.Variable"):
+        module(torch.ones(()), untracked=True)
+
+
+def test_sown_values_are_not_state():
+    class Sowing(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            self.sow("losses", "size", x.sum())
+            return x * self.param("gain", linen.initializers.ones, ())
+
+    module = fb.FlaxNNModule(ENV, Sowing(), (torch.ones(2),))
+    assert module(torch.ones(2)).tolist() == [1, 1] and list(module.state_dict()) == ["gain"]
+
+
 def test_a_variable_may_be_named_value():
     module = fb.FlaxNNModule(ENV, linen.MultiHeadDotProductAttention(2), (torch.zeros(1, 3, 4),))
     assert {"query.kernel", "value.kernel"} < set(module.state_dict())
