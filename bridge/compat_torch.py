@@ -340,10 +340,6 @@ def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any
     return module._parameters, module._buffers
 
 
-def non_persistent_buffers(module: torch.nn.Module) -> set[str]:
-    return module._non_persistent_buffers_set
-
-
 def child_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 

@@ -12,7 +12,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge.ops.losses import MEAN, SUM
-from flaxbridge.ops.table import COMPOSITES, aten, decomposition, lowering
+from flaxbridge.ops.table import above_autograd, aten, decomposition, lowering
 
 
 def _longest(log_probs: Any, targets: Any, target_lengths: Any) -> int:
@@ -139,7 +139,7 @@ def sample_losses_backward(grad: Array, log_probs: Array, *args: Any) -> Array:
 
 
 # Torch's own composition writes lengths given as lists straight to memory, so this one runs in its place.
-COMPOSITES.add(aten.ctc_loss)
+above_autograd(aten.ctc_loss)
 
 
 @decomposition(aten.ctc_loss)

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from flaxbridge.ops.table import COMPOSITES, aten, decomposition
+from flaxbridge.ops.table import above_autograd, aten, decomposition
 
-COMPOSITES.update((aten._pack_padded_sequence, aten._pad_packed_sequence))
+above_autograd(aten._pack_padded_sequence, aten._pad_packed_sequence)
 
 
 @decomposition(aten._pad_packed_sequence)

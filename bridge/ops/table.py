@@ -103,6 +103,11 @@ def composite(*ops: Any, precision: Precision | None = None) -> Callable[[Functi
     return register
 
 
+def above_autograd(*packets: Any) -> None:
+    """Runs these operators' `decomposition` where Python calls them, so that autograd records its parts."""
+    COMPOSITES.update(packets)
+
+
 COMPOSITES: set[Any] = set()
 
 

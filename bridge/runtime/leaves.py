@@ -10,6 +10,7 @@ from flaxbridge import compat_jax, compat_torch, trees
 from flaxbridge.runtime import errors
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
+from flaxbridge.runtime.storage import Detach
 from flaxbridge.runtime.tensor import Tensor
 
 
@@ -34,10 +35,15 @@ def cut_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`detach_()` and `requires_grad_(False)`, which never reach the dispatcher."""
     tensor = args[0]
     with compat_torch.no_subclass_functions():
-        was_tracked = tensor.requires_grad or func in (torch.Tensor.detach_, torch.detach_)
+        was_tracked, was_leaf = tensor.requires_grad, tensor.is_leaf
         result = func(*args, **kwargs)
-        if was_tracked and not tensor.requires_grad and isinstance(tensor, Tensor):
-            tensor._view = tensor._view.detached()
+        if not isinstance(tensor, Tensor) or tensor._view.storage.trace is None:
+            return result
+        view = tensor._view
+        if tensor.requires_grad and view.parent is not None and getattr(view.step, "freezes", False):
+            tensor._view = view.parent
+        elif not tensor.requires_grad and (was_tracked or func in (torch.Tensor.detach_, torch.detach_)):
+            tensor._view = view.then(Detach(freezes=was_tracked and was_leaf))
     return result
 
 

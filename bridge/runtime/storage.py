@@ -123,6 +123,8 @@ class Detach:
 
     carrier: Value = None
     carrier_version: int = -1
+    freezes: bool = False
+    """It stands for `requires_grad_(False)` on a leaf, which can be undone."""
     changes_values = False
 
     def read(self, base: Value, version: int) -> Value:

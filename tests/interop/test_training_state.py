@@ -164,6 +164,18 @@ def test_a_parameter_frozen_by_the_forward_pass_gets_no_gradient_from_jax():
     assert not grads["weight"].any() and grads["bias"].all()
 
 
+def test_a_parameter_frozen_for_one_of_two_uses():
+    def toggling(module, x):
+        frozen = module.requires_grad_(False)(x)
+        return module.requires_grad_(True)(frozen).sum()
+
+    model = nn.Linear(2, 2)
+    jm = fb.JittableModule(model)
+    grads = jax.grad(lambda p: jm.jax_call(p, {}, jnp.ones(2), method=toggling)[0])(jm.jax_state()[0])
+    toggling(model, torch.ones(2)).backward()
+    assert_same(grads, gradients_of(model))
+
+
 def test_backward_survives_an_update_between_forward_and_backward():
     model, jm = twins(nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3)))
     x = torch.randn(64, 3)
