@@ -1,6 +1,5 @@
 """Pretrained Hugging Face models, unedited, against plain torch."""
 
-import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 import transformers
 
 import flaxbridge as fb
-from tests.compare import assert_same, gradients_of, relative_error
+from tests.compare import gradients_of, relative_error
 
 pytestmark = pytest.mark.pretrained
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -66,11 +65,11 @@ def resnet():
     return model, {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.tensor([1, 200, 500, 999])}
 
 
-def test_resnet50_outputs_and_running_statistics_in_training(resnet, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_resnet50_outputs_and_running_statistics_in_training(resnet):
     model, inputs = resnet
     jm = fb.JittableModule(model)
-    out, buffers = jax.jit(jm.jax_call)(*jm.jax_state(), **fb.default_env().t2j_copy(inputs))
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        out, buffers = jax.jit(jm.jax_call)(*jm.jax_state(), **fb.default_env().t2j_copy(inputs))
     assert relative_error(out.logits, model(**inputs).logits) < 1e-4
     assert_each_within(1e-4, buffers, dict(model.named_buffers()))
 
@@ -81,21 +80,6 @@ def test_resnet50_gradients_in_float64(resnet, accuracy_mode):
     _, _, grads = jitted_step(model.double(), **inputs)
     model(**inputs).loss.backward()
     assert_each_within(1e-6, grads, gradients_of(model))
-
-
-def test_a_cache_passes_through_compiled_calls():
-    config = transformers.GPT2Config(
-        n_layer=1, n_embd=8, n_head=2, vocab_size=16, bos_token_id=0, eos_token_id=0
-    )
-    model, ids = transformers.GPT2LMHeadModel(config).eval(), torch.randint(16, (2, 5))
-    jm, expected = fb.JittableModule(copy.deepcopy(model)), model(ids).logits[:, 4:]
-    cache = transformers.DynamicCache(config=config)
-    jm(ids[:, :4], past_key_values=cache)
-    assert_same(jm(ids[:, 4:], past_key_values=cache).logits, expected)
-    assert cache.get_seq_length() == 5
-    state, arrays = jm.jax_state(), fb.default_env().t2j_copy(ids)
-    call = jax.jit(lambda ids, cache: jm.jax_call(*state, ids, past_key_values=cache)[0])
-    assert_same(call(arrays[:, 4:], call(arrays[:, :4], None).past_key_values).logits, expected)
 
 
 def test_the_finetuning_example_puts_better_weights_into_the_torch_model(tmp_path):

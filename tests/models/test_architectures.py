@@ -1,8 +1,11 @@
 """A slice of the catalogue, one of each family. `make models` runs all of it."""
 
+import copy
+
 import jax
 import pytest
 import torch
+import transformers
 
 import flaxbridge as fb
 from tests.compare import assert_same, gradients_of
@@ -31,3 +34,15 @@ def test_lora_through_extract_jax():
     expected.backward()
     assert adapters and all(isinstance(gradients_of(model)[name], torch.Tensor) for name in adapters)
     assert_same([loss, grads], [expected, {name: gradients_of(model)[name] for name in adapters}])
+
+
+def test_a_cache_passes_through_compiled_calls():
+    model, ids = ARCHITECTURES["llama"].build().eval(), torch.randint(16, (2, 5))
+    jm, expected = fb.JittableModule(copy.deepcopy(model)), model(ids).logits[:, 4:]
+    cache = transformers.DynamicCache(config=model.config)
+    jm(ids[:, :4], past_key_values=cache)
+    assert_same(jm(ids[:, 4:], past_key_values=cache).logits, expected)
+    assert cache.get_seq_length() == 5
+    state, arrays = jm.jax_state(), fb.default_env().t2j_copy(ids)
+    call = jax.jit(lambda ids, cache: jm.jax_call(*state, ids, past_key_values=cache)[0])
+    assert_same(call(arrays[:, 4:], call(arrays[:, :4], None).past_key_values).logits, expected)
