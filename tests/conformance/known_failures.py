@@ -62,6 +62,28 @@ KNOWN = [
         "The jax device has no sparse tensors.",
     ),
     Known("hash_tensor", VALUES, "The hash has 64 bits, so it needs accuracy mode.", modes="default"),
+    Known("__getitem__", TRACED, f"Only with a boolean mask. {VALUE_SHAPED}"),
+    Known(
+        "pow ldexp svd linalg.svd",
+        GRADIENTS,
+        "Rounding on one or two samples, to at most 11 times the tolerance.",
+        dtypes="float32",
+        status="wrong value",
+    ),
+    Known(
+        "logcumsumexp",
+        "backward",
+        "Torch's backward formula magnifies rounding: torch is 172 tolerances from float64, and this is 236.",
+        dtypes="float32",
+        status="wrong value",
+    ),
+    Known(
+        "special.hermite_polynomial_he",
+        "eager jit",
+        "The recurrence rounds differently, to 3 times the tolerance.",
+        dtypes="float32",
+        status="wrong value",
+    ),
     Known("chalf", EVERY_CHECK, "JAX has no complex32."),
     Known(
         "as_strided.partial_views as_strided_scatter",
