@@ -16,10 +16,9 @@ from flaxbridge import arrays, compat_jax, compat_torch, dtypes, trees
 from flaxbridge.interop import staging
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel
 from flaxbridge.runtime import autograd, errors, randomness
-from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
 from flaxbridge.runtime.jax_function import JaxFunction
-from flaxbridge.runtime.tensor import Tensor, array_of
+from flaxbridge.runtime.tensor import Tensor, copy_to_array
 
 _MAX_PROGRAMS = 128
 
@@ -114,8 +113,7 @@ class FlaxNNModule(torch.nn.Module):
 
     def to_flax(self) -> Any:
         """The Linen variables, or a new NNX module, with copies of today's weights."""
-        place = context.environment.place
-        held = [jnp.copy(array_of(t)) if isinstance(t, Tensor) else place(t) for t in self._tensors()]
+        held = [copy_to_array(t) for t in self._tensors()]
         return self._programs.model.build(held, self._mode())
 
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
 from flaxbridge import arrays, compat_torch, dtypes, trees
@@ -18,7 +17,7 @@ from flaxbridge.interop.module_state import ModuleState
 from flaxbridge.runtime import calls, errors, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
-from flaxbridge.runtime.tensor import Tensor, array_of, from_value, layout_of, user_attributes
+from flaxbridge.runtime.tensor import Tensor, array_of, copy_to_array, from_value, layout_of, user_attributes
 
 Arrays = dict[str, jax.Array]
 Method = str | Callable[..., Any]
@@ -199,8 +198,7 @@ def _bound(module: torch.nn.Module, method: Method) -> Callable[..., Any]:
 
 
 def _copies(tensors: Mapping[str, torch.Tensor]) -> Arrays:
-    place = context.environment.place
-    return {name: jnp.copy(array_of(t)) if isinstance(t, Tensor) else place(t) for name, t in tensors.items()}
+    return {name: copy_to_array(t) for name, t in tensors.items()}
 
 
 def _as_source(value: Any, target: torch.Tensor) -> torch.Tensor:

@@ -266,6 +266,11 @@ def array_of(tensor: torch.Tensor) -> Array:
     return values.stage(value_of(tensor))
 
 
+def copy_to_array(tensor: torch.Tensor) -> Array:
+    """An array that shares no memory with the tensor, so that it may be donated."""
+    return jnp.copy(array_of(tensor)) if isinstance(tensor, Tensor) else context.environment.place(tensor)
+
+
 def to_host(tensor: Tensor) -> torch.Tensor:
     """A plain CPU copy, outside autograd."""
     return arrays.array_to_host(values.concrete(value_of(tensor)), tensor._layout.dtype)
