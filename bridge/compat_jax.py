@@ -81,6 +81,27 @@ def cudnn_attention_passes(
     return forward, backward
 
 
+def call_ptx(
+    ptx: str,
+    name: str,
+    inputs: Any,
+    results: Any,
+    aliases: dict[int, int],
+    *,
+    blocks: int,
+    threads: int,
+    shared_bytes: int,
+) -> list[Any]:
+    """Launch a PTX kernel whose parameters point to the inputs and then to the results, through XLA's own hook."""
+    import jax
+
+    sizes = {"grid_x": blocks, "grid_y": 1, "grid_z": 1, "block_x": threads, "block_y": 1, "block_z": 1}
+    call = jax.ffi.ffi_call("__gpu$xla.gpu.ptx", results, input_output_aliases=aliases)
+    return list(
+        call(*inputs, name=name, kernel_type="ptx", kernel_data=ptx, shared_mem_bytes=shared_bytes, **sizes)
+    )
+
+
 def weakly_typed(array: Any) -> Any:
     """The same values, promoting as a Python number does. JAX's public casts all give strong types."""
     from jax._src.lax import lax
