@@ -7,6 +7,7 @@ from typing import Any
 
 from jax._src import config, core, tree_util, xla_bridge
 from jax._src.interpreters import partial_eval
+from jax._src.lib import _jax
 
 
 def current_trace() -> Any:
@@ -38,6 +39,15 @@ def default_platform() -> str:
     """The platform that new arrays and programs go to, `jax.default_device` included."""
     device = config.default_device.value
     return xla_bridge.default_backend() if device is None else str(getattr(device, "platform", device))
+
+
+def has_started() -> bool:
+    """Whether JAX has set up its devices, after which their memory settings are fixed."""
+    return bool(xla_bridge.backends_are_initialized())
+
+
+# The DLPack capsule of an array on one device, once it is computed. A third of the time of `__dlpack__`.
+to_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
 
 
 def is_pytree_node(cls: type) -> bool:

@@ -282,6 +282,41 @@ def backward_keeps_graph() -> bool:
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Whether `checkpoint`, `save_on_cpu` or the like takes charge of what is saved for backward."""
+    return _C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+@contextlib.contextmanager
+def outside_callers_autograd() -> Iterator[None]:
+    """Hides the block from the saved-tensor hooks and the `torch.func` transformations around it."""
+    with contextlib.ExitStack() as stack:
+        if in_func_transform():
+            from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        if has_saved_tensor_hooks():
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x))
+        yield
+
+
+# True while torch.compile looks at every Python frame that starts.
+compile_is_watching: Any = _C._dynamo.eval_frame.get_eval_frame_callback
+from_capsule: Any = _C._from_dlpack
+
+
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """`copy_` for each pair, in few kernels."""
+    groups: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        groups.setdefault(target.dtype, []).append((target, source.to(target.dtype)))
+    for pairs in groups.values():
+        if len(pairs) == 1:
+            pairs[0][0].copy_(pairs[0][1])
+        else:
+            torch._foreach_copy_(*zip(*pairs, strict=True))
+
+
 def is_builtin_function(fn: Any) -> bool:
     return isinstance(fn, types.BuiltinFunctionType | types.MethodDescriptorType)
 
