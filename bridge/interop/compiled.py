@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import jax
 import torch
 
 from flaxbridge import compat_jax, compat_torch, trees
-from flaxbridge.interop import staging
+from flaxbridge.interop import retraces, staging
 from flaxbridge.interop.guards import Guard
 from flaxbridge.runtime import autograd, calls, errors, plans
 from flaxbridge.runtime.context import Scope, context
@@ -70,8 +71,11 @@ class Compiled:
         donated: Callable[[Any, Any], Any] | None = None,
         transform: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
         modules: Callable[[], Iterable[torch.nn.Module]] | None = None,
+        name_arguments: Callable[[Any, Any], dict[str, Any]] | None = None,
     ) -> None:
         self.fn = fn
+        self.name_arguments = name_arguments or functools.partial(retraces.by_name, fn)
+        self._retraces = retraces.Retraces()
         self.jit_options = jit_options or {}
         self.donated = donated
         self.transform = transform
@@ -98,7 +102,7 @@ class Compiled:
             key = spec, pattern, tuple(map(_signature, inputs)), _settings(device)
             # A program made inside another trace may hold that trace's values.
             variants = [] if nested else self._programs.pop(key, [])
-            program = next((p for p in variants if p.guard.holds()), None)
+            program = next((p for p in variants if p.guard.change() is None), None)
         if not nested:
             self._programs[key] = variants
             if len(self._programs) > _MAX_PROGRAMS:
@@ -106,9 +110,12 @@ class Compiled:
         if program is None:
             donated = trees.flatten(self.donated(args, kwargs))[0] if self.donated else []
             options = {"donate_argnums": [position[id(x)] for x in donated if id(x) in position]}
-            with _autocast_as_on(device), autograd.placing(device):
+            with autocast_as_on(device), autograd.placing(device):
                 program = self._trace(spec, pattern, inputs, [], self.jit_options | options)
-            if program.guard.reusable:
+            if not nested:
+                stale = variants[0].guard.change() if variants else program.guard.side_effect
+                self._retraces.note(self.name_arguments(args, kwargs), stale)
+            if program.guard.side_effect is None:
                 variants[:] = [program, *variants[: _MAX_VARIANTS - 1]]
         result, changed = _run(program, inputs, device)
         if changed is not None:
@@ -172,7 +179,7 @@ def _autocast_dtype(device: torch.device | None) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
-def _autocast_as_on(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
+def autocast_as_on(device: torch.device | None) -> contextlib.AbstractContextManager[Any]:
     """Traced tensors look like host tensors, so the CPU's autocast stands in for the device's."""
     dtype = _autocast_dtype(device)
     return torch.autocast("cpu", dtype or torch.get_autocast_dtype("cpu"), enabled=dtype is not None)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import warnings
+import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -43,12 +44,17 @@ def _contents(tensor: torch.Tensor) -> Hashable:
 class Guard:
     def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
         memo: dict[int, Any] = {}
-        self.modules = {id(module): (module, _attributes(module, memo)) for module in modules}
+        # Weakly, so that a cache of programs may be keyed on a module without keeping it alive.
+        self.modules = {id(module): (weakref.ref(module), _attributes(module, memo)) for module in modules}
         self.counters: set[tuple[int, str]] = set()
         self.captured: dict[int, torch.Tensor] = {}
         self.constants: list[tuple[torch.Tensor, Hashable]] = []
         self.slots: list[tuple[dict[str, Any], str, torch.Tensor]] = []
-        self.reusable = True
+        self.side_effect: str | None = None
+        """An attribute that the trace itself changed, which rules out running the program again."""
+
+    def _living(self) -> Iterator[tuple[torch.nn.Module, Attributes]]:
+        return ((module, before) for ref, before in self.modules.values() if (module := ref()) is not None)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,8 +62,9 @@ class Guard:
         thread = threading.get_ident()
 
         def note(module: torch.nn.Module, args: Any) -> None:
-            if threading.get_ident() == thread and id(module) not in self.modules:
-                self.modules[id(module)] = module, _attributes(module, {})
+            known = id(module) in self.modules and self.modules[id(module)][0]() is module
+            if threading.get_ident() == thread and not known:
+                self.modules[id(module)] = weakref.ref(module), _attributes(module, {})
 
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
             yield
@@ -67,7 +74,7 @@ class Guard:
         self.constants = [(tensor, _contents(tensor)) for tensor in captured.values()]
         self.captured = captured | {id(tensor): tensor for tensor in lifted}
         memo: dict[int, Any] = {}
-        for module, before in self.modules.values():
+        for module, before in self._living():
             for slots in compat_torch.module_slots(module):
                 self.slots += [(slots, name, t) for name, t in slots.items() if id(t) in self.captured]
             for name, (description, _) in _attributes(module, memo).items():
@@ -83,27 +90,34 @@ class Guard:
                 stacklevel=2,
             )
         else:
-            self.reusable = False  # One-time set-up, presumably, which the next trace won't contain.
+            # One-time set-up, presumably, which the next trace won't contain.
+            self.side_effect = _label(module, name)
 
-    def holds(self) -> bool:
+    def change(self) -> str | None:
+        """Something that is no longer as it was traced; None while the program holds."""
         if any(_contents(tensor) != contents or tensor.requires_grad for tensor, contents in self.constants):
-            return False
-        if any(name not in slots or slots[name] is not tensor for slots, name, tensor in self.slots):
-            return False
+            return "a tensor that the code closes over"
+        for slots, name, tensor in self.slots:
+            if name not in slots or slots[name] is not tensor:
+                return f"the tensor {name!r} of a module"
         memo: dict[int, Any] = {}
-        return all(
-            self._same(key, _attributes(module, memo), before)
-            for key, (module, before) in self.modules.items()
-        )
+        for module, before in self._living():
+            if (changed := self._changed(id(module), _attributes(module, memo), before)) is not None:
+                return _label(module, changed)
+        return None
 
-    def _same(self, key: int, now: Attributes, before: Attributes) -> bool:
+    def _changed(self, key: int, now: Attributes, before: Attributes) -> str | None:
         if now.keys() != before.keys():
-            return False
+            return min(now.keys() ^ before.keys())
         for name, (description, tensors) in before.items():
             if description != now[name][0] and (key, name) not in self.counters:
-                return False
+                return name
             if any(
                 id(a) in self.captured and a is not b for a, b in zip(tensors, now[name][1], strict=False)
             ):
-                return False
-        return True
+                return name
+        return None
+
+
+def _label(module: torch.nn.Module, name: str) -> str:
+    return f"{type(module).__name__}.{name}" if name else f"a hook or child of {type(module).__name__}"

@@ -13,7 +13,6 @@ import torch
 from flaxbridge import compat_torch, trees
 from flaxbridge.runtime import errors
 from flaxbridge.runtime.context import context
-from flaxbridge.runtime.tensor import Tensor
 
 # While a module holds stand-ins, another thread must not take them for its state.
 lock = threading.RLock()
@@ -166,7 +165,7 @@ def _restore_attributes(prefix: str, owner: torch.nn.Module, saved: dict[str, An
             continue
         if key not in compat_torch.DERIVED_ATTRIBUTES:
             tensors = trees.flatten(value, trees.is_tensor)[0]
-            if context.scope is None or not any(isinstance(t, Tensor) for t in tensors):
+            if context.scope is None or all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors):
                 continue
             changes.attributes[qualified(prefix, key)] = value
             if any(

@@ -11,7 +11,7 @@ import jax
 import torch
 
 from flaxbridge import arrays, compat_torch, dtypes, trees
-from flaxbridge.interop import module_state, transforms
+from flaxbridge.interop import module_state, retraces, transforms
 from flaxbridge.interop.compiled import Compiled, Input
 from flaxbridge.interop.module_state import ModuleState
 from flaxbridge.runtime import calls, errors, values
@@ -74,7 +74,7 @@ class JittableModule(torch.nn.Module):
             )
         self._model = m
         self.training = m.training
-        self._calls = _CompiledMethods(m, transforms.compiler_options(extra_jit_args))
+        self._calls = CompiledMethods(m, transforms.compiler_options(extra_jit_args))
         self.register_load_state_dict_pre_hook(_add_model_prefix)
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -216,16 +216,27 @@ def _as_source(value: Any, target: torch.Tensor) -> torch.Tensor:
     return arrays.array_near(array, target.device)
 
 
-class _CompiledMethods:
+class CompiledMethods:
     """Calls a module's methods compiled, with its state passed in and written back."""
 
-    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any]) -> None:
-        self.module, self.jit_options = module, jit_options
+    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any], capture: Any = None) -> None:
+        """`capture` turns the function that would be traced into the one that is."""
+        self.module, self.jit_options, self.capture = module, jit_options, capture
         self.carried: set[str] = set()
-        self.compiled = Compiled(self.forward, jit_options=jit_options, modules=module.modules)
+        self.compiled = Compiled(
+            self.forward if capture is None else capture(self.forward),
+            jit_options=jit_options,
+            modules=module.modules,
+            name_arguments=self._name_arguments,
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, self.jit_options)
+        return type(self), (self.module, self.jit_options, self.capture)
+
+    def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:
+        method, tensors, carried, args, kwargs = call
+        state = {"a parameter or buffer": tensors, "a tensor attribute": carried}
+        return state | retraces.by_name(_bound(self.module, method), args, kwargs)
 
     def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if context.tracing():
