@@ -13,7 +13,7 @@ import torch
 from flaxbridge import trees
 from flaxbridge.interop import staging
 from flaxbridge.interop.compiled import Compiled, Input
-from flaxbridge.runtime import calls, errors, randomness
+from flaxbridge.runtime import calls, errors, meshes, randomness
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor, array_of
 
@@ -50,7 +50,7 @@ def _sharded(tree: Any, shardings: Any) -> Any:
         if sharding is None:
             return part
         return trees.map_leaves(
-            lambda t: calls.call_jax(jax.lax.with_sharding_constraint, t, sharding), part, trees.is_tensor
+            lambda t: calls.call_jax(meshes.constrain, t, sharding), part, trees.is_tensor
         )
 
     return jax.tree.map(constrain, shardings, tree, is_leaf=lambda x: x is None)

@@ -12,7 +12,7 @@ import torch
 from flaxbridge import compat_jax, compat_torch, trees
 from flaxbridge.ops.attention import AttentionSettings
 from flaxbridge.ops.table import COMPOSITES, TABLE, aten
-from flaxbridge.runtime import autograd, plans, randomness, signatures
+from flaxbridge.runtime import autograd, meshes, plans, randomness, signatures
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.signatures import Args, Kwargs, Template
@@ -58,12 +58,16 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     env, precision = context.environment, plans.precision_of(rule.precision)
     settings = AttentionSettings(env.mesh, env.use_flash_attention)
 
-    def lowered(*operands: jax.Array) -> list[jax.Array]:
+    def on_arrays(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = template.fill(operands)
         extras = {"key": lambda: operands[-1], "settings": settings}
         keywords |= {name: value for name, value in extras.items() if name in rule.keywords}
         with plans.precision_context(precision, operands):
             return jax.tree.leaves(rule.fn(*positional, **keywords))
+
+    def lowered(*operands: jax.Array) -> list[jax.Array]:
+        # Attention splits itself over a mesh, for which it must see the operands' shardings.
+        return on_arrays(*operands) if "settings" in rule.keywords else meshes.call(on_arrays, *operands)
 
     lowered.__name__ = lowered.__qualname__ = compat_torch.schema(op).name
     signature = op, trees.flatten((args, kwargs))[1], settings, precision, compat_jax.trace_settings()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import jax
 import torch
 
 from flaxbridge import compat_jax, trees
-from flaxbridge.runtime import autograd, calls, randomness, values
+from flaxbridge.runtime import autograd, calls, meshes, randomness, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor, array_of, value_of
 
@@ -58,7 +59,16 @@ def cond(
         return true_fn(*operands) if pred else false_fn(*operands)
     key, branches = _key(), [_Body(fn, operands) for fn in (true_fn, false_fn)]
     arrays = [array_of(tensor) for tensor in branches[0].tensors]
-    results = jax.lax.cond(array_of(pred).reshape(()) != 0, *branches, key, arrays)
+    first: list[jax.Array] = []
+
+    def branch(body: _Body, *operands: Any) -> list[jax.Array]:
+        results = body(*operands)
+        first[:] = first or results
+        same = [x.shape for x in first] == [x.shape for x in results]
+        return list(map(meshes.split_like, first, results)) if same else results
+
+    both = (functools.partial(branch, body) for body in branches)
+    results = jax.lax.cond(array_of(pred).reshape(()) != 0, *both, key, arrays)
     if branches[0].result_spec != branches[1].result_spec:
         raise TypeError("Both branches of torch.cond must return the same structure of tensors.")
     return _results(results, branches)
@@ -79,7 +89,7 @@ def while_loop(
 
     def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
         later, now = (None, None) if key is None else jax.random.split(state[0])
-        return later, body(now, state[1])
+        return later, list(map(meshes.split_like, state[1], body(now, state[1])))
 
     start = key, [array_of(tensor) for tensor in body.tensors]
     return _results(

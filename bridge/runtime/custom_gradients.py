@@ -15,7 +15,7 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from flaxbridge import compat_torch, dtypes
-from flaxbridge.runtime import autograd, errors, randomness, values
+from flaxbridge.runtime import autograd, errors, meshes, randomness, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.tensor import Tensor, array_of, bridged, from_view, value_of
@@ -109,7 +109,8 @@ def _attach(
             gradients = backward(
                 [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
             )
-        return [None if g is None else array_of(g).conj() for g in gradients]
+        pairs = zip(inputs, gradients, strict=True)
+        return [None if g is None else meshes.split_like(x, array_of(g).conj()) for x, g in pairs]
 
     program, structure, failure = None, None, None
     context.backward_depth += 1

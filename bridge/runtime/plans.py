@@ -18,7 +18,7 @@ import torch
 from flaxbridge import compat_jax, compat_torch, dtypes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
-from flaxbridge.runtime import randomness, signatures, values
+from flaxbridge.runtime import meshes, randomness, signatures, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs, Template
 from flaxbridge.runtime.storage import Layout, Step
@@ -31,6 +31,9 @@ _ON_REQUEST = frozenset({"dtype", "layout", "device", "pin_memory", "memory_form
 _READ_ONLY_THE_SHAPE = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.zero}
     | {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
+)
+_SPLIT_LIKE_THE_OPERAND = frozenset(
+    {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like}
 )
 
 
@@ -154,7 +157,7 @@ def _make_plan(
     template = Template.of(*lowering_arguments(op, rule, *signatures.bind(op, args, kwargs)))
     takes_key = "key" in rule.keywords
 
-    def lowered(*operands: jax.Array) -> list[jax.Array]:
+    def on_arrays(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = template.fill(operands)
         if takes_key:
             keywords["key"] = operands[-1]
@@ -164,6 +167,9 @@ def _make_plan(
             results = rule.fn(*positional, **keywords)
         pairs = zip(results or () if container else [results], structs, strict=True)
         return [_conform(op, array, struct) for array, struct in pairs if struct is not None]
+
+    def lowered(*operands: jax.Array) -> list[jax.Array]:
+        return meshes.call(on_arrays, *operands)
 
     lowered.__name__ = lowered.__qualname__ = compat_torch.schema(op).name
     return _Plan(layouts, container, lowered, template)
@@ -194,7 +200,8 @@ def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Pl
         plan = _make_plan(op, rule, args, kwargs, precision, like)
         _check_width(plan.layouts, tensors, scalars)
         if len(variants) < _PROGRAMS_PER_SIGNATURE:
-            plan.fn = jax.jit(plan.fn)
+            # An operand that is only read for its shape still says which devices the result belongs on.
+            plan.fn = jax.jit(plan.fn, keep_unused=True)
             variants[numbers] = plan
     return plan, tensors
 
@@ -216,6 +223,8 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
     if compat_jax.current_trace() is None:
         with context.environment.placing():
             results = plan.fn(*map(values.stage, operands))
+        if op.overloadpacket in _SPLIT_LIKE_THE_OPERAND:
+            results = [meshes.kept_split(operands[0], results[0])]
     else:
         results = _run_traced(op, plan, tensors, operands)
     remaining = iter(results)
@@ -227,8 +236,8 @@ def _run_check(check: Callable[..., None], template: Template, operands: list[An
     known = [x.to_concrete_value() if isinstance(x, values.Tracer) else x for x in operands]
     # A program that is being staged runs later, when its values may be others.
     if all(x is not None for x in known) and next(compat_jax.staging_traces(), None) is None:
-        with compat_jax.eagerly():
-            args, kwargs = template.fill(map(values.evaluate, known))
+        with compat_jax.eagerly(), meshes.readable([values.evaluate(x) for x in known]) as arrays:
+            args, kwargs = template.fill(arrays)
             check(*args, **kwargs)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ import torch
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.ops import views
-from flaxbridge.runtime import errors, values
+from flaxbridge.runtime import errors, meshes, values
 from flaxbridge.runtime.context import context, next_serial
 from flaxbridge.runtime.values import Value
 
@@ -111,10 +112,13 @@ class Step:
     """It conjugates or negates, so a position in storage does not tell its value."""
 
     def read(self, base: Value, version: int) -> Value:
-        return values.compute(self.get, base)
+        return values.compute(functools.partial(meshes.call, self.get), base)
 
     def write(self, base: Value, new: Value, version: int) -> Value:
-        return values.compute(self.put or (lambda b, n: views.scatter_back(self.get, b, n)), base, new)
+        return values.compute(functools.partial(meshes.call, self.put or self._scatter), base, new)
+
+    def _scatter(self, base: jax.Array, new: jax.Array) -> jax.Array:
+        return views.scatter_back(self.get, base, new)
 
 
 @dataclasses.dataclass(eq=False)
@@ -176,7 +180,8 @@ class View:
                 view._cache, view._cache_version = value, version
         return value
 
-    def write(self, new: Value) -> None:
+    def write(self, new: Value, *, relocate: bool = False) -> None:
+        """The storage stays split over devices as it is, unless `relocate` lets it follow `new`."""
         storage = self.storage
         storage.check_writable()
         if context.blocks_gradient():
@@ -185,7 +190,7 @@ class View:
         while view.parent is not None:
             new = view.step.write(view.parent.read(), new, storage.version + 1)
             view = view.parent
-        storage.value = new
+        storage.value = new if relocate else meshes.kept_split(storage.value, new)
         storage.version += 1
 
     def copied(self, memo: dict[Any, Any]) -> View:
@@ -193,7 +198,10 @@ class View:
         if self.parent is not None:
             return self.parent.copied(memo).then(copy.copy(self.step))
         if self.storage not in memo:
-            memo[self.storage] = View(Storage(self.storage.value, self.storage.layout))
+            # An array of its own, which outlives the original's donation to a training step.
+            memo[self.storage] = View(
+                Storage(values.compute(jnp.copy, self.storage.value), self.storage.layout)
+            )
         return memo[self.storage]
 
     def take_gradient_from(self, carrier: jax.Array) -> None:

@@ -14,7 +14,7 @@ import torch
 from jax import Array
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
-from flaxbridge.runtime import errors, values
+from flaxbridge.runtime import errors, meshes, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.storage import MARKER, Detach, Layout, Storage, View
 from flaxbridge.runtime.values import Value
@@ -80,15 +80,14 @@ class Tensor(torch.Tensor):
         with torch.no_grad():
             new = self.apply_jax(fn, *args, **kwargs)
             if new._layout.shape == self._layout.shape and new.dtype == self.dtype:
-                bridged(self)._view.write(value_of(new))
+                bridged(self)._view.write(value_of(new), relocate=True)
             else:
                 self.data = new
         return self
 
     def shard_(self, sharding: Any) -> Tensor:
         """Lays the values out over devices, in place. Takes a `Sharding`, or a `PartitionSpec` under a mesh."""
-        place = jax.lax.with_sharding_constraint if compat_jax.current_trace() else jax.device_put
-        bridged(self)._view.write(place(array_of(self), sharding))
+        bridged(self)._view.write(meshes.constrain(array_of(self), sharding), relocate=True)
         return self
 
     def alias_key(self) -> Hashable:

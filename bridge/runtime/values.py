@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxbridge import compat_jax
-from flaxbridge.runtime import errors
+from flaxbridge.runtime import errors, meshes
 
 Value = Any
 Tracer = jax.core.Tracer
@@ -121,4 +121,4 @@ def with_gradient_of(carrier: Value, value: Value) -> Value:
     """`value`, differentiated as if it were `carrier`: what a write that autograd doesn't see leaves."""
     if not carries_gradient(carrier):
         return stop_gradient(value)
-    return _with_tangent_of(carrier, stage(stop_gradient(value)))
+    return _with_tangent_of(carrier, meshes.split_like(carrier, stage(stop_gradient(value))))
