@@ -8,9 +8,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flaxbridge import checkpoint, flax, interop, kernels, nn
+    from flaxbridge import amp, checkpoint, flax, interop, kernels, nn
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
     from flaxbridge.crossings import to_jax, to_torch
+    from flaxbridge.generation import generate
     from flaxbridge.interop import JittableModule, extract_jax
     from flaxbridge.nn import FlaxNNModule
     from flaxbridge.runtime.environment import (
@@ -36,6 +37,7 @@ __all__ = [
     "StateError",
     "Tensor",
     "TracedValueError",
+    "amp",
     "checkpoint",
     "default_env",
     "disable_globally",
@@ -45,6 +47,7 @@ __all__ = [
     "enable_performance_mode",
     "extract_jax",
     "flax",
+    "generate",
     "interop",
     "jax_device",
     "kernels",
@@ -56,10 +59,11 @@ __all__ = [
     "verify",
 ]
 
-_SUBMODULES = ("checkpoint", "flax", "interop", "kernels", "nn")
+_SUBMODULES = ("amp", "checkpoint", "flax", "interop", "kernels", "nn")
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "crossings": ("to_jax", "to_torch"),
+    "generation": ("generate",),
     "interop": ("JittableModule", "extract_jax"),
     "nn": ("FlaxNNModule",),
     "runtime.errors": ("MissingOperatorError", "StateError", "TracedValueError"),

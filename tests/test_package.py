@@ -16,8 +16,8 @@ LAYERS = [
     {"kernels"},
     {"ops"},
     {"runtime"},
-    {"interop", "crossings"},
-    {"nn", "checkpoint", "verification"},
+    {"interop", "crossings", "amp"},
+    {"nn", "checkpoint", "compilation", "generation", "verification"},
     {"__init__", "flax"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}

@@ -1,0 +1,130 @@
+"""The compiled program: the prompt's forward pass, and the whole loop over new tokens.
+
+The prompt is padded on the right. A causal model's earlier positions never see that padding, and each new
+token overwrites one slot of it, so every token has the slot and the position that it has in `model.generate`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from flaxbridge import trees
+from flaxbridge.generation import cache as caching
+from flaxbridge.generation import scores
+from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.runtime import calls, randomness
+from flaxbridge.runtime.tensor import Tensor, array_of
+
+
+class Job(NamedTuple):
+    """One call, in padded shapes. The arrays are NumPy's on the host, and JAX's in the program."""
+
+    prompt: Any
+    """(batch, width)."""
+    positions: Any
+    """(batch, width)."""
+    mask: Any
+    """(batch, capacity), with ones from the prompt's end on."""
+    prompt_length: Any
+    max_length: Any
+    spare: Any
+    """(batch,), True of the rows that only pad the batch."""
+    end_tokens: Any
+    pad_token: Any
+    rules: tuple[scores.Rule, ...]
+    sample: bool
+    source: dict[str, Any] | None
+    """The encoder's `input_ids` and `attention_mask`."""
+
+
+class Progress(NamedTuple):
+    history: scores.History
+    finished: Array
+    failed: Array
+    """Whether a row that is still running got scores from which no token can be chosen."""
+
+
+def decode(model: Any, tensors: dict[str, torch.Tensor], job: Job) -> Progress:
+    """Runs inside a compiled call, with `tensors` in place of the model's own."""
+    with ModuleState(model).replaced(tensors) as changes:
+        progress = _Decoder(model, trees.map_leaves(array_of, job, trees.is_tensor)).run()
+    changes.check_pure()
+    return progress
+
+
+class _Decoder:
+    def __init__(self, model: Any, job: Job) -> None:
+        self.model, self.job, self.key = model, job, randomness.next_key()
+        self.parameters = inspect.signature(model.forward).parameters
+        self.prefix = "" if job.source is None else "decoder_"
+        self.fixed: dict[str, Any] = {f"{self.prefix}attention_mask": calls.wrap_argument(job.mask)}
+        if job.source is not None:
+            source = {name: calls.wrap_argument(array) for name, array in job.source.items()}
+            self.fixed["encoder_outputs"] = model.get_encoder()(**source, return_dict=True)
+            self.fixed["attention_mask"] = source["attention_mask"]
+
+    def run(self) -> Progress:
+        job = self.job
+        cache = caching.empty(self.model.config, job.mask.shape[1])
+        logits = self._forward(cache, job.prompt, job.positions, jnp.int32(0), job.prompt_length - 1)
+        tokens = jnp.zeros_like(job.mask).at[:, : job.prompt.shape[1]].set(job.prompt)
+        start = Progress(scores.History(tokens, job.prompt_length), job.spare, jnp.bool_(False))
+        last_position = job.positions[:, job.prompt_length - 1, None]
+        tensors, structure = trees.flatten(cache, trees.is_tensor)
+
+        def unfinished(state: tuple[Progress, Any]) -> Array:
+            history, finished, failed = state[0]
+            return (history.length < job.max_length) & ~finished.all() & ~failed
+
+        def step(state: tuple[Progress, Any]) -> tuple[Progress, Any]:
+            progress, arrays = state
+            tokens, length = progress.history
+            with calls.torch_scope(key=jax.random.fold_in(self.key, 2 * length + 1), grad=False):
+                cache = trees.unflatten(structure, map(Tensor.wrap, arrays, (t.dtype for t in tensors)))
+                latest = jax.lax.dynamic_slice_in_dim(tokens, length - 1, 1, axis=1)
+                logits = self._forward(cache, latest, last_position + length - job.prompt_length, length - 1)
+                written, new_structure = trees.flatten(cache, trees.is_tensor)
+                if new_structure != structure:
+                    raise NotImplementedError(
+                        f"{type(self.model).__name__} keeps state in Python between tokens, which a compiled "
+                        "loop can't carry. Use model.generate."
+                    )
+                return self._append(progress, logits), [array_of(tensor) for tensor in written]
+
+        first = self._append(start, logits), [array_of(tensor) for tensor in tensors]
+        return jax.lax.while_loop(unfinished, step, first)[0]
+
+    def _forward(self, cache: Any, tokens: Array, positions: Array, slot: Array, keep: Any = None) -> Array:
+        """Writes `tokens` to the cache from `slot` on. Gives the logits of the one at `keep`, or the only one."""
+        inputs = {f"{self.prefix}input_ids": calls.wrap_argument(tokens), **self.fixed}
+        inputs["cache" if "cache" in self.parameters else "past_key_values"] = cache
+        if "position_ids" in self.parameters and not self.prefix:
+            inputs["position_ids"] = calls.wrap_argument(positions)
+        if keep is not None and "logits_to_keep" in self.parameters:
+            inputs["logits_to_keep"], keep = calls.wrap_argument(keep[None]), None
+        caching.seek(cache, calls.wrap_argument(slot))
+        logits = array_of(self.model(**inputs, use_cache=True, return_dict=True).logits)
+        caching.seek(cache, None)
+        return logits[:, 0 if keep is None else keep].astype(jnp.float32)
+
+    def _append(self, progress: Progress, logits: Array) -> Progress:
+        job, (tokens, length), finished = self.job, progress.history, progress.finished
+        adjusted = scores.apply(job.rules, logits, progress.history)
+        invalid = jnp.isnan(logits).any(1)
+        if job.sample:
+            chosen = jax.random.categorical(jax.random.fold_in(self.key, 2 * length), adjusted)
+            invalid |= ~jnp.isfinite(adjusted.max(1))
+        else:
+            chosen = adjusted.argmax(1)
+        chosen = jnp.where(finished, job.pad_token, chosen).astype(tokens.dtype)[:, None]
+        return Progress(
+            scores.History(jax.lax.dynamic_update_slice_in_dim(tokens, chosen, length, axis=1), length + 1),
+            finished | (chosen == job.end_tokens).any(1),
+            (invalid & ~finished).any(),
+        )

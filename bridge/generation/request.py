@@ -1,0 +1,260 @@
+"""`generate`: transformers reads the options, and what it prepares is padded for a compiled program."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+import torch
+
+from flaxbridge import arrays, trees
+from flaxbridge.generation import scores
+from flaxbridge.generation.scores import integers
+from flaxbridge.interop import JittableModule, staging
+from flaxbridge.interop.compiled import Compiled, autocast_as_on
+from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.runtime import autograd
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor
+
+if TYPE_CHECKING:
+    from flaxbridge.generation.decoding import Job
+
+_SHORTEST = 32
+# XLA would join the products that share an input, by copying their weights together at every token.
+_JIT_OPTIONS = {"compiler_options": {"xla_gpu_dot_merger_threshold_mb": 0}}
+
+_CACHES = ("cache", "past_key_values", "cache_params")
+# Transformers hands none of these to a decoding function of ours, or hands them over as if they were its own.
+_REFUSED_ARGUMENTS = (
+    *("assistant_model", "streamer", "synced_gpus", "custom_generate", "inputs_embeds", "encoder_outputs"),
+    *("logits_to_keep", *_CACHES),
+)
+_REFUSED_SETTINGS = (
+    *("return_dict_in_generate", "output_scores", "output_logits", "max_time", "stop_strings", "use_mtp"),
+    *("penalty_alpha", "dola_layers", "constraints", "force_words_ids", "token_healing"),
+    *("prompt_lookup_num_tokens", "assistant_early_exit", "prefill_chunk_size"),
+)
+_PREPARED_INPUTS = {
+    *("attention_mask", "decoder_attention_mask", "position_ids", "encoder_outputs"),
+    *("use_cache", "logits_to_keep", *_CACHES),
+}
+
+_programs: weakref.WeakKeyDictionary[torch.nn.Module, Compiled] = weakref.WeakKeyDictionary()
+
+
+def generate(
+    model: Any, input_ids: torch.Tensor, attention_mask: torch.Tensor | None = None, **options: Any
+) -> torch.Tensor:
+    """`model.generate` as one compiled program, for greedy and sampled decoding.
+
+    The model is a Hugging Face decoder or encoder-decoder on the CPU, on CUDA or on "jax". Its weights are
+    read where they are. Batch and lengths are padded to powers of two, so few programs serve all prompts.
+
+    Args:
+        input_ids, attention_mask: (batch, length).
+        options: those of `model.generate`. One that can't be compiled raises `NotImplementedError`.
+
+    Returns:
+        The tokens that `model.generate` returns, on the device of `input_ids`.
+
+    Example:
+        tokens = generate(model, **tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=20)
+    """
+    model = model._model if isinstance(model, JittableModule) else model
+    _check_model(model)
+    _check_prompt(input_ids, attention_mask)
+    _check_options(model, options)
+    # Transformers prepares with plain tensors, since on the "jax" device each new length would compile.
+    home = model.device if model.device.type == "cuda" else torch.device("cpu")
+    inputs = {"input_ids": input_ids, "attention_mask": attention_mask, **options}
+    inputs = {k: v.to(home) if trees.is_tensor(v) else v for k, v in inputs.items()}
+    inputs = {
+        k: v for k, v in inputs.items() if not (v is None and k in ("attention_mask", *_REFUSED_ARGUMENTS))
+    }
+    if model.config.is_encoder_decoder:
+        # Keeps transformers from running the encoder, and has the source repeated for each returned sequence.
+        inputs["encoder_outputs"] = {0: inputs["input_ids"]}
+
+    def run(
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **prepared: Any,
+    ) -> torch.Tensor:
+        job = _job(model, input_ids, logits_processor, stopping_criteria, generation_config, prepared)
+        return torch.from_numpy(_run(model, job)).long()
+
+    tokens = model.generate(**inputs, custom_generate=run)
+    return (
+        context.environment.to_xla(tokens) if isinstance(input_ids, Tensor) else tokens.to(input_ids.device)
+    )
+
+
+def _refusal(what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"flaxbridge.generate can't compile {what}. Do without it, or use model.generate, which also works "
+        'on the "jax" device.'
+    )
+
+
+def _check_model(model: Any) -> None:
+    if not (isinstance(model, torch.nn.Module) and hasattr(model, "generate") and hasattr(model, "config")):
+        raise TypeError(
+            "flaxbridge.generate takes a Hugging Face model that has generate(), as from AutoModelForCausalLM "
+            f"or AutoModelForSeq2SeqLM, not {type(model).__name__}."
+        )
+    if context.tracing():
+        raise RuntimeError("flaxbridge.generate compiles by itself. Call it outside compiled functions.")
+    if getattr(getattr(model, "active_peft_config", None), "is_prompt_learning", False):
+        raise _refusal("a PEFT adapter that learns a prompt")
+    if model.main_input_name != "input_ids":
+        raise _refusal(f"a model that reads {model.main_input_name}")
+    # Without this promise a model may take the cache's size for the text's length, and be silently wrong.
+    if not model._can_compile_fullgraph:
+        raise _refusal(f"{type(model).__name__}, which transformers does not mark as fit for a static cache")
+
+
+def _check_prompt(input_ids: Any, attention_mask: Any) -> None:
+    if not trees.is_tensor(input_ids) or input_ids.dtype not in (torch.int32, torch.int64):
+        found = input_ids.dtype if trees.is_tensor(input_ids) else type(input_ids).__name__
+        raise TypeError(f'input_ids must be a tensor of integers, as return_tensors="pt" gives, not {found}.')
+    if input_ids.dim() != 2 or not input_ids.numel():
+        raise ValueError(f"input_ids must be (batch, length) and not empty, got {tuple(input_ids.shape)}.")
+    if attention_mask is not None and not (
+        trees.is_tensor(attention_mask) and attention_mask.shape == input_ids.shape
+    ):
+        raise ValueError(f"attention_mask must be a tensor of input_ids' shape, {tuple(input_ids.shape)}.")
+
+
+def _check_options(model: Any, options: dict[str, Any]) -> None:
+    def setting(name: str) -> Any:
+        configs = options.get("generation_config"), model.generation_config
+        stored = (value for config in configs if (value := getattr(config, name, None)) is not None)
+        return options.get(name, next(stored, None))
+
+    for name in _REFUSED_ARGUMENTS:
+        if options.get(name) is not None and options[name] is not False:
+            raise _refusal(name)
+    for name in _REFUSED_SETTINGS:
+        if setting(name):
+            raise _refusal(f"{name}={setting(name)!r}")
+    if setting("num_beams") not in (None, 1):
+        raise _refusal(f"beam search (num_beams={setting('num_beams')}; pass num_beams=1)")
+    if setting("cache_implementation") not in (None, "dynamic", "static", "hybrid", "sliding_window"):
+        raise _refusal(f"cache_implementation={setting('cache_implementation')!r}")
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()
+
+
+def _padded_length(needed: int, wanted: int, config: Any) -> int:
+    """Stays within the model's table of positions, unless the text itself does not."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return min(wanted, limit) if limit is not None and needed <= limit else wanted
+
+
+def _bucket(length: int) -> int:
+    return max(_SHORTEST, _power_of_two(length))
+
+
+def _job(model: Any, ids: Any, processors: Any, criteria: Any, config: Any, prepared: dict[str, Any]) -> Job:
+    from transformers import EosTokenCriteria, MaxLengthCriteria
+
+    from flaxbridge.generation.decoding import Job
+
+    if unknown := [k for k, v in prepared.items() if k not in _PREPARED_INPUTS and v is not None]:
+        raise _refusal(", ".join(unknown))
+    if others := [type(c).__name__ for c in criteria if type(c) not in (EosTokenCriteria, MaxLengthCriteria)]:
+        raise _refusal(f"stopping_criteria ({', '.join(others)})")
+    (batch, length), seq2seq = ids.shape, model.config.is_encoder_decoder
+    rows = np.minimum(np.arange(_power_of_two(batch)), batch - 1)
+
+    def padded(name: str, given: Any, like: Any, width: int, fill: int = 0) -> np.ndarray:
+        values = np.ones(like.shape, np.int32) if given is None else integers(given)
+        if values.shape not in (like.shape, (1, like.shape[1])):
+            raise _refusal(f"{name} of shape {values.shape} beside tokens of shape {tuple(like.shape)}")
+        values = np.broadcast_to(values, like.shape)[rows]
+        return np.pad(values, ((0, 0), (0, width - like.shape[1])), constant_values=fill)
+
+    source = None
+    if seq2seq:
+        source_ids = prepared["encoder_outputs"][0]
+        _check_vocabulary(source_ids, model.get_encoder())
+        width = _padded_length(source_ids.shape[1], _bucket(source_ids.shape[1]), model.config)
+        given = {"input_ids": source_ids, "attention_mask": prepared.get("attention_mask")}
+        source = {name: padded(name, value, source_ids, width) for name, value in given.items()}
+    _check_vocabulary(ids, model.get_decoder() if seq2seq else model)
+    max_length = max(min(c.max_length for c in criteria if type(c) is MaxLengthCriteria), length + 1)
+    width = 1 if seq2seq and length == 1 else _padded_length(length, _bucket(length), model.config)
+    mask_name = "decoder_attention_mask" if seq2seq else "attention_mask"
+    capacity = _padded_length(max_length, width + _bucket(max_length - length), model.config)
+    end_tokens = [
+        t for c in criteria if type(c) is EosTokenCriteria for t in integers(c.eos_token_id).ravel()
+    ]
+    pad_token = end_tokens[0] if config.pad_token_id is None and end_tokens else config.pad_token_id
+    return Job(
+        prompt=padded("input_ids", ids, ids, width),
+        positions=padded("position_ids", prepared.get("position_ids"), ids, width),
+        mask=padded(mask_name, prepared.get(mask_name), ids, capacity, fill=1),
+        prompt_length=integers(length),
+        max_length=integers(max_length),
+        spare=np.arange(len(rows)) >= batch,
+        end_tokens=integers(end_tokens),
+        pad_token=integers(0 if pad_token is None else pad_token).reshape(()),
+        rules=tuple(scores.translate(processor, rows) for processor in processors),
+        sample=bool(config.do_sample),
+        source=source,
+    )
+
+
+def _check_vocabulary(ids: torch.Tensor, model: Any) -> None:
+    size, tokens = getattr(model.get_input_embeddings(), "num_embeddings", 2**31), np.array(ids.tolist())
+    if (outside := tokens[(tokens < 0) | (tokens >= size)]).size:
+        raise IndexError(f"Token {outside[0]} is not in the model's vocabulary of {size}.")
+
+
+def _borrowed(tensor: torch.Tensor) -> torch.Tensor:
+    """A bridge tensor over the same memory where that is possible. The caller waits until it has been read."""
+    if isinstance(tensor, Tensor):
+        return tensor
+    with contextlib.suppress(ValueError):  # Strided, unaligned or 64-bit, so it has to be copied.
+        return Tensor.wrap(arrays.tensor_to_array(tensor, copy=False), tensor.dtype)
+    return Tensor.wrap(arrays.tensor_to_array(tensor), tensor.dtype)
+
+
+def _compiled(model: Any) -> Compiled:
+    from flaxbridge.generation.decoding import decode
+
+    if model not in _programs:
+        weak: Any = weakref.ref(model)
+        _programs[model] = Compiled(
+            functools.wraps(decode)(lambda tensors, job: decode(weak(), tensors, job)),
+            jit_options=_JIT_OPTIONS,
+            modules=lambda: weak().modules(),
+            name_arguments=lambda args, kwargs: {},  # Padding bounds their shapes, so they need no warning.
+        )
+    return _programs[model]
+
+
+def _run(model: Any, job: Job) -> np.ndarray:
+    tensors = ModuleState(model).tensors()
+    device = staging.device_for(list(tensors.values()))
+    with autocast_as_on(device), autograd.placing(device):
+        weights = {name: _borrowed(tensor) for name, tensor in tensors.items()}
+        inputs = trees.map_leaves(jax.device_put, job, lambda x: isinstance(x, np.ndarray | np.generic))
+        (tokens, length), _, failed = _compiled(model)(weights, inputs)
+    if failed.item():
+        raise RuntimeError(
+            f"No token can be chosen at position {length.item() - 1}: the model's logits are NaN, or the options "
+            "rule out every token. A text longer than the model's table of positions gives NaN; if so, "
+            "shorten the prompt or lower max_new_tokens."
+        )
+    return tokens.numpy()[~job.spare, : length.item()]

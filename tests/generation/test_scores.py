@@ -1,0 +1,45 @@
+"""Each rule against the logits processor that it stands for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import torch
+import transformers as hf
+
+from flaxbridge.generation import scores
+from tests.compare import assert_same
+
+PROCESSORS = [
+    hf.MinLengthLogitsProcessor(4, [1, 2]),
+    hf.MinNewTokensLengthLogitsProcessor(2, 3, 1),
+    hf.SuppressTokensLogitsProcessor([0, 5]),
+    hf.SuppressTokensAtBeginLogitsProcessor([1, 3], 2),
+    hf.ForcedBOSTokenLogitsProcessor(3),
+    hf.ForcedEOSTokenLogitsProcessor(6, [2, 4]),
+    hf.RepetitionPenaltyLogitsProcessor(1.5),
+    hf.RepetitionPenaltyLogitsProcessor(0.5, prompt_ignore_length=1),
+    *(hf.NoRepeatNGramLogitsProcessor(size) for size in (1, 2, 3)),
+    hf.SequenceBiasLogitsProcessor([[[1], 2.0], [[0, 1], -1.0], [[2, 1, 4], 3.0]]),
+    hf.NoBadWordsLogitsProcessor([[3], [1, 0], [2]], eos_token_id=2),
+    hf.TemperatureLogitsWarper(0.7),
+    *(hf.TopKLogitsWarper(k) for k in (2, 50)),
+    *(hf.TopPLogitsWarper(p) for p in (0.0, 0.7)),
+    hf.MinPLogitsWarper(0.3),
+    hf.LogitNormalization(),
+]
+
+
+@pytest.mark.parametrize("processor", PROCESSORS, ids=lambda p: type(p).__name__)
+def test_a_rule_gives_its_processors_scores(processor):
+    tokens, logits = torch.randint(3, (16, 9)), torch.randn(16, 6)
+    rule = scores.translate(processor, np.arange(16))
+
+    @jax.jit
+    def adjusted(length):
+        return scores.apply([rule], jnp.asarray(logits), scores.History(jnp.asarray(tokens.int()), length))
+
+    for length in (1, 2, 3, 4, 5, 8):
+        if isinstance(processor, hf.SequenceBiasLogitsProcessor) and length < 3:
+            continue  # Versions of transformers disagree on a prefix that is the whole text.
+        assert_same(adjusted(length), processor(tokens[:, :length], logits.clone()))
