@@ -1,0 +1,114 @@
+"""Pairs the layers of two models by name, and lists all that doesn't pair."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch.nn.utils import parametrize
+
+from flaxbridge.checkpoint.porting import layouts, recurrent, settings
+from flaxbridge.checkpoint.porting.flax_side import FlaxSide, kind_of
+from flaxbridge.checkpoint.porting.links import Link, PortingError
+from flaxbridge.checkpoint.porting.names import join
+from flaxbridge.checkpoint.porting.torch_side import Layer
+
+
+@dataclasses.dataclass
+class Matching:
+    links: list[tuple[Layer, Link]] = dataclasses.field(default_factory=list)
+    misfits: list[str] = dataclasses.field(default_factory=list)
+    leftovers: list[str] = dataclasses.field(default_factory=list)
+    differences: list[str] = dataclasses.field(default_factory=list)
+
+
+def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[str]]) -> Matching:
+    result, index = Matching(), flax.index()
+    # A tied tensor or a shared variable is accounted for once any of its names is.
+    seen_tensors: set[int] = set()
+    seen_arrays = set()
+    sought: dict[str, torch.Tensor] = {}
+
+    def find(name: str) -> list[str]:
+        return [index.find(new) for new in rename(name)]
+
+    for layer in layers:
+        places = find(layer.name) if layer.kind else []
+        try:
+            links = _standard_links(layer, places, flax, result.differences) if places else []
+        except PortingError as error:
+            result.misfits.append(f"{layer}: {error}")
+            seen_tensors.update(map(id, layer.tensors.values()))
+            inside = tuple(f"{place}." if place else "" for place in places)
+            seen_arrays.update(flax.identity(name) for name in flax.arrays if name.startswith(inside))
+            continue
+        covered = {name for link in links for name in link.tensors}
+        for name in layer.tensors:
+            if name not in covered and (places or not layer.kind):
+                links += [Link([name], [place]) for place in find(join(layer.name, name))]
+        seen_tensors.update(
+            id(t) for name, t in layer.tensors.items() if not any(name in link.tensors for link in links)
+        )
+        for link in links:
+            if not all(name in layer.tensors for name in link.tensors):
+                continue
+            if not all(name in flax.arrays for name in link.arrays):
+                for name in link.tensors:
+                    shown = f"{join(layer.name, name)} {tuple(layer.tensors[name].shape)}"
+                    sought[f"torch's {shown} has no {' and '.join(link.arrays)} in Flax"] = layer.tensors[
+                        name
+                    ]
+                continue
+            seen_tensors.update(id(layer.tensors[name]) for name in link.tensors)
+            seen_arrays.update(map(flax.identity, link.arrays))
+            misfits = _misfits(layer, link, flax)
+            result.misfits += misfits
+            result.links += [] if misfits else [(layer, link)]
+    result.leftovers += [line for line, tensor in sought.items() if id(tensor) not in seen_tensors]
+    result.leftovers += [
+        f"Flax's {name} {array.shape} has nothing in torch"
+        for name, array in flax.arrays.items()
+        if flax.identity(name) not in seen_arrays
+    ]
+    return result
+
+
+def _standard_links(layer: Layer, places: list[str], flax: FlaxSide, differences: list[str]) -> list[Link]:
+    if parametrize.is_parametrized(layer.module) or any(
+        n.endswith(("_orig", "_v")) for n in layer.tensors if n != "bias_v"
+    ):
+        raise PortingError(
+            "its weight is computed from other tensors. Make it a plain one first, as "
+            "torch.nn.utils.parametrize.remove_parametrizations does"
+        )
+    if any(map(torch.nn.parameter.is_lazy, layer.tensors.values())):
+        raise PortingError("it has no shapes yet. Call the model once first")
+    cells = recurrent.cells_at(layer, places, flax) if layer.kind in recurrent.GATES else []
+    for place in cells or places:
+        other = flax.layers.get(place)
+        if kind_of(other) == layer.kind:
+            differences += settings.differences(layer, other)
+        elif kind_of(other):
+            raise PortingError(f"Flax's {place or 'model'} is another kind of layer, {type(other).__name__}")
+        elif layer.kind == "ConvTranspose" and _is_square(flax.arrays.get(join(place, "kernel"))):
+            differences.append(
+                f"{layer}: transpose_kernel is taken to be False, as the variables don't tell. To be sure, "
+                "pass the Linen module with them, and sample_args if it is compact"
+            )
+    return layouts.links_of(layer, places, flax)
+
+
+def _is_square(kernel: np.ndarray | None) -> bool:
+    return kernel is not None and kernel.shape[-1:] == kernel.shape[-2:-1]
+
+
+def _misfits(layer: Layer, link: Link, flax: FlaxSide) -> list[str]:
+    blanks = [np.broadcast_to(np.int8(0), tuple(layer.tensors[name].shape)) for name in link.tensors]
+    return [
+        f"{layer}: for its {' and '.join(link.tensors) or 'biases'}, {name} must be {wanted.shape}, "
+        f"not {flax.arrays[name].shape}"
+        for name, wanted in zip(link.arrays, link.to_flax(*blanks), strict=True)
+        if wanted.shape != flax.arrays[name].shape
+    ]
