@@ -147,7 +147,9 @@ def _run_torch(module: torch.nn.Module, args: Any, kwargs: Any) -> list[_Call]:
         root, *layers = torch_side.layers_of(model)
         # Containers are left out: two models may well draw their borders in different places.
         innermost = {
-            id(x.module): x for x in reversed(layers) if x.kind or (x.tensors and not list(x.module.children()))
+            id(x.module): x
+            for x in reversed(layers)
+            if x.kind or (x.tensors and not list(x.module.children()))
         }
         for layer in root, *innermost.values():
             layer.module.register_forward_pre_hook(functools.partial(enter, layer))

@@ -65,11 +65,10 @@ def layers_of(module: nn.Module, name: str = "") -> Iterator[Layer]:
     module = unwrapped(module)
     kind = _kind(module)
     whole = kind == "MultiHeadAttention"
-    unsaved = {*compat_torch.unsaved_buffers(module), "num_batches_tracked"}
     tensors: dict[str, torch.Tensor] = dict(module.named_parameters(recurse=whole, remove_duplicate=False))
-    tensors |= {
-        k: v for k, v in module.named_buffers(recurse=False, remove_duplicate=False) if k not in unsaved
-    }
+    if buffers := dict(module.named_buffers(recurse=False, remove_duplicate=False)):
+        saved = module.state_dict().keys() - {"num_batches_tracked"}
+        tensors |= {key: buffer for key, buffer in buffers.items() if key in saved}
     yield Layer(name, module, kind, tensors)
     # Not named_children, which gives a layer that is used twice only once.
     for key, child in () if whole else compat_torch.child_slots(module).items():
