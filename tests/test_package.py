@@ -12,7 +12,7 @@ import flaxbridge as fb
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"bridge": (), "nn": ("nn",), "checkpoint": ("checkpoint",)}
 LAYERS = [
-    {"compat_jax", "compat_torch", "dtypes", "arrays", "trees"},
+    {"compat_jax", "compat_torch", "dtypes", "arrays", "gpu_memory", "trees"},
     {"kernels"},
     {"ops"},
     {"runtime"},

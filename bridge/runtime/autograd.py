@@ -41,18 +41,20 @@ def _to_tensor(array: Any, dtype: torch.dtype | None, device: torch.device | Non
     return Tensor.wrap(array, dtype) if device is None else arrays.array_to_tensor(array).to(device, dtype)
 
 
+def reported_dtypes(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    """A 32-bit result stands for a 64-bit one if that is all the inputs used this storage type for."""
+    given = {x.dtype for x in inputs if isinstance(x, torch.Tensor)}
+    reported = {dtypes.storage_dtype(d): d for d in sorted(given, key=dtypes.is_narrowed, reverse=True)}
+    return [
+        reported.get(r.dtype, dtypes.torch_dtype(r.dtype)) if dtypes.has_torch_dtype(r) else None
+        for r in results
+    ]
+
+
 def _wrap_results(
     function: JaxFunction, results: Sequence[Any], inputs: Sequence[Any], device: Any
 ) -> list[Any]:
-    kinds = function.result_dtypes
-    if kinds is None:
-        # A 32-bit result stands for a 64-bit one if that is all the inputs used this storage type for.
-        given = {x.dtype for x in inputs if isinstance(x, torch.Tensor)}
-        reported = {dtypes.storage_dtype(d): d for d in sorted(given, key=dtypes.is_narrowed, reverse=True)}
-        kinds = [
-            reported.get(r.dtype, dtypes.torch_dtype(r.dtype)) if dtypes.has_torch_dtype(r) else None
-            for r in results
-        ]
+    kinds = reported_dtypes(results, inputs) if function.result_dtypes is None else function.result_dtypes
     return [_to_tensor(array, dtype, device) for array, dtype in zip(results, kinds, strict=True)]
 
 
