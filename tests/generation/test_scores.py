@@ -20,7 +20,7 @@ PROCESSORS = [
     hf.RepetitionPenaltyLogitsProcessor(1.5),
     hf.RepetitionPenaltyLogitsProcessor(0.5, prompt_ignore_length=1),
     *(hf.NoRepeatNGramLogitsProcessor(size) for size in (1, 2, 3)),
-    hf.SequenceBiasLogitsProcessor([[[1], 2.0], [[0, 1], -1.0], [[2, 1, 4], 3.0]]),
+    hf.SequenceBiasLogitsProcessor({(1,): 2.0, (0, 1): -1.0, (2, 1, 4): 3.0}),
     hf.NoBadWordsLogitsProcessor([[3], [1, 0], [2]], eos_token_id=2),
     hf.TemperatureLogitsWarper(0.7),
     *(hf.TopKLogitsWarper(k) for k in (2, 50)),
