@@ -370,6 +370,11 @@ IS_ALL_TRUE = torch._is_all_true, torch.Tensor._is_all_true
 can_nest_by_mask: Any = torch._nested_tensor_from_mask_left_aligned
 
 
+def causal_bias_type() -> Any:
+    """The class of `causal_lower_right` and its kin if it was imported, which takes seconds; else None."""
+    return getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", None)
+
+
 def module_slots(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and buffers."""
     return module._parameters, module._buffers

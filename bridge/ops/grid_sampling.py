@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.elementwise import widest
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 from flaxbridge.ops.upsampling import cubic_kernel
@@ -68,6 +69,8 @@ def _meta(x: torch.Tensor, grid: torch.Tensor, mode: int, *_: Any) -> torch.Tens
 @lowering(aten.grid_sampler_2d, aten.grid_sampler_3d, aten._grid_sampler_2d_cpu_fallback, meta=_meta)
 def grid_sample(x: Array, grid: Array, mode: int, padding: int, align_corners: bool) -> Array:
     batch, channels, *lengths = x.shape
+    # The cubic's gradient magnifies the rounding of a position. The other modes jump, so must round as torch does.
+    grid = widest(grid) if mode == _BICUBIC else grid
     points = widen(grid).reshape(batch, math.prod(grid.shape[1:-1]), len(lengths))
     # Channels go last, so that a point reads one stretch of memory.
     pixels = widen(x).reshape(batch, channels, math.prod(lengths)).mT
@@ -91,4 +94,5 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, align_corners: b
     meta=lambda grad, x, grid, *_: (x.new_empty(x.shape), grid.new_empty(grid.shape)),
 )
 def grid_sample_backward(grad: Array, x: Array, grid: Array, *options: Any) -> tuple[Array, Array]:
-    return jax.vjp(lambda x, grid: grid_sample(x, grid, *options[:3]), x, grid)[1](widen(grad))
+    result, pull_back = jax.vjp(lambda x, grid: grid_sample(x, grid, *options[:3]), x, grid)
+    return pull_back(grad.astype(result.dtype))

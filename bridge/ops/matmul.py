@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.elementwise import widest
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -64,12 +65,19 @@ def _mv_meta(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     return _product_meta(2, matrix, vector[:, None]).squeeze(1)
 
 
+def _matmul(a: Array, b: Array, dtype: Any) -> Array:
+    if jnp.iscomplexobj(a):
+        # XLA's complex products lose more digits than torch's.
+        return jnp.matmul(widest(a), widest(b))
+    return jnp.matmul(a, b, preferred_element_type=dtype)
+
+
 @lowering(aten.mm, meta=lambda *args: _product_meta(2, *args), precision="matmul")
 @lowering(aten.bmm, meta=lambda *args: _product_meta(3, *args), precision="matmul")
 @lowering(aten.mv, meta=_mv_meta)
 @lowering(aten.dot, aten._int_mm)
 def product(a: Array, b: Array, out_dtype: Any = None, *, out: Any) -> Array:
-    return jnp.matmul(a, b, preferred_element_type=out.dtype)
+    return _matmul(a, b, out.dtype)
 
 
 @lowering(aten.vdot)
@@ -102,7 +110,7 @@ def biased_product_dtype(dtype: Any) -> Any:
 def add_product(
     x: Array, a: Array, b: Array, out_dtype: Any = None, *, beta: Any, alpha: Any, out: Any
 ) -> Array:
-    term = jnp.matmul(a, b, preferred_element_type=biased_product_dtype(out.dtype))
+    term = _matmul(a, b, biased_product_dtype(out.dtype))
     if alpha == 0:
         term = jnp.zeros_like(term)
     return _scaled_sum(x, term if alpha == 1 and beta in (0, 1) else widen(term), beta, alpha)

@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from flaxbridge.ops.arithmetic import log_add_exp
-from flaxbridge.ops.elementwise import Out, promote
+from flaxbridge.ops.elementwise import Out, promote, widest, zero_where
 from flaxbridge.ops.table import aten, lowering
+
+Pair = tuple[jax.Array, Any]
 
 
 def _accumulation(fn: Callable[[jax.Array, int], jax.Array], *ops: Any) -> None:
@@ -27,9 +29,20 @@ def _log_add_exp(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(masked, a, log_add_exp(jnp.where(masked, 0, a), b))
 
 
+def _add_scaled(a: Pair, b: Pair) -> Pair:
+    """Adds two numbers of the form `sum * exp(peak)`."""
+    peak = jnp.maximum(a[0], b[0])
+    return peak, sum(total * jnp.exp(zero_where(own == peak, own - peak)) for own, total in (a, b))
+
+
 def _log_cum_sum_exp(x: jax.Array, axis: int) -> jax.Array:
+    # Torch rounds once, from float64, and its backward formula magnifies any other rounding.
+    x = widest(x)
     if not jnp.iscomplexobj(x):
-        return lax.associative_scan(_log_add_exp, x, axis=axis)
+        peaks = lax.stop_gradient(x)
+        ones = jnp.exp(zero_where(jnp.isinf(x), x - peaks))
+        peaks, sums = lax.associative_scan(_add_scaled, (peaks, ones), axis=axis)
+        return peaks + jnp.log(sums)
     # The branch of a complex logarithm depends on the order of the additions.
     rows = jnp.moveaxis(x, axis, 0)
     totals = lax.scan(

@@ -13,6 +13,7 @@ import torch
 from jax import lax
 
 from flaxbridge import compat_jax, dtypes
+from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, decomposition, lowering, view
@@ -225,17 +226,31 @@ def unbind(x: torch.Tensor, dim: int) -> list[torch.Tensor]:
     return [aten.select.int(x, dim, index) for index in range(x.size(dim))]
 
 
+@lowering(aten.as_strided_scatter, meta=lambda x, *_: torch.empty_like(x))
+def _scatter_into_storage(flat: Array, new: Array, size: Any, stride: Any, offset: int | None) -> Array:
+    def part(x: Array) -> Any:
+        return x.at[strided_positions(size, stride, offset or 0)]
+
+    # This is torch's gradient, though not the derivative: it goes to the elements that were overwritten.
+    return with_tangents(
+        lambda flat, new: part(flat).set(new),
+        lambda t, *_: jnp.where(part(jnp.zeros(t.shape, bool)).set(True), t, 0),
+        lambda t, result, *_: part(jnp.zeros_like(result)).add(t),
+    )(flat, cast(new, flat.dtype))
+
+
 @decomposition(aten.as_strided_scatter)
-def as_strided_scatter(
-    x: torch.Tensor, new: torch.Tensor, size: Any, stride: Any, offset: Any
-) -> torch.Tensor:
+def as_strided_scatter(x: torch.Tensor, new: torch.Tensor, size: Any, stride: Any, offset: Any) -> Any:
+    _check_source(new, x.as_strided(size, stride, offset))
     # The offset counts from the start of x's storage, so the whole storage is copied.
     length = x.untyped_storage().nbytes() // x.element_size()
-    result = x.as_strided((length,), (1,), 0).clone().as_strided(x.shape, x.stride(), x.storage_offset())
-    target = result.as_strided(size, stride, offset)
-    _check_source(new, target)
-    target.copy_(new)
-    return result
+    if (x.shape, x.stride()) == ((length,), (1,)):
+        return NotImplemented
+    start = x.storage_offset()
+    flat = aten.as_strided_scatter(
+        x.as_strided((length,), (1,), 0), new, size, stride, start if offset is None else offset
+    )
+    return flat.as_strided(x.shape, x.stride(), start)
 
 
 def _copy_of(viewing: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Validation of traced values, as `torch.distributions` and `torch._check_tensor_all` do it.
+"""Validation of traced values, as `torch.distributions`, `torch._check_tensor_all` and a few functions do it.
 
 Python goes on as if the condition held, and the compiled program raises if it does not.
 """
@@ -9,23 +9,77 @@ from typing import Any
 
 import jax
 import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 from flaxbridge import compat_torch
 from flaxbridge.runtime import errors, values
+from flaxbridge.runtime.devices import call_natively
 from flaxbridge.runtime.signatures import Args, Kwargs
-from flaxbridge.runtime.tensor import Tensor, value_of
+from flaxbridge.runtime.tensor import Tensor, array_of, value_of
 
 
-def is_all_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    with compat_torch.no_subclass_functions():
-        result = func(*args, **kwargs)
-    if not (isinstance(result, Tensor) and values.is_unknown(holds := value_of(result))):
-        return result
-    message = f"A check of a tensor's values failed in a compiled program{errors.users_line()}"
+def _is_unknown(x: Any) -> bool:
+    return isinstance(x, Tensor) and values.is_unknown(value_of(x))
+
+
+def _require(condition: torch.Tensor, failure: str) -> None:
+    holds, message = array_of(condition), f"{failure} in a compiled program{errors.users_line()}"
 
     def verify(value: Any) -> None:
         if not value:  # Under vmap both branches run.
             raise ValueError(message)
 
     jax.lax.cond(holds, lambda: None, lambda: jax.debug.callback(verify, holds))
+
+
+def _is_all_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = call_natively(func, args, kwargs)
+    if not _is_unknown(result):
+        return result
+    _require(result, "A check of a tensor's values failed")
     return torch.ones_like(result)
+
+
+class _NoNegativeVariance(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is not torch.any:
+            return result
+        _require(~result, "var has negative entry/entries")
+        return False
+
+
+def _gaussian_nll_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not _is_unknown(args[2]):
+        return call_natively(func, args, kwargs)
+    with _NoNegativeVariance():
+        return compat_torch.without_override_check(func)(*args, **kwargs)
+
+
+def _cov(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Torch reads the weights all through its own formula."""
+    given = {name: kwargs[name] for name in ("fweights", "aweights") if kwargs.get(name) is not None}
+    if not any(map(_is_unknown, given.values())):
+        return call_natively(func, args, kwargs)
+    # With weights of one, torch checks shapes and dtypes.
+    call_natively(func, args, kwargs | {name: torch.ones_like(w) for name, w in given.items()})
+    for name, w in given.items():
+        _require((w >= 0).all(), f"cov(): {name} cannot be negative")
+    x, correction = torch.atleast_2d(args[0] if args else kwargs["input"]), kwargs.get("correction", 1)
+    weights = given.get("fweights", 1) * given.get("aweights", 1)
+    total = weights.sum()
+    _require(total != 0, "cov(): weights sum to zero, can't be normalized")
+    lost = correction * (weights * given["aweights"]).sum() / total if "aweights" in given else correction
+    centred = x - (x * weights).sum(1, keepdim=True) / total
+    if x.shape[1] == 1:
+        # Rounding must not decide between 0 / 0 and infinity.
+        centred, lost = centred * 0, correction * given.get("aweights", total.new_ones(())).sum()
+    return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
+
+
+HANDLERS = {
+    **dict.fromkeys(compat_torch.IS_ALL_TRUE, _is_all_true),
+    F.gaussian_nll_loss: _gaussian_nll_loss,
+    **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
+}

@@ -20,6 +20,7 @@ from flaxbridge.runtime import (
     indexing,
     leaves,
     patches,
+    widening,
 )
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.devices import call_natively, involves_jax, translate
@@ -120,12 +121,22 @@ def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
     )
 
 
+def _attention(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    mask, bias_type = args[3] if len(args) > 3 else kwargs.get("attn_mask"), compat_torch.causal_bias_type()
+    if bias_type is None or not isinstance(mask, bias_type):
+        return _composite(func, args, kwargs)
+    # Such a tensor holds no mask. It calls attention again with one.
+    with context.environment:
+        return mask.__torch_function__(func, (bias_type,), args, kwargs)
+
+
 _HANDLERS: dict[Any, dispatch.Handler] = {
     **devices.HANDLERS,
+    **assumptions.HANDLERS,
+    **widening.HANDLERS,
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,
-    **dict.fromkeys(compat_torch.IS_ALL_TRUE, assumptions.is_all_true),
     **dict.fromkeys((torch.Tensor.detach_, torch.detach_, torch.Tensor.requires_grad_), leaves.cut_in_place),
     compat_torch.set_requires_grad: leaves.cut_in_place,
     compat_torch.get_grad: leaves.get_grad,
@@ -139,7 +150,9 @@ _HANDLERS: dict[Any, dispatch.Handler] = {
     torch.Tensor.register_hook: custom_gradients.register_hook,
     torch.Tensor.__getitem__: indexing.get_item,
     torch.Tensor.__setitem__: indexing.set_item,
+    **dict.fromkeys((torch.narrow, torch.Tensor.narrow), indexing.narrow),
     **dict.fromkeys(composites.FUNCTIONS, _composite),
+    F.scaled_dot_product_attention: _attention,
 }
 if hasattr(F, "linear_cross_entropy"):  # New in torch 2.13.
     _HANDLERS[F.linear_cross_entropy] = _linear_cross_entropy

@@ -1,4 +1,4 @@
-"""`x[i]` for a traced 0-d index, which torch's own indexing would read as a Python number."""
+"""`x[i]` and `narrow` for a traced 0-d index, which torch would read as a Python number."""
 
 from __future__ import annotations
 
@@ -63,3 +63,16 @@ def set_item(func: Any, args: Args, kwargs: Kwargs) -> None:
         part = tensor[where]
         set_item(func, (part.squeeze(dim), rest, value), kwargs)
         tensor[where] = part
+
+
+def narrow(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "dim", "start", "length"), args, strict=False)) | kwargs
+    with compat_torch.no_subclass_functions():
+        if not _is_traced_integer(given.get("start")):
+            return func(*args, **kwargs)
+        tensor, dim, start, length = (given[name] for name in ("input", "dim", "start", "length"))
+        tensor.narrow(dim, 0, length)  # Torch checks the other arguments.
+        start = torch.where(start < 0, start + tensor.size(dim), start)
+        result = tensor.index_select(dim, start + torch.arange(length, device=start.device))
+    result._view.storage.read_only = True
+    return result

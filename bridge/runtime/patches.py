@@ -1,6 +1,6 @@
 """The few places in torch that no mode can see, replaced while any thread is inside an environment.
 
-Each replacement behaves as the original unless its own thread is tracing.
+Each replacement behaves as the original unless the call concerns the jax device.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flaxbridge import compat_torch
-from flaxbridge.runtime import control_flow, custom_gradients, values
+from flaxbridge.runtime import control_flow, custom_gradients, devices, values
 from flaxbridge.runtime.tensor import Tensor, value_of
 
 _lock = threading.Lock()
@@ -31,6 +31,8 @@ def applied() -> Iterator[None]:
             _replace(compat_torch.FUNCTION_PARENT, "apply", classmethod(custom_gradients.apply))
             for (owner, name), replacement in _WRAPPERS.items():
                 _replace(owner, name, _wrapping(getattr(owner, name), replacement))
+            if (bias_type := compat_torch.causal_bias_type()) is not None:
+                _replace(bias_type, "__new__", _wrapping(bias_type.__new__, _in_plain_torch))
     try:
         yield
     finally:
@@ -87,7 +89,18 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
         return original(script, *args, **kwargs)
 
 
+def _in_plain_torch(original: Any, *args: Any, **kwargs: Any) -> Any:
+    # Under any dispatch mode, `torch.Tensor`'s constructor can't build a subclass.
+    with compat_torch.plain_torch():
+        return original(*args, **kwargs)
+
+
+def _range(original: Any, *args: Any, device: Any = None, **kwargs: Any) -> Any:
+    return original(*args, device=devices.translate(device), **kwargs)
+
+
 _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
+    (torch, "range"): _range,
     compat_torch.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
     compat_torch.BATCH_NORM_FORWARD: _batch_norm_forward,
     **dict.fromkeys(compat_torch.SCRIPT_CALLS, _call_script),

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import torch
 
 from flaxbridge import arrays, compat_torch, dtypes
+from flaxbridge.ops import out_dtypes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten
 from flaxbridge.runtime import errors, signatures, values
@@ -99,8 +100,13 @@ def run_with_out(op: Any, functional: Any, args: Args, kwargs: Kwargs, run: Run)
         kwargs["device"] = MARKER
     results = run(functional, args, kwargs)
     results = [results] if len(outs) == 1 else results
-    targets = signatures.tensors_in(tuple(outs), {})
-    for target, result in zip(targets, signatures.tensors_in(tuple(results), {}), strict=True):
+    pairs = list(zip(*(signatures.tensors_in(tuple(x), {}) for x in (outs, results)), strict=True))
+    for target, result in pairs:
+        if result.dtype != target.dtype and out_dtypes.must_match(op, args, kwargs, target.dtype):
+            raise RuntimeError(
+                f"Expected out tensor to have dtype {result.dtype}, but got {target.dtype} instead"
+            )
+    for target, result in pairs:
         if target.shape != result.shape:
             target.resize_(result.shape)
         write(target, result)

@@ -43,6 +43,7 @@ class Trial:
     call: samples.Call
     compute: Callable
     is_gradient: bool = False
+    must_raise_too: bool = False
 
     def on_cpu(self, convert=lambda tensors: tensors):
         return self.compute(convert(self.call.copies("cpu", self.is_gradient)), "cpu")
@@ -104,17 +105,18 @@ def _in_place(entry, call):
     return values(entry, call, write)
 
 
-def _into_out(entry, call, resize):
+def _into_out(entry, call, resize=False, widen=False):
     def compute(tensors, device):
         originals = [x.to(given.dtype) for x, given in zip(call.copies("cpu"), tensors, strict=True)]
         like = call.run(entry.op, originals, "cpu")
-        outs = [torch.full((0,) if resize else x.shape, 77, dtype=x.dtype).to(device) for x in leaves(like)]
+        outs = [torch.full((0,) if resize else x.shape, 77, dtype=x.dtype) for x in leaves(like)]
+        outs = [(in_double(x) if widen and not n else x).to(device) for n, x in enumerate(outs)]
         returned = call.run(entry.op, tensors, device, out=outs[0] if torch.is_tensor(like) else tuple(outs))
         if returned is not None and any(a is not b for a, b in zip(leaves(returned), outs, strict=True)):
             raise WrongValue("the out= form returned another tensor than `out`")
         return outs + tensors
 
-    return Trial(entry, call, compute)
+    return Trial(entry, call, compute, must_raise_too=widen)
 
 
 def _differentiated(entry, call, tensors, device):
@@ -261,13 +263,15 @@ def _trials(entry, dtype, check, limit):
     trials = [_in_place(entry, call) for call in calls] if entry.inplace_variant else []
     if entry.supports_out:
         trials += [_into_out(entry, call, resize=n == 1) for n, call in enumerate(calls)]
+        trials += [_into_out(entry, call, widen=True) for call in calls[:1] if dtype == torch.float32]
     return trials
 
 
 def _must_raise(trial, check):
     """Whether torch's refusal is part of the answer, as for an in-place result that does not fit."""
     if check == "variants" and isinstance(trial.expected, RuntimeError):
-        return any(words in str(trial.expected) for words in ("can't be cast", "match the broadcast shape"))
+        refusals = ("can't be cast", "match the broadcast shape")
+        return trial.must_raise_too or any(words in str(trial.expected) for words in refusals)
     return check == "errors" and isinstance(trial.expected, Exception)
 
 

@@ -22,9 +22,6 @@ FULL = os.environ.get("FLAXBRIDGE_FULL") == "1"
 MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}
 
-# The modules that work eagerly, but have a sample that can't be traced. Each is a strict xfail.
-READ_A_TRACED_VALUE = {"nn.GaussianNLLLoss": "Torch branches on whether a variance is negative."}
-
 
 def map_tensors(fn, tree):
     """Like `tree_map`, but a packed sequence's batch sizes stay as they are."""
@@ -146,13 +143,10 @@ def check(module, inputs, way):
 
 
 def cases():
-    passing = sorted(set(MODULES) - set(READ_A_TRACED_VALUE))
-    chosen = MODULES if FULL else random.Random(0).sample(passing, MODULES_IN_THE_SLICE)
+    chosen = MODULES if FULL else random.Random(0).sample(sorted(MODULES), MODULES_IN_THE_SLICE)
     for name in sorted(chosen):
         for way in (eager, compiled, jax_grad):
-            reason = None if way is eager else READ_A_TRACED_VALUE.get(name)
-            marks = [pytest.mark.xfail(reason=reason, raises=fb.TracedValueError)] if reason else []
-            yield pytest.param(name, way, marks=marks, id=f"{name}-{way.__name__}")
+            yield pytest.param(name, way, id=f"{name}-{way.__name__}")
 
 
 @pytest.mark.filterwarnings("ignore")

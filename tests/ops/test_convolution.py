@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import (
     assert_like_torch,
     assert_raises_like_torch,
@@ -39,3 +40,9 @@ def test_channels_last_is_kept(env):
 )
 def test_bad_arguments_raise(layer):
     assert_raises_like_torch(layer, torch.ones(1, 2, 8), torch.ones(2, 2, 3))
+
+
+def test_transposed_in_three_dimensions_with_every_option():
+    x, weight = torch.randn(2, 4, 3, 2, 4, requires_grad=True), torch.randn(4, 3, 2, 3, 1, requires_grad=True)
+    options = {"stride": (2, 1, 3), "padding": (1, 2, 0), "output_padding": (1, 0, 2), "dilation": (1, 2, 1)}
+    assert_conforms(F.conv_transpose3d, x, weight, groups=2, **options)

@@ -22,3 +22,8 @@ def test_complex_logarithms_stay_on_torchs_branch():
 def test_accumulators_are_wide():
     assert_same_values(lambda x: x.cumsum(0), torch.ones(1000).bfloat16())
     assert_same_values(lambda x: x.cumsum(0), torch.ones(300, dtype=torch.bool))
+
+
+def test_logcumsumexp_of_masked_and_huge_entries():
+    assert_same_gradients(lambda x: x.logcumsumexp(0), torch.tensor([1, -INF, -INF, 2]))
+    assert_same_values(lambda x: x.logcumsumexp(0), 1e4 + torch.randn(9), atol=0, rtol=0)

@@ -1,0 +1,47 @@
+"""Functions whose gradients magnify float32 rounding. Accuracy mode runs them in float64.
+
+The casts are made above autograd, so that torch's backward formulas run in float64 too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_torch, dtypes
+from flaxbridge.runtime import signatures
+from flaxbridge.runtime.devices import call_natively, involves_jax
+from flaxbridge.runtime.signatures import Args, Kwargs
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
+_NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
+
+
+def _in_double(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not dtypes.x64_enabled() or kwargs.get("out") is not None or not involves_jax(args, kwargs):
+        return call_natively(func, args, kwargs)
+    with compat_torch.no_subclass_functions():
+        if not all(tensor.dtype in _WIDER for tensor in signatures.tensors_in(args, kwargs)):
+            return func(*args, **kwargs)
+        args, kwargs = signatures.substitute(args, kwargs, torch.Tensor, lambda x: x.to(_WIDER[x.dtype]))
+        result = func(*args, **kwargs)
+        if isinstance(result, tuple):
+            return type(result)([part.to(_NARROWER[part.dtype]) for part in result])
+        return result.to(_NARROWER[result.dtype])
+
+
+def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only where a broadcast operand's gradient is a sum of powers, which may be huge and cancel."""
+    with compat_torch.no_subclass_functions():
+        broadcasts = len({tensor.shape for tensor in signatures.tensors_in(args, kwargs)}) > 1
+    return (_in_double if broadcasts else call_natively)(func, args, kwargs)
+
+
+HANDLERS = {
+    **dict.fromkeys((torch.linalg.svd, torch.svd, torch.Tensor.svd, torch.linalg.eigh), _in_double),
+    **dict.fromkeys((torch.svd_lowrank, torch.pca_lowrank), _in_double),
+    **dict.fromkeys((torch.linalg.householder_product, torch.orgqr, torch.Tensor.orgqr), _in_double),
+    **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
+    **dict.fromkeys((torch.ldexp, torch.Tensor.ldexp), _power),
+}

@@ -1,0 +1,30 @@
+import jax
+import pytest
+import torch
+import torch.nn.functional as F
+
+import flaxbridge as fb
+from tests.conformance.one_call import assert_conforms
+
+
+def test_gaussian_nll_loss_is_traced():
+    x, target, var = (
+        torch.randn(4, 3, requires_grad=True),
+        torch.randn(4, 3),
+        torch.rand(4, requires_grad=True),
+    )
+    assert_conforms(F.gaussian_nll_loss, x, target, var, full=True, only=["jit", "jax_grad"])
+
+
+@pytest.mark.parametrize("count", [1, 5])
+def test_weighted_covariance_is_traced(count):
+    weights = {"fweights": torch.randint(1, 4, (count,)), "aweights": torch.rand(count)}
+    assert_conforms(torch.Tensor.cov, torch.randn(2, count), correction=1, **weights, only=["jit"])
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda w: F.gaussian_nll_loss(w, w, var=w), lambda w: torch.cov(w, aweights=w)], ids=["nll", "cov"]
+)
+def test_a_negative_value_raises_from_the_program(fn):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="negative"):
+        jax.block_until_ready(jax.jit(fb.interop.jax_view(fn))(jax.numpy.array([3.0, -1.0])))

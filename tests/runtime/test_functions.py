@@ -1,0 +1,36 @@
+"""Torch functions that need help above the dispatcher."""
+
+import jax
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import bias
+
+import flaxbridge as fb
+from tests.conformance.one_call import assert_conforms
+
+
+@pytest.mark.parametrize("make", [bias.causal_lower_right, bias.causal_upper_left])
+def test_a_causal_bias_is_a_mask_wherever_it_was_built(make):
+    q, k = torch.randn(1, 2, 3, 4, requires_grad=True), torch.randn(1, 2, 5, 4)
+    assert_conforms(lambda q, k: F.scaled_dot_product_attention(q, k, k, make(3, 5)), q, k)
+    mask = make(3, 5)
+    actual = F.scaled_dot_product_attention(*fb.default_env().to_xla([q, k, k]), attn_mask=mask)
+    torch.testing.assert_close(actual.cpu(), F.scaled_dot_product_attention(q, k, k, mask))
+
+
+@pytest.mark.filterwarnings("ignore:torch.range")
+def test_range_takes_the_device():
+    assert_conforms(lambda end, device: torch.range(1, end, 0.5, device=device), 4, "cpu")
+
+
+@pytest.mark.parametrize("start", [1, -2])
+def test_narrow_from_a_traced_start(start):
+    x = torch.randn(2, 5, requires_grad=True)
+    assert_conforms(lambda x, i: x.narrow(-1, i, length=2), x, torch.tensor(start), only=["jit", "jax_grad"])
+
+
+@pytest.mark.parametrize("start", [4, -6])
+def test_narrow_past_the_end_gives_nan_in_a_trace(start):
+    narrow = jax.jit(fb.interop.jax_view(lambda x, i: x.narrow(0, i, 2)))
+    assert jax.numpy.isnan(narrow(jax.numpy.ones(5), start)).any()

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+import flaxbridge as fb
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.svd().U.abs(), lambda x: torch.linalg.eigh(x).eigenvectors.abs(), lambda x: x.abs() ** x[0]],
+    ids=["svd", "eigh", "pow"],
+)
+def test_accuracy_mode_gives_float32_with_the_gradient_of_float64(fn, accuracy_mode):
+    exact = (4 * torch.randn(6, 6)).double().requires_grad_()
+    fn(exact).sum().backward()
+    with fb.default_env():
+        x = exact.detach().float().to("jax").requires_grad_()
+        result = fn(x)
+        result.sum().backward()
+    assert result.dtype == torch.float32
+    torch.testing.assert_close(x.grad.cpu(), exact.grad.float(), rtol=3e-7, atol=0)
