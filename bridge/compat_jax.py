@@ -122,3 +122,13 @@ def weakly_typed(array: Any) -> Any:
 def used_inputs(jaxpr: Any) -> list[bool]:
     """For each input of a jaxpr, whether any result depends on it."""
     return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
+
+
+def distributed_runtime() -> tuple[Any, int, int]:
+    """The client of `jax.distributed` (None if it is off), this process's number, and how many there are.
+
+    Unlike `jax.process_count`, it starts no back end.
+    """
+    from jax._src.distributed import global_state
+
+    return global_state.client, global_state.process_id, global_state.num_processes
