@@ -355,14 +355,11 @@ def native_function_apply(cls: type, *args: Any, **kwargs: Any) -> Any:
     return _C._FunctionBase.__dict__["apply"].__get__(None, cls)(*args, **kwargs)
 
 
-def is_module_backward_hook(cls: type) -> bool:
-    return cls is torch.nn.modules._functions.BackwardHookFunction
-
-
 # Modules and containers
 
 CAUSAL_MASK_DETECTOR = torch.nn.modules.transformer, "_detect_is_causal_mask"
 BATCH_NORM_FORWARD = torch.nn.modules.batchnorm._BatchNorm, "forward"
+LEGACY_BACKWARD_HOOK = torch.nn.Module, "_get_backward_hooks"
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
 COND = (torch, "cond"), (torch._higher_order_ops, "cond")
 WHILE_LOOP = (torch, "while_loop"), (torch._higher_order_ops, "while_loop")

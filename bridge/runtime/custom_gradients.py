@@ -23,8 +23,10 @@ from flaxbridge.runtime.tensor import Tensor, array_of, bridged, from_view, valu
 # A backward may apply a custom function, its own included, so tracing them all would never end.
 _MAX_ORDER = 3
 
+Rule = Callable[[list[Tensor]], Sequence[Any]]
 
-def _is_traced(x: Any) -> bool:
+
+def is_traced(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype) and values.carries_gradient(value_of(x))
 
 
@@ -37,12 +39,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if cls is CheckpointFunction:
         # Its backward reaches the weights through `.grad`, behind JAX's back. The values are the same.
         return args[0](*args[2:])
-    if compat_torch.is_module_backward_hook(cls):
-        raise NotImplementedError(
-            "A module's backward hook can't run inside a program that JAX differentiates. Remove the hook, "
-            "use Tensor.register_hook, or run the module eagerly."
-        )
-    positions = [i for i, x in enumerate(args) if _is_traced(x)]
+    positions = [i for i, x in enumerate(args) if is_traced(x)]
     if not positions:
         return compat_torch.native_function_apply(cls, *args, **kwargs)
     # Copies that require grad, so that torch builds the node and its backward ends at them.
@@ -58,7 +55,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = result if isinstance(result, tuple) else (result,)
     written = [i for i in positions if proxies[i]._view.storage.version]
     if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
-        _attach(
+        attach(
             inputs,
             outputs,
             lambda gradients: torch.autograd.grad(
@@ -89,58 +86,64 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         changed = hook(gradients[0])
         return [gradients[0] if changed is None else changed]
 
-    if _is_traced(tensor):
-        _attach([array_of(tensor)], [tensor], backward)
+    if is_traced(tensor):
+        attach([array_of(tensor)], [tensor], backward)
     tensor._view.was_read = False
     return handle
 
 
-def _attach(
-    inputs: list[jax.Array], outputs: list[Tensor], backward: Callable[[list[Tensor]], Sequence[Any]]
-) -> None:
+class Backward:
+    """`backward`, from the gradients of `outputs` to those of `inputs`, traced now to run later."""
+
+    def __init__(self, inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
+        kinds = [output.dtype for output in outputs]
+
+        def traced(*cotangents: jax.Array) -> list[jax.Array | None]:
+            with randomness.continued(), torch.autocast("cpu", enabled=False):
+                gradients = backward(
+                    [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
+                )
+            pairs = zip(inputs, gradients, strict=True)
+            return [None if g is None else meshes.split_like(x, array_of(g).conj()) for x, g in pairs]
+
+        self.failure: Exception | None = None
+        self.saved: list[Any] = []
+        """What the backward closes over, which must become an explicit residual."""
+        context.backward_depth += 1
+        try:
+            if context.backward_depth > _MAX_ORDER:
+                raise NotImplementedError(f"Custom backward methods are traced up to order {_MAX_ORDER}.")
+            program, shapes = jax.make_jaxpr(traced, return_shape=True)(*map(array_of, outputs))
+            self.jaxpr, self.saved = program.jaxpr, list(program.consts)
+            self.structure = jax.tree.structure(shapes)
+        except Exception as error:  # noqa: BLE001 - As in torch, it is raised if the gradient is asked for.
+            self.failure = error
+        finally:
+            context.backward_depth -= 1
+
+    def __call__(self, saved: list[Any], cotangents: Sequence[jax.Array]) -> Any:
+        if self.failure is not None:
+            raise self.failure
+        return jax.tree.unflatten(self.structure, jax.core.eval_jaxpr(self.jaxpr, saved, *cotangents))
+
+
+def attach(inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
     """Has JAX take the gradient of `outputs` with respect to `inputs` from `backward`."""
     primals = [values.stop_gradient(array_of(output)) for output in outputs]
     for output, primal in zip(outputs, primals, strict=True):
         output._view.take_gradient_from(primal)
-    kinds = [output.dtype for output in outputs]
-
-    def traced_backward(*cotangents: jax.Array) -> list[jax.Array | None]:
-        with randomness.continued(), torch.autocast("cpu", enabled=False):
-            gradients = backward(
-                [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
-            )
-        pairs = zip(inputs, gradients, strict=True)
-        return [None if g is None else meshes.split_like(x, array_of(g).conj()) for x, g in pairs]
-
-    program, structure, failure = None, None, None
-    context.backward_depth += 1
-    try:
-        if context.backward_depth > _MAX_ORDER:
-            raise NotImplementedError(f"Custom backward methods are traced up to order {_MAX_ORDER}.")
-        program, shapes = jax.make_jaxpr(traced_backward, return_shape=True)(*primals)
-        structure = jax.tree.structure(shapes)
-    except Exception as error:  # noqa: BLE001 - As in torch, it is raised if the gradient is asked for.
-        failure = error
-    finally:
-        context.backward_depth -= 1
-    # What the backward closes over becomes an explicit residual. A saved result must be the differentiable one.
-    saved = list(program.consts) if program else []
-    links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in saved]
-    jaxpr: Any = program and program.jaxpr
+    program = Backward(inputs, outputs, backward)
+    # A saved result must be the differentiable one.
+    links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in program.saved]
 
     @jax.custom_vjp
-    def attach(inputs: Any, primals: Any, saved: Any) -> Any:
+    def attached(inputs: Any, primals: Any, saved: Any) -> Any:
         return primals
 
     def forward(inputs: Any, primals: Any, saved: Any) -> Any:
-        results = attach(inputs, primals, saved)
+        results = attached(inputs, primals, saved)
         return results, [x if link is None else results[link] for x, link in zip(saved, links, strict=True)]
 
-    def pull_back(saved: Any, cotangents: Any) -> Any:
-        if failure is not None:
-            raise failure
-        return jax.tree.unflatten(structure, jax.core.eval_jaxpr(jaxpr, saved, *cotangents)), None, None
-
-    attach.defvjp(forward, pull_back)
-    for output, array in zip(outputs, attach(inputs, primals, saved), strict=True):
+    attached.defvjp(forward, lambda saved, cotangents: (program(saved, cotangents), None, None))
+    for output, array in zip(outputs, attached(inputs, primals, program.saved), strict=True):
         output._view.take_gradient_from(jnp.asarray(array))

@@ -14,7 +14,7 @@ from flaxbridge.ops.table import COMPOSITES, TABLE, Rule, aten
 from flaxbridge.runtime import debugging, errors, plans, signatures, values, writes
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs
-from flaxbridge.runtime.storage import MARKER, Layout, Step
+from flaxbridge.runtime.storage import MARKER, Layout, Overreach, Step
 from flaxbridge.runtime.tensor import Tensor, bridged, from_plain, from_value, layout_of, to_host, value_of
 
 Handler = Callable[[Any, Args, Kwargs], Any]
@@ -221,6 +221,8 @@ def _as_strided(op: Any, args: Args, kwargs: Kwargs) -> Tensor:
         tuple(size), tuple(stride), source._layout.offset if offset is None else offset, base.dtype
     )
     view = source._view if layout == source._layout else source._view.as_strided(layout)
+    if context.may_differentiate() and (overreach := Overreach.of(view, source._layout, layout)):
+        view = view.then(overreach)
     return plans.alias(base, view.detached() if context.blocks_gradient() else view, layout)
 
 

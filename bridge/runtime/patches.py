@@ -12,9 +12,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import BackwardHook
 
 from flaxbridge import compat_torch
-from flaxbridge.runtime import control_flow, custom_gradients, devices, values
+from flaxbridge.runtime import control_flow, custom_gradients, devices, module_hooks, values
 from flaxbridge.runtime.tensor import Tensor, value_of
 
 _lock = threading.Lock()
@@ -103,6 +104,9 @@ _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     (torch, "range"): _range,
     compat_torch.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
     compat_torch.BATCH_NORM_FORWARD: _batch_norm_forward,
+    (BackwardHook, "setup_input_hook"): module_hooks.on_inputs,
+    (BackwardHook, "setup_output_hook"): module_hooks.on_outputs,
+    compat_torch.LEGACY_BACKWARD_HOOK: module_hooks.refuse_legacy,
     **dict.fromkeys(compat_torch.SCRIPT_CALLS, _call_script),
     **dict.fromkeys(compat_torch.COND, control_flow.cond),
     **dict.fromkeys(compat_torch.WHILE_LOOP, control_flow.while_loop),

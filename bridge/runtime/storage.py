@@ -141,19 +141,58 @@ class Detach:
         return values.with_gradient_of(base, new)
 
 
+@dataclasses.dataclass(eq=False)
+class Overreach:
+    """Torch's `as_strided` gives no gradient to what it reads outside its input, until the storage is written."""
+
+    inside: np.ndarray
+    version: int
+    was_read: bool = False
+    changes_values = False
+
+    @classmethod
+    def of(cls, view: View, source: Layout, layout: Layout) -> Overreach | None:
+        if (
+            source.memory_order() is not None
+            and source.offset <= layout.offset
+            and layout.end() <= source.end()
+        ):
+            return None
+        held = np.zeros(max(source.end(), layout.end()), bool)
+        own, read = (
+            np.lib.stride_tricks.as_strided(held[x.offset :], x.shape, x.strides) for x in (source, layout)
+        )
+        own[...] = True
+        return None if read.all() else cls(read, view.storage.version)
+
+    def read(self, base: Value, version: int) -> Value:
+        if version != self.version or not values.carries_gradient(base):
+            return base
+        self.was_read = True
+        return jnp.where(self.inside, base, values.stop_gradient(base))
+
+    def write(self, base: Value, new: Value, version: int) -> Value:
+        if self.was_read and version == self.version + 1:
+            raise NotImplementedError(
+                "A traced as_strided view that reaches outside its input can't be updated in place. Take the "
+                "view from the whole base tensor."
+            )
+        return new
+
+
 class View:
     __slots__ = ("_cache", "_cache_version", "parent", "serial", "step", "storage", "was_read")
 
     def __init__(self, storage: Storage, parent: View | None = None, step: Any = None) -> None:
         self.storage = storage
         self.parent = parent
-        self.step: Step | Detach = step
+        self.step: Step | Detach | Overreach = step
         self.serial = next_serial()
         self.was_read = False
         self._cache: Value = None
         self._cache_version = -1
 
-    def then(self, step: Step | Detach) -> View:
+    def then(self, step: Step | Detach | Overreach) -> View:
         return View(self.storage, self, step)
 
     def detached(self) -> View:

@@ -55,13 +55,6 @@ KNOWN = [
     Known("__getitem__", TRACED, f"Only with a boolean mask. {VALUE_SHAPED}"),
     Known("chalf", EVERY_CHECK, "JAX has no complex32."),
     Known(
-        "as_strided.partial_views",
-        "jax_grad",
-        "`jax.grad` gives the true derivative. Torch's formula does not: it drops what is read outside the "
-        "input's own view, and credits elements that were overwritten.",
-        status="wrong value",
-    ),
-    Known(
         "renorm",
         GRADIENTS,
         "Torch's gradient of the complex maximum norm is NaN, where this one is finite.",

@@ -34,3 +34,7 @@ def test_a_bfloat16_gradient_is_summed_in_float32(spread):
         torch.zeros(2000, dtype=torch.bfloat16),
     )
     assert_conforms(lambda value, x: spread(value, x).sum(), value, x, only=["jax_grad"])
+
+
+def test_as_strided_credits_only_its_input():
+    assert_conforms(lambda x: x[:, 1:3].as_strided((2, 3), (3, 1), 1), torch.randn(2, 4, requires_grad=True))
