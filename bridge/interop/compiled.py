@@ -72,8 +72,10 @@ class Compiled:
         transform: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None,
         modules: Callable[[], Iterable[torch.nn.Module]] | None = None,
         name_arguments: Callable[[Any, Any], dict[str, Any]] | None = None,
+        keeps_arrays: bool = False,
     ) -> None:
-        self.fn = fn
+        """Arrays among the arguments and results become tensors, unless `keeps_arrays`."""
+        self.fn, self.keeps_arrays = fn, keeps_arrays
         self.name_arguments = name_arguments or functools.partial(retraces.by_name, fn)
         self._retraces = retraces.Retraces()
         self.jit_options = jit_options or {}
@@ -93,7 +95,8 @@ class Compiled:
                 "use JAX's own transformations on JittableModule.jax_call."
             )
         leaves, spec = trees.flatten((args, kwargs))
-        leaves = trees.map_once(lambda x: Tensor.wrap(x) if trees.is_torch_compatible_array(x) else x, leaves)
+        if not self.keeps_arrays:
+            leaves = trees.map_once(_as_tensor, leaves)
         inputs = list({id(x): x for x in leaves}.values())
         position = {id(x): i for i, x in enumerate(inputs)}
         pattern = tuple(position[id(x)] for x in leaves)
@@ -138,7 +141,7 @@ class Compiled:
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.substitutes.update(zip(map(id, lifted), traced[len(inputs) :], strict=True))
                 scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
-                outputs = _Outputs(traced, lifted, scope)
+                outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
                 outputs.collect(self.fn, spec, [traced[i] for i in pattern])
                 found.append(outputs)
                 return [array_of(x) if isinstance(x, torch.Tensor) else x for x in outputs.values]
@@ -165,6 +168,10 @@ class Compiled:
             twice_differentiable=self.modules is not None or self.transform is not None,
         )
         return _Program(staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard)
+
+
+def _as_tensor(leaf: Any) -> Any:
+    return Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
 
 
 def _signature(leaf: Any) -> Hashable:
@@ -212,8 +219,10 @@ def _stand_in(array: jax.Array, like: Any) -> Any:
 class _Outputs:
     """Everything that leaves a trace: results, written arguments, and what their gradients depend on."""
 
-    def __init__(self, traced: list[Any], lifted: list[torch.Tensor], scope: Scope) -> None:
-        self.traced, self.scope = traced, scope
+    def __init__(
+        self, traced: list[Any], lifted: list[torch.Tensor], scope: Scope, keeps_arrays: bool
+    ) -> None:
+        self.traced, self.scope, self.keeps_arrays = traced, scope, keeps_arrays
         self.inputs = {i: Input(x) for i, x in enumerate(traced) if isinstance(x, Tensor)}
         # Autograd sits above the dispatcher, so it records a lifted weight itself, not its stand-in.
         roots = [*traced[: len(traced) - len(lifted)], *lifted]
@@ -243,7 +252,7 @@ class _Outputs:
         self.sources = [self.position[id(leaf)] for leaf in outputs]
 
     def _add(self, leaf: Any, follows_graph: bool) -> int:
-        leaf = Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
+        leaf = leaf if self.keeps_arrays else _as_tensor(leaf)
         node = leaf.grad_fn if follows_graph and isinstance(leaf, torch.Tensor) else None
         self.values.append(leaf)
         self.dependencies.append(frozenset() if node is None else self._reach(node))
