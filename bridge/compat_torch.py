@@ -396,3 +396,8 @@ def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
         module._backward_hooks,
     )
     return *module._modules.values(), *(key for registry in hooks for key in registry)
+
+
+def pickled_tensor_builder(*, names_dtype: bool) -> Callable[..., Any]:
+    """What `torch.save` records as making a tensor. Dtypes without a storage class are named in the call."""
+    return torch._utils._rebuild_tensor_v3 if names_dtype else torch._utils._rebuild_tensor_v2
