@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import collections
 import ctypes
+import threading
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,13 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from flaxbridge import compat_jax, compat_torch, dtypes
+from flaxbridge import compat_jax, compat_torch, dtypes, gpu_memory
 
-_HOST_ALIGNMENT = 64
+HOST_ALIGNMENT, CUDA_ALIGNMENT = 64, 256
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# Arrays that a torch stream is still reading, each with the event that marks the end of the read.
-_being_read: collections.deque[tuple[Any, jax.Array]] = collections.deque()
+# JAX's memory that a torch stream is still reading: the event that ends the read, its bytes, and its owners.
+_being_read: collections.deque[tuple[Any, int, Any]] = collections.deque()
+_being_read_lock = threading.Lock()
+_MAX_BYTES_BEING_READ = 2**30
 
 
 def to_numpy(tensor: torch.Tensor) -> np.ndarray:
@@ -43,6 +47,8 @@ def from_numpy(array: np.ndarray) -> torch.Tensor:
 
 def jax_device_of(device: torch.device) -> Any:
     """The JAX device that is the same hardware as a torch device."""
+    if device.type == "cuda":
+        gpu_memory.share_card()
     try:
         devices = jax.local_devices(backend=device.type)
     except RuntimeError as error:
@@ -68,14 +74,20 @@ def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = T
             return jax.dlpack.from_dlpack(tensor, copy=False)
         if not (tensor.is_cuda and dlpack and tensor.numel()):
             return _put(_private_copy(tensor), device)
-        source = dtypes.narrow(tensor).resolve_conj().resolve_neg().contiguous()
-        if source.data_ptr() % 256:
-            source = source.clone()
-        shared = jax.dlpack.from_dlpack(source)
+        shared = share_on_cuda(dtypes.narrow(tensor).resolve_conj().resolve_neg())
         array = jnp.copy(shared)
         # Torch's stream now waits for the copy, so neither a later write nor the allocator can overtake it.
         torch.from_dlpack(array)
         return array
+
+
+def share_on_cuda(tensor: torch.Tensor) -> jax.Array:
+    """An array over the tensor's memory, or over a dense copy. Its readers wait for torch's current stream."""
+    if not tensor.is_contiguous() or tensor.data_ptr() % CUDA_ALIGNMENT:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    if 1 in tensor.shape:  # Such an axis may have any stride, which JAX would take for another layout.
+        tensor = tensor.view(-1).view(tensor.shape)
+    return jax.dlpack.from_dlpack(tensor)
 
 
 def tensor_to_default_device(tensor: torch.Tensor) -> jax.Array:
@@ -114,8 +126,8 @@ def _check_shareable(tensor: torch.Tensor) -> None:
         reason = "it is a lazily conjugated or negated view."
     elif not tensor.is_contiguous():
         reason = "it is not contiguous."
-    elif tensor.data_ptr() % _HOST_ALIGNMENT:
-        reason = f"its memory is not aligned to {_HOST_ALIGNMENT} bytes."
+    elif tensor.data_ptr() % HOST_ALIGNMENT:
+        reason = f"its memory is not aligned to {HOST_ALIGNMENT} bytes."
     else:
         return
     raise ValueError(
@@ -148,23 +160,30 @@ def array_to_tensor(array: jax.Array, *, copy: bool = True, dlpack: bool = True)
             raise RuntimeError(
                 "The array is on a GPU, but this build of torch has no CUDA. Use env.j2t_copy."
             )
+        gpu_memory.share_card()
         target = torch.device("cuda", device.local_hardware_id)
         if not (dlpack and array.size):
             return from_numpy(np.asarray(array)).to(target)
-        return _copy_on_gpu(array if whole else jax.device_put(array, device), target)
+        return copies_on_cuda([array if whole else jax.device_put(array, device)], target)[0]
 
 
-def _copy_on_gpu(array: jax.Array, device: torch.device) -> torch.Tensor:
+def copies_on_cuda(arrays: Sequence[jax.Array], device: torch.device) -> list[torch.Tensor]:
+    """Copies in torch's own memory, queued on its current stream behind the arrays' computation."""
     with torch.cuda.device(device):
-        tensor = torch.from_dlpack(array).clone(memory_format=torch.contiguous_format)
-        # JAX would reuse the memory as soon as the array is dropped, with the clone still queued.
-        _being_read.append((torch.cuda.current_stream().record_event(), array))
-    while _being_read:
-        oldest = _being_read.popleft()
-        if not oldest[0].query():
-            _being_read.appendleft(oldest)
-            break
-    return tensor
+        sources = [torch.from_dlpack(array) for array in arrays]
+        copies = [torch.empty_like(source, memory_format=torch.contiguous_format) for source in sources]
+        compat_torch.copy_each(copies, sources)
+        done = torch.cuda.current_stream().record_event()
+    with _being_read_lock:
+        # The host may run many steps ahead of the card, and must not hold the gradients of them all.
+        while _being_read and (
+            _being_read[0][0].query() or sum(entry[1] for entry in _being_read) > _MAX_BYTES_BEING_READ
+        ):
+            _being_read[0][0].synchronize()
+            _being_read.popleft()
+        # JAX would reuse the memory as soon as the arrays are dropped, with the copies still queued.
+        _being_read.append((done, sum(source.nbytes for source in sources), (arrays, sources)))
+    return copies
 
 
 def array_to_host(array: jax.Array, dtype: torch.dtype | None = None) -> torch.Tensor:

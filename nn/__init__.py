@@ -1,6 +1,8 @@
-"""Flax modules inside torch, and the attention function for Flax's layers."""
+"""Flax modules inside torch, torch modules inside Flax, and the attention function for Flax's layers."""
 
 from flaxbridge.nn.attention import dot_product_attention
 from flaxbridge.nn.flax_in_torch import FlaxNNModule
+from flaxbridge.nn.torch_in_linen import TorchToLinen
+from flaxbridge.nn.torch_in_nnx import TorchToNNX
 
-__all__ = ["FlaxNNModule", "dot_product_attention"]
+__all__ = ["FlaxNNModule", "TorchToLinen", "TorchToNNX", "dot_product_attention"]

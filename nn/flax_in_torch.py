@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
+import cloudpickle
 import jax.numpy as jnp
 import numpy as np
 import torch
 from flax import linen, nnx
 
-from flaxbridge import arrays, compat_jax, compat_torch, dtypes, trees
+from flaxbridge import arrays, compat_jax, compat_torch, dtypes, gpu_memory, trees
 from flaxbridge.interop import staging
-from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel
-from flaxbridge.runtime import autograd, errors, randomness
+from flaxbridge.nn import arguments, flax_models, lending, programs
+from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel, Settings
+from flaxbridge.nn.plain_calls import PlainCall
+from flaxbridge.runtime import autograd, randomness
+from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
-from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.tensor import Tensor, copy_to_array
 
 _MAX_PROGRAMS = 128
@@ -59,8 +60,10 @@ class FlaxNNModule(torch.nn.Module):
                 "FlaxNNModule(flaxbridge.default_env(), flax_module, sample_args)."
             )
         samples = trees.flatten((sample_args, sample_kwargs), trees.is_tensor)[0]
-        model, initial = _take_apart(env, flax_module, sample_args, sample_kwargs, variables)
-        self._programs = _Programs(model, type(flax_module).__name__)
+        if torch.cuda.is_available():
+            gpu_memory.start_jax()
+        model, initial, fitting = _take_apart(env, flax_module, sample_args, sample_kwargs, variables)
+        self._programs, self._aliases = _Programs(model, fitting), lending.Aliases()
         self._mode_was_set = False
         self.training = model.starts_training
         for slot, array in zip(model.slots, initial, strict=True):
@@ -74,7 +77,7 @@ class FlaxNNModule(torch.nn.Module):
         # Written into torch's dicts directly, as a Flax name may be one that torch uses: "apply", "training".
         owner: torch.nn.Module = self
         for name in path[:-1]:
-            owner = compat_torch.child_slots(owner).setdefault(name, torch.nn.Module())
+            owner = compat_torch.child_slots(owner).setdefault(name, torch.nn.Module().train(self.training))
         parameters, buffers = compat_torch.module_slots(owner)
         if path[-1] in parameters or path[-1] in buffers:
             raise ValueError(f"Two Flax variables would both be named {'.'.join(path)}. Rename one.")
@@ -85,12 +88,12 @@ class FlaxNNModule(torch.nn.Module):
 
     def _tensors(self) -> list[torch.Tensor]:
         found = []
-        for slot in self._programs.model.slots:
+        for owners, name, trainable in self._programs.places:
             owner: torch.nn.Module = self
-            for name in slot.path[:-1]:
-                owner = compat_torch.child_slots(owner)[name]
-            own = compat_torch.module_slots(owner)[0 if slot.trainable else 1]
-            found.append(own[slot.path[-1]] if slot.path[-1] in own else getattr(owner, slot.path[-1]))
+            for child in owners:
+                owner = compat_torch.child_slots(owner)[child]
+            own = compat_torch.module_slots(owner)[not trainable]
+            found.append(own[name] if name in own else getattr(owner, name))
         return found
 
     def _mode(self) -> bool | None:
@@ -101,15 +104,21 @@ class FlaxNNModule(torch.nn.Module):
         self._mode_was_set = True
         return super().train(mode)
 
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self._aliases.clear()  # They would keep the old weights' memory after a move.
+        return super()._apply(*args, **kwargs)
+
     def extra_repr(self) -> str:
-        return self._programs.name
+        return self._programs.model.name
 
     def forward(self, /, *args: Any, method: Method = None, **kwargs: Any) -> Any:
         """Calls the Flax module, or its `method`. Tensors and arrays are traced; other arguments are static."""
-        # The caller's streams must advance, as they would in Flax.
-        args = tuple(map(_forked, args))
-        kwargs = {name: _forked(value) for name, value in kwargs.items()}
-        return self._programs(self._tensors(), self._mode(), method, args, kwargs)
+        if torch.compiler.is_dynamo_compiling() or compat_torch.compile_is_watching():
+            return torch.compiler.disable(self._call)(method, args, kwargs)
+        return self._call(method, args, kwargs)
+
+    def _call(self, method: Method, args: Any, kwargs: Any) -> Any:
+        return self._programs(self._tensors(), self._aliases, self._mode(), method, args, kwargs)
 
     def to_flax(self) -> Any:
         """The Linen variables, or a new NNX module, with copies of today's weights."""
@@ -117,7 +126,13 @@ class FlaxNNModule(torch.nn.Module):
         return self._programs.model.build(held, self._mode())
 
 
+def statistics_of(module: FlaxNNModule) -> list[str]:
+    """The names of the buffers that are running statistics."""
+    return [".".join(slot.path) for slot in module._programs.model.slots if slot.is_statistic]
+
+
 def _forked(value: Any) -> Any:
+    # The caller's streams must advance, as they would in Flax.
     return value.fork() if isinstance(value, nnx.Rngs) else value
 
 
@@ -127,15 +142,19 @@ def _take_apart(
     args: Any,
     kwargs: Mapping[str, Any] | None,
     variables: Mapping[str, Any] | None,
-) -> tuple[FlaxModel, list[Any]]:
+) -> tuple[FlaxModel, list[Any], str]:
+    """The model, its arrays, and the sample in words."""
     if isinstance(module, nnx.Module):
         if variables is not None:
             raise TypeError("variables= is for Linen modules. An NNX module already holds its weights.")
         graph = NnxModel(module)
-        return graph, graph.arrays_of(module)
+        return graph, graph.arrays_of(module), ""
     if not isinstance(module, linen.Module):
         raise TypeError(f"FlaxNNModule wraps an instance of a Linen or NNX module, but got {module!r}.")
-    if variables is None:
+    fitting = ""
+    if variables is None and module.scope is not None:
+        module, variables = module.unbind()
+    elif variables is None:
         if args is None and kwargs is None:
             raise TypeError(
                 f"{type(module).__name__} is a Linen module, which needs sample_args to be initialised, or "
@@ -143,7 +162,12 @@ def _take_apart(
             )
         args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
         args, kwargs = env.t2j_copy((args, dict(kwargs or {})))
-        variables = LinenModel.initialise(module, randomness.next_key(), args, dict(kwargs or {}))
+        named = arguments.named_inputs(
+            flax_models.function_of(type(module), kwargs.get("method")), args, kwargs
+        )
+        fitting = arguments.shapes_of(named)
+        with arguments.explained(type(module).__name__, (), named, ""):
+            variables = LinenModel.initialise(module, randomness.next_key(), args, kwargs)
     elif (
         not isinstance(variables, Mapping)
         or not all(isinstance(v, Mapping) for v in variables.values())
@@ -156,89 +180,111 @@ def _take_apart(
         raise TypeError(
             'variables= takes all collections, as module.init returns them: {"params": params, ...}.'
         )
-    variables = env.t2j_copy(variables)
+    variables = env.t2j_copy(flax_models.without_sown(variables))
     model = LinenModel(module, variables)
-    return model, model.leaves.take(variables)
+    return model, model.leaves.take(variables), fitting
 
 
-@dataclasses.dataclass
-class _Program:
-    staged: staging.Staged
-    function: JaxFunction
-    spec: trees.Spec
-    written: list[int]
-    """The variables whose new values follow the results."""
+def _autocast_dtype(kind: str, inputs: Sequence[Any]) -> np.dtype | None:
+    # As in torch, double precision is left alone.
+    if not torch.is_autocast_enabled(kind) or any(x.dtype is torch.float64 for x in inputs):
+        return None
+    return dtypes.jax_dtype(torch.get_autocast_dtype(kind))
 
 
-def _is_input(x: Any) -> bool:
-    return trees.is_data(x) or isinstance(x, np.ndarray)
+def _remember(cache: dict[Hashable, Any], key: Hashable, value: Any) -> None:
+    if len(cache) >= _MAX_PROGRAMS:
+        cache.clear()
+    cache[key] = value
+
+
+def _unpickled(data: bytes) -> _Programs:
+    return _Programs(*cloudpickle.loads(data))
 
 
 class _Programs:
     """A Flax model's compiled calls, one for each kind of call."""
 
-    def __init__(self, model: FlaxModel, name: str) -> None:
-        self.model, self.name = model, name
-        self._cache: dict[Hashable, _Program] = {}
+    def __init__(self, model: FlaxModel, fitting: str) -> None:
+        self.model = model
+        self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
+        self._fitting = fitting
+        self._programs: dict[Hashable, programs.Program] = {}
+        self._plain_calls: dict[Hashable, PlainCall | None] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.model, self.name)
+        # Flax's initializers are closures, which pickle itself refuses.
+        return _unpickled, (cloudpickle.dumps((self.model, self._fitting)),)
 
     def __deepcopy__(self, memo: Any) -> _Programs:
         return self  # It holds no weights.
 
     def __call__(
-        self, state: list[torch.Tensor], mode: bool | None, method: Method, args: Any, kwargs: Any
+        self,
+        state: list[torch.Tensor],
+        aliases: lending.Aliases,
+        mode: bool | None,
+        method: Method,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
-        leaves, spec = trees.flatten((args, kwargs), _is_input)
+        if not kwargs and lending.PLAIN_TYPES.issuperset(map(type, args)):
+            leaves, spec = args, None
+        else:
+            args, kwargs = tuple(map(_forked, args)), {name: _forked(x) for name, x in kwargs.items()}
+            leaves, spec = trees.flatten((args, kwargs), arguments.is_input)
         inputs = [*state, *leaves]
-        with compat_torch.no_torch_functions():
-            device = staging.device_for(inputs, lambda: self._describe(state, leaves))
-            key = (
-                spec,
-                mode,
-                method,
-                tuple(map(staging.abstract, inputs)),
-                compat_jax.trace_settings(),
-                staging.key_type(),
-            )
-        if (program := self._cache.get(key)) is None:
-            with autograd.placing(device):
-                program = self._trace(inputs, spec, mode, method)
-            if len(self._cache) >= _MAX_PROGRAMS:
-                self._cache.clear()
-            self._cache[key] = program
-        outputs = autograd.apply(program.function, program.staged.inputs(inputs), device)
-        with torch.no_grad():
-            for index, new in zip(
-                program.written, outputs[len(outputs) - len(program.written) :], strict=True
-            ):
-                state[index].copy_(new)
-        return trees.unflatten(program.spec, outputs)
-
-    def _describe(self, state: Sequence[Any], leaves: Sequence[Any]) -> dict[int, str]:
-        names = {id(t): ".".join(slot.path) for t, slot in zip(state, self.model.slots, strict=True)}
-        return names | {id(x): f"input {i}" for i, x in enumerate(leaves)}
-
-    def _trace(self, inputs: list[Any], spec: trees.Spec, mode: bool | None, method: Method) -> _Program:
-        count, found = len(self.model.slots), []
-        trees.expose_to_jax(spec)
-
-        def flat(key: jax.Array, *operands: jax.Array) -> list[jax.Array]:
-            args, kwargs = trees.unflatten(spec, operands[count:])
-            result, after = self.model.call(operands[:count], key, mode, method, args, kwargs)
-            results, result_spec = trees.flatten(result, trees.is_array)
-            written = [i for i in range(count) if after[i] is not operands[i]]
-            for i in written:
-                if after[i].shape != operands[i].shape:
-                    raise errors.StateError(
-                        f"The call changes {'.'.join(self.model.slots[i].path)} from shape {operands[i].shape} "
-                        f"to {after[i].shape}. Initialise the module with a sample of this call's shape."
+        if (
+            inputs
+            and lending.PLAIN_TYPES.issuperset(map(type, inputs))
+            and not (context.keys or context.tracing() or compat_torch.needs_transformable_function())
+        ):
+            with compat_torch.no_torch_functions():
+                key = (
+                    *(spec, mode, method, torch.is_grad_enabled(), compat_jax.trace_settings()),
+                    *(_autocast_dtype("cpu", inputs), _autocast_dtype("cuda", inputs)),
+                    *[(x.shape, x.dtype, x.device, x.requires_grad) for x in inputs],
+                )
+                if (call := self._plain_calls.get(key, self)) is self:
+                    program, _, device = self._program(state, mode, method, args, kwargs)
+                    _remember(
+                        self._plain_calls, key, call := device and PlainCall.of(program, inputs, device)
                     )
-            found.append((result_spec, written, len(results)))
-            return [*results, *(jax.lax.stop_gradient(after[i]) for i in written)]
+                if isinstance(call, PlainCall):
+                    return call(state, leaves, aliases)
+        program, inputs, device = self._program(state, mode, method, args, kwargs)
+        outputs = autograd.apply(program.function, program.staged.inputs(inputs), device)
+        program.write_back(state, outputs)
+        return program.result(outputs)
 
-        staged = staging.stage(flat, inputs, self.name)
-        result_spec, written, results = found[0]
-        dependencies = [frozenset(range(len(inputs)))] * results + [frozenset()] * len(written)
-        return _Program(staged, JaxFunction(staged.fn, {}, dependencies=dependencies), result_spec, written)
+    def _program(
+        self, state: list[torch.Tensor], mode: bool | None, method: Method, args: Any, kwargs: Any
+    ) -> tuple[programs.Program, list[Any], torch.device | None]:
+        """The call's program, its inputs, and the device of its results."""
+        leaves, spec = trees.flatten((args, kwargs), arguments.is_input)
+        inputs, model = [*state, *leaves], self.model
+
+        def names() -> tuple[list[str], list[tuple[str, Any]]]:
+            named = arguments.named_inputs(flax_models.function_of(model.cls, method), args, kwargs)
+            return [".".join(slot.path) for slot in model.slots], named
+
+        def by_id() -> dict[int, str]:
+            own, named = names()
+            return dict(zip(map(id, state), own, strict=True)) | {
+                id(x): f"the argument {n}" for n, x in named
+            }
+
+        with compat_torch.no_torch_functions():
+            device = staging.device_for(inputs, by_id)
+            settings = Settings(
+                mode, method, _autocast_dtype("cpu" if device is None else device.type, inputs)
+            )
+            types = tuple(map(staging.abstract, inputs))
+            key = spec, settings, types, compat_jax.trace_settings(), staging.key_type()
+        if (program := self._programs.get(key)) is None:
+            own, named = names()
+            with autograd.placing(device), arguments.explained(model.name, own, named, self._fitting):
+                program = programs.trace(model, inputs, spec, settings)
+            self._fitting = self._fitting or arguments.shapes_of(named)
+            _remember(self._programs, key, program)
+        return program, inputs, device

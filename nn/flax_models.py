@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
+import re
+import zlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from flax.core import scope
 
 from flaxbridge import dtypes
+from flaxbridge.nn import autocast
 from flaxbridge.runtime import errors
 
 Method = str | Callable[..., Any] | None
 
 # The names that Flax code gives its mode switch, with the value that means training.
-_MODE_FLAGS = {
+MODE_FLAGS = {
     "train": True,
     "training": True,
     "is_training": True,
@@ -33,9 +39,20 @@ class Slot:
 
     path: tuple[str, ...]
     trainable: bool
+    is_statistic: bool = False
+
+
+class Settings(NamedTuple):
+    """What a call depends on besides its arguments."""
+
+    training: bool | None
+    method: Method
+    autocast: np.dtype | None
 
 
 class FlaxModel(Protocol):
+    name: str
+    cls: type
     slots: list[Slot]
     starts_training: bool
 
@@ -43,13 +60,7 @@ class FlaxModel(Protocol):
         """What Flax users hold, filled with `arrays`: Linen variables, or an NNX module."""
 
     def call(
-        self,
-        arrays: Sequence[Any],
-        key: jax.Array,
-        training: bool | None,
-        method: Method,
-        args: Any,
-        kwargs: Any,
+        self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
         """The method's result, and the arrays after it."""
 
@@ -58,7 +69,18 @@ def _is_held_by_torch(leaf: Any) -> bool:
     # A Python number in a variable is state like any other, as it is under nnx.jit.
     if isinstance(leaf, int | float | np.number):
         return True
-    return isinstance(leaf, jax.Array | np.ndarray) and dtypes.has_torch_dtype(leaf)
+    return isinstance(leaf, jax.Array | np.ndarray) and (dtypes.has_torch_dtype(leaf) or _is_key(leaf))
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _as_stored(leaf: Any) -> Any:
+    # Torch holds a key as its words, signed since few of its operators take uint32.
+    if _is_key(leaf):
+        return jax.random.key_data(leaf).view(jnp.int32)
+    return leaf if isinstance(leaf, jax.Array | np.ndarray) else jnp.asarray(leaf)
 
 
 def _names(path: Sequence[Any]) -> tuple[str, ...]:
@@ -75,9 +97,12 @@ class _Leaves:
         self.held = [i for i, (_, leaf) in enumerate(found) if _is_held_by_torch(leaf)]
         self.paths = [found[i][0] for i in self.held]
         self.rest = [None if _is_held_by_torch(leaf) else leaf for _, leaf in found]
+        self.keys = {i: jax.random.key_impl(leaf) for i, (_, leaf) in enumerate(found) if _is_key(leaf)}
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         given = dict(zip(self.held, arrays, strict=True))
+        for i, impl in self.keys.items():
+            given[i] = jax.random.wrap_key_data(given[i].view(jnp.uint32), impl=impl)
         return jax.tree.unflatten(self.structure, [given.get(i, leaf) for i, leaf in enumerate(self.rest)])
 
     def take(self, tree: Any) -> list[Any]:
@@ -87,17 +112,15 @@ class _Leaves:
                 f"The call adds or removes Flax variables: {', '.join(changed)}. A torch module's buffers are "
                 "fixed. Create them when the Flax module is initialised, or return the values instead."
             )
-        return [
-            x if isinstance(x := found[path], jax.Array | np.ndarray) else jnp.asarray(x)
-            for path in self.paths
-        ]
+        return [_as_stored(found[path]) for path in self.paths]
 
 
-def _unbound(module: Any, method: Method) -> Callable[..., Any]:
+def function_of(cls: type, method: Method) -> Callable[..., Any]:
+    """The method as a function that takes the module first."""
     if callable(method):
         return getattr(method, "__func__", method)
-    if not callable(fn := getattr(type(module), method or "__call__", None)):
-        raise AttributeError(f"{type(module).__name__} has no method {method or '__call__'!r}.")
+    if not callable(fn := getattr(cls, method or "__call__", None)):
+        raise AttributeError(f"{cls.__name__} has no method {method or '__call__'!r}.")
     return fn
 
 
@@ -112,54 +135,72 @@ class LinenModel:
     starts_training = True
 
     def __init__(self, module: linen.Module, variables: Mapping[str, Any]) -> None:
-        self.module = module
+        self.module, self.cls, self.name = module, type(module), type(module).__name__
         self.leaves = _Leaves(variables)
         self.mutable = [collection for collection in variables if collection != "params"]
-        names = map(_names, self.leaves.paths)
-        self.slots = [Slot(path[1:], True) if path[0] == "params" else Slot(path, False) for path in names]
+        self.slots = [
+            Slot(path[1:], True) if path[0] == "params" else Slot(path, False, path[0] == "batch_stats")
+            for path in map(_names, self.leaves.paths)
+        ]
 
     @staticmethod
     def initialise(module: linen.Module, key: jax.Array, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
-        fn = _unbound(module, kwargs.pop("method", None))
-        rngs = _linen_rngs(key, kwargs)
-        variables = module.init(rngs, *args, method=fn, **_with_mode(module, fn, True, args, kwargs))
-        return {name: tree for name, tree in variables.items() if name == "params" or not _is_sown(tree)}
+        fn, given = function_of(type(module), kwargs.pop("method", None)), kwargs.pop("rngs", None)
+        kwargs = _with_mode(module, fn, True, args, kwargs)
+        return _with_streams(
+            lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")
+        )
 
     def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
         return self.leaves.fill(arrays)
 
     def call(
-        self,
-        arrays: Sequence[Any],
-        key: jax.Array,
-        training: bool | None,
-        method: Method,
-        args: Any,
-        kwargs: Any,
+        self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
-        fn, variables, kwargs = _unbound(self.module, method), self.leaves.fill(arrays), dict(kwargs)
-        rngs = _linen_rngs(key, kwargs)
-        kwargs = _with_mode(self.module, fn, training is not False, args, kwargs)
-        result, updated = self.module.apply(
-            variables, *args, rngs=rngs, mutable=self.mutable, method=fn, **kwargs
-        )
-        return result, self.leaves.take({**variables, **updated})
+        fn, variables, kwargs = function_of(self.cls, settings.method), self.leaves.fill(arrays), dict(kwargs)
+        given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
+        kwargs = _with_mode(self.module, fn, settings.training is not False, args, kwargs)
+        mutable = scope.union_filters(self.mutable, asked)
+
+        def apply(rngs: dict[str, jax.Array]) -> Any:
+            return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, method=fn, **kwargs)
+
+        with contextlib.nullcontext() if settings.autocast is None else autocast.in_linen(settings.autocast):
+            result, updated = _with_streams(apply, key, given, ("dropout",))
+        if asked is not False:
+            result = result, {name: tree for name, tree in updated.items() if scope.in_filter(asked, name)}
+        return result, self.leaves.take({name: updated.get(name, tree) for name, tree in variables.items()})
 
 
-def _is_sown(collection: Any) -> bool:
+def without_sown(variables: Mapping[str, Any]) -> Mapping[str, Any]:
     """`sow` appends to a tuple at each call. Such a collection is output, not state."""
-    entries = jax.tree.leaves(collection, is_leaf=lambda x: isinstance(x, tuple))
-    return all(type(entry) is tuple and len(entry) == 1 for entry in entries)
+
+    def is_sown(collection: Any) -> bool:
+        entries = jax.tree.leaves(collection, is_leaf=lambda x: isinstance(x, tuple))
+        return bool(entries) and all(type(entry) is tuple and len(entry) == 1 for entry in entries)
+
+    kept = {name: tree for name, tree in variables.items() if name == "params" or not is_sown(tree)}
+    return variables if len(kept) == len(variables) else kept
 
 
-def _linen_rngs(key: jax.Array, kwargs: dict[str, Any]) -> dict[str, jax.Array]:
-    # Linen serves any stream that it is not given from "params".
-    given = kwargs.pop("rngs", None)
-    given = (
-        {} if given is None else given if isinstance(given, Mapping) else {"params": given, "dropout": given}
-    )
-    return {"params": jax.random.fold_in(key, 0), "dropout": jax.random.fold_in(key, 1), **given}
+def _with_streams(run: Callable[[Any], Any], key: jax.Array, given: Any, names: tuple[str, ...]) -> Any:
+    """`run(rngs)` with a key for each stream that it asks for.
+
+    Linen would serve them all from "params", but a lifted `scan` or `vmap` splits streams by name.
+    """
+    if not isinstance(given, Mapping):
+        given = {} if given is None else {"params": given, "dropout": given}
+    numbers = {"params": 0, "dropout": 1}
+    while True:
+        rngs = {name: jax.random.fold_in(key, numbers.get(name, zlib.crc32(name.encode()))) for name in names}
+        try:
+            return run(rngs | dict(given))
+        except flax.errors.InvalidRngError as error:
+            asked = [*re.findall('needs PRNG for "(.+?)"', str(error)), "params"]
+            if not (new := [name for name in asked if name not in names]):
+                raise
+            names += (new[0],)
 
 
 def _with_mode(
@@ -167,15 +208,18 @@ def _with_mode(
 ) -> dict[str, Any]:
     # Linen refuses a flag that is given both as a field and as an argument.
     fields = {field.name for field in dataclasses.fields(module) if getattr(module, field.name) is not None}
-    open_flags = (_not_given(fn, args, kwargs) - fields) & _MODE_FLAGS.keys()
-    return kwargs | {name: training == _MODE_FLAGS[name] for name in open_flags}
+    open_flags = (_not_given(fn, args, kwargs) - fields) & MODE_FLAGS.keys()
+    return kwargs | {name: training == MODE_FLAGS[name] for name in open_flags}
 
 
 class NnxModel:
     def __init__(self, module: nnx.Module) -> None:
+        self.cls, self.name = type(module), type(module).__name__
         self.graph, params, others, self.streams = self._split(module)
         self.leaves = _Leaves((params, others))
-        self.slots = [Slot(_names(path[1:]), path[0].idx == 0) for path in self.leaves.paths]
+        statistics = {_names(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.BatchStat))}
+        places = [(_names(path[1:]), path[0].idx == 0) for path in self.leaves.paths]
+        self.slots = [Slot(name, trainable, name in statistics) for name, trainable in places]
         flags = [
             getattr(node, name, None)
             for _, node in nnx.iter_graph(module)
@@ -208,17 +252,13 @@ class NnxModel:
         return module
 
     def call(
-        self,
-        arrays: Sequence[Any],
-        key: jax.Array,
-        training: bool | None,
-        method: Method,
-        args: Any,
-        kwargs: Any,
+        self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
         own, passed = jax.random.split(key)
-        module = self.build(arrays, training, own)
-        fn = _unbound(module, method)
+        module = self.build(arrays, settings.training, own)
+        if settings.autocast is not None:
+            autocast.set_in_nnx(module, settings.autocast)
+        fn = function_of(self.cls, settings.method)
         if "rngs" in _not_given(fn, args, kwargs):
             kwargs = kwargs | {"rngs": nnx.Rngs(passed)}
         before = _plain_attributes(module)

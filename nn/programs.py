@@ -1,0 +1,79 @@
+"""Traces one kind of call of a Flax model."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.interop import staging
+from flaxbridge.nn.flax_models import FlaxModel, Settings
+from flaxbridge.runtime import errors
+from flaxbridge.runtime.jax_function import JaxFunction
+
+
+@dataclasses.dataclass
+class Program:
+    """A function of the model's variables and the call's tensors."""
+
+    staged: staging.Staged
+    function: JaxFunction
+    spec: trees.Spec
+    written: list[int]
+    """The variables whose new values follow the results."""
+
+    def result(self, outputs: list[Any]) -> Any:
+        return outputs[0] if self.spec is trees.LEAF else trees.unflatten(self.spec, outputs)
+
+    def write_back(self, state: Sequence[torch.Tensor], outputs: list[Any]) -> None:
+        if self.written:
+            with torch.no_grad():
+                compat_torch.copy_each([state[i] for i in self.written], outputs[-len(self.written) :])
+
+
+def trace(model: FlaxModel, inputs: list[Any], spec: trees.Spec, settings: Settings) -> Program:
+    """`inputs` are the model's variables and then the leaves of `spec`, which is of `(args, kwargs)`."""
+    try:
+        return _trace(model, inputs, spec, settings)
+    except TypeError as error:
+        if settings.autocast is None:
+            raise
+        reason = str(error).partition("\n")[0]
+    program = _trace(model, inputs, spec, settings._replace(autocast=None))
+    warnings.warn(
+        f"{model.name} runs without autocast, since its code can't take {settings.autocast} from its layers: "
+        f"{reason} Give those layers a dtype= of their own.",
+        stacklevel=1,
+    )
+    return program
+
+
+def _trace(model: FlaxModel, inputs: list[Any], spec: trees.Spec, settings: Settings) -> Program:
+    count, found = len(model.slots), []
+    trees.expose_to_jax(spec)
+
+    def flat(key: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+        args, kwargs = trees.unflatten(spec, operands[count:])
+        result, after = model.call(operands[:count], key, settings, args, kwargs)
+        results, result_spec = trees.flatten(result, trees.is_array)
+        written = [i for i in range(count) if after[i] is not operands[i]]
+        for i in written:
+            if after[i].shape != operands[i].shape:
+                raise errors.StateError(
+                    f"The call changes {'.'.join(model.slots[i].path)} from shape {operands[i].shape} "
+                    f"to {after[i].shape}. Initialise the module with a sample of this call's shape."
+                )
+        found.append((result_spec, written, len(results)))
+        return [*results, *(jax.lax.stop_gradient(after[i]) for i in written)]
+
+    # Torch modules inside the model run only now, which the caller's checkpoint or vmap must not count.
+    with compat_torch.outside_callers_autograd():
+        staged = staging.stage(flat, inputs, model.name)
+    result_spec, written, results = found[0]
+    dependencies = [frozenset(range(len(inputs)))] * results + [frozenset()] * len(written)
+    return Program(staged, JaxFunction(staged.fn, {}, dependencies=dependencies), result_spec, written)
