@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from jax._src import config, core, tree_util, xla_bridge
 from jax._src.interpreters import partial_eval
-from jax._src.lib import _jax
+from jax._src.lib import _jax, xla_client
 
 
 def current_trace() -> Any:
@@ -44,6 +45,15 @@ def default_platform() -> str:
 def has_started() -> bool:
     """Whether JAX has set up its devices, after which their memory settings are fixed."""
     return bool(xla_bridge.backends_are_initialized())
+
+
+@functools.cache
+def inline_cpu_device() -> Any:
+    """A CPU device, outside `jax.devices()`, whose programs run on the calling thread.
+
+    JAX's own hand each program to a worker thread, which doubles the cost of a small one that is waited for.
+    """
+    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
 
 
 # The DLPack capsule of an array on one device, once it is computed. A third of the time of `__dlpack__`.

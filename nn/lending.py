@@ -91,10 +91,10 @@ class _Exported:
 
 
 class HostLender:
-    """NumPy in and a capsule out, which is five times as fast as `from_dlpack` both ways."""
+    """NumPy in and a capsule out, which is several times as fast as `from_dlpack`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.jax_device = arrays.jax_device_of(device)
+    def __init__(self) -> None:
+        self.jax_device = compat_jax.inline_cpu_device()
 
     def _view(self, tensor: torch.Tensor) -> np.ndarray:
         tensor, dtype = _resolved(tensor), tensor.dtype
@@ -186,4 +186,4 @@ Lender = HostLender | CudaLender
 
 
 def lender_for(device: torch.device) -> Lender:
-    return CudaLender(device) if device.type == "cuda" else HostLender(device)
+    return CudaLender(device) if device.type == "cuda" else HostLender()

@@ -43,9 +43,8 @@ class PlainCall:
         closed = jax.make_jaxpr(program.staged.fn)(*examples)
         if not (closed.out_avals and all(map(lending.can_cross, closed.out_avals))):
             return None
-        if _chooses_devices(closed) or any(
-            isinstance(x, jax.Array) and len(x.devices()) > 1 for x in closed.consts
-        ):
+        spread = any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in closed.consts)
+        if spread or closed.effects or _chooses_devices(closed):
             return None
         return cls(program, inputs, device, examples, closed.out_avals)
 

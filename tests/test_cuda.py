@@ -2,6 +2,9 @@
 
 import contextlib
 import copy
+import os
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +12,12 @@ import pytest
 import torch
 from flax import linen, nnx
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import flaxbridge as fb
 from tests.compare import assert_same, gradients_of, twins
+from tests.nn.models import function_module, wrapped
 
 pytestmark = pytest.mark.gpu
 
@@ -90,8 +95,98 @@ def test_a_flax_module_gives_the_same_gradients_on_cuda(accuracy_mode):
     on_cpu(x).square().mean().backward()
     on_cuda(x.cuda()).square().mean().backward()
     assert_same([gradients_of(on_cuda), on_cuda.state_dict()], [gradients_of(on_cpu), on_cpu.state_dict()])
-    with pytest.raises(RuntimeError, match=r"is on cpu.*input 0 is on cuda"):
+    with pytest.raises(RuntimeError, match=r"is on cpu.*argument x is on cuda"):
         on_cpu(x.cuda())
+
+
+def test_a_flax_module_never_reads_stale_data_on_side_streams():
+    """Every write and read sits behind queued work, and every value is overwritten right after its use."""
+    n, streams = 512, [torch.cuda.Stream(), torch.cuda.Stream()]
+    module = fb.FlaxNNModule(fb.default_env(), linen.Dense(n), (torch.zeros(1, n, device="cuda"),))
+    x, cotangent = torch.empty(n, n, device="cuda", requires_grad=True), torch.empty(n, n, device="cuda")
+    busy, matrix = torch.randn(3072, 3072, device="cuda"), jnp.ones((4096, 4096))
+    # It holds JAX's stream up, and then takes whatever memory the last results have left.
+    litter = jax.jit(lambda m: [(m @ m @ m)[:n, :n] + i for i in range(4)])
+    wrong = torch.zeros(3, dtype=torch.int64, device="cuda")
+    torch.cuda.synchronize()
+    for step in range(1000):
+        k, v, c = step % 13 + 1, step % 7 + 1, step % 5 + 1  # Small integers are exact in TF32.
+        streams[step % 2].wait_stream(streams[1 - step % 2])
+        with torch.cuda.stream(streams[step % 2]):
+            busy @ busy
+            module.kernel.data.fill_(k), module.bias.data.fill_(step), x.data.fill_(v)
+            litter(matrix)
+            y = module(x)
+            module.kernel.data.fill_(-1), module.bias.data.fill_(-1), x.data.fill_(-1)
+            busy @ busy
+            cotangent.fill_(c)
+            found = y, *torch.autograd.grad(y, (x, module.kernel), cotangent)
+            cotangent.fill_(-1)
+            busy @ busy
+            expected = n * k * v + step, n * k * c, n * v * c
+            wrong += torch.stack([(a != b).sum() for a, b in zip(found, expected, strict=True)])
+            del y, found
+            litter(matrix)
+    torch.cuda.synchronize()
+    assert wrong.tolist() == [0, 0, 0]
+
+
+def test_a_flax_call_returns_while_the_card_is_still_busy():
+    x, busy = torch.randn(8, 32, device="cuda"), torch.randn(8192, 8192, device="cuda")
+    module = fb.FlaxNNModule(fb.default_env(), LinenNet(), (x,))
+    for _ in range(4):
+        module(x).sum().backward()
+    for _ in range(25):
+        busy @ busy
+    queued = torch.cuda.current_stream().record_event()
+    module(x).sum().backward()
+    assert not queued.query()
+
+
+def test_odd_cuda_tensors_cross_into_a_flax_module():
+    module, base = function_module(lambda _, x: (x * 2, x > 0, x), torch.ones(1)), torch.randn(4, 6).cuda()
+    odd = base.T, base[:, ::2], base[0].expand(2, 6), base.view(-1)[1:], base[:0], base[0, 0], base[:1].T
+    odd += base.bfloat16().T, base.half(), torch.arange(3, device="cuda")
+    results = [module(x) for x in odd]
+    assert_same(results, [(x * 2, x > 0, x) for x in odd])
+    assert all(y.is_cuda for result in results for y in result)
+    with pytest.raises(OverflowError, match="enable_accuracy_mode"):
+        module(torch.tensor([0, 2**40, 0], device="cuda"))
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_torchs_features_around_a_flax_module_on_cuda(kind, accuracy_mode):
+    def use(module, x):
+        torch.manual_seed(1)
+        checkpoint(module, x, use_reentrant=False).square().sum().backward()
+        (slope,) = torch.autograd.grad(module(x).square().sum(), x, create_graph=True)
+        slope.square().mean().backward()
+        return gradients_of(module), module.state_dict()
+
+    module, x = wrapped(kind, 0.5), torch.randn(16, 3)
+    on_cuda = copy.deepcopy(module).cuda()
+    assert_same(
+        use(on_cuda, x.cuda().requires_grad_()), use(module, x.requires_grad_()), atol=1e-3, rtol=1e-3
+    )
+    with torch.autocast("cuda", torch.bfloat16):
+        assert on_cuda(x.detach().cuda()).dtype == torch.bfloat16
+
+
+def test_jax_leaves_the_card_to_torch_with_no_setting():
+    code = """
+import os, warnings, jax, torch, flaxbridge as fb
+from flax import linen
+warnings.filterwarnings("error", "JAX started")
+x = torch.ones(2, 4, device="cuda")
+fb.FlaxNNModule(fb.default_env(), linen.Dense(4), (x,))(x).sum().backward()
+memory = jax.devices()[0].memory_stats()
+assert memory["pool_bytes"] < 2**30, memory
+assert "XLA_PYTHON_CLIENT_PREALLOCATE" not in os.environ
+"""
+    environment = {
+        k: v for k, v in os.environ.items() if not k.startswith(("XLA_PYTHON_CLIENT", "XLA_CLIENT"))
+    }
+    subprocess.run([sys.executable, "-c", code], env=environment, check=True, timeout=120)
 
 
 def test_a_compiled_module_on_cuda():

@@ -1,6 +1,8 @@
 """`FlaxNNModule` against plain Flax."""
 
 import copy
+import io
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -12,36 +14,9 @@ from torch import nn
 
 import flaxbridge as fb
 from tests.compare import assert_same, gradients_of
+from tests.nn.models import ENV, LinenNet, NnxNet, function_module, wrapped
 
-ENV = fb.default_env()
-
-
-class LinenNet(linen.Module):
-    rate: float = 0.0
-
-    @linen.compact
-    def __call__(self, x, train):
-        x = linen.BatchNorm(use_running_average=not train, momentum=0.5)(linen.Dense(4, use_bias=False)(x))
-        return linen.Dense(2)(linen.Dropout(self.rate, deterministic=not train)(linen.tanh(x)))
-
-
-class NnxNet(nnx.Module):
-    def __init__(self, rate=0.0):
-        rngs = nnx.Rngs(0)
-        self.layers = nnx.List([nnx.Linear(3, 4, use_bias=False, rngs=rngs), nnx.Linear(4, 2, rngs=rngs)])
-        self.norm, self.dropout = nnx.BatchNorm(4, momentum=0.5, rngs=rngs), nnx.Dropout(rate, rngs=rngs)
-
-    def encode(self, x):
-        return self.layers[0](x)
-
-    def __call__(self, x):
-        return self.layers[1](self.dropout(nnx.tanh(self.norm(self.encode(x)))))
-
-
-def wrapped(kind, rate=0.0):
-    if kind == "nnx":
-        return fb.FlaxNNModule(ENV, NnxNet(rate))
-    return fb.FlaxNNModule(ENV, LinenNet(rate), (torch.zeros(1, 3),))
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def train_in_torch(module, x):
@@ -50,11 +25,6 @@ def train_in_torch(module, x):
         optimizer.zero_grad()
         module(x).square().mean().backward()
         optimizer.step()
-
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    jax.config.update("jax_default_matmul_precision", "highest")
 
 
 @pytest.fixture(params=["plain", "jax", "compiled"])
@@ -247,3 +217,140 @@ def test_wrong_use_says_what_is_wrong():
         fb.FlaxNNModule(ENV, LinenNet(), variables=wrapped("linen").to_flax()["params"])
     with pytest.raises(AttributeError, match="no method 'decode'"):
         wrapped("nnx")(torch.ones(1, 3), method="decode")
+
+
+def test_a_wrong_shape_names_the_argument_and_one_that_fits():
+    with pytest.raises(ValueError, match=r"can't take x of shape \(4, 5\). It does take x of shape \(1, 3\)"):
+        wrapped("linen")(torch.ones(4, 5))
+    with pytest.raises(TypeError, match=r"can't take x of shape \(4, 5\).*last axis"):
+        wrapped("nnx")(x=torch.ones(4, 5))
+
+
+def test_two_devices_name_the_argument():
+    with pytest.raises(RuntimeError, match=r"is on cpu and the argument x is on meta.*\.to\(\)"):
+        wrapped("nnx")(torch.ones(4, 3, device="meta"))
+
+
+def test_a_branch_on_a_tensor_names_the_argument_and_the_line():
+    class Branching(nnx.Module):
+        def __call__(self, x, batch):
+            return x if batch["gate"] > 0 else -x
+
+    module, x = fb.FlaxNNModule(ENV, Branching()), torch.ones(2)
+    message = r"(?s)depends on the argument batch\['gate'\] at .*return x if batch.*jnp.where"
+    with pytest.raises(fb.TracedValueError, match=message):
+        module(x, {"gate": torch.tensor(1.0)})
+    assert module(x, {"gate": -1.0}).tolist() == [-1, -1]
+
+
+def test_a_named_stream_is_split_by_a_lifted_scan():
+    class Noise(linen.Module):
+        @linen.compact
+        def __call__(self, carry, _):
+            return carry, jax.random.normal(self.make_rng("noise"), ())
+
+    scanned = linen.scan(Noise, split_rngs={"noise": True, "params": False}, length=3)
+    module = function_module(lambda _, x: scanned()(x, None)[1], torch.ones(1))
+    assert len({*module(torch.ones(1)).tolist(), *module(torch.ones(1)).tolist()}) == 6
+
+
+def test_a_key_in_a_variable_advances_and_is_saved():
+    class Drawing(nnx.Module):
+        def __init__(self):
+            self.key = nnx.Variable(jax.random.key(3))
+
+        def __call__(self, x):
+            self.key[...], key = jax.random.split(self.key[...])
+            return x + jax.random.normal(key, x.shape)
+
+    native, module, resumed = Drawing(), fb.FlaxNNModule(ENV, Drawing()), fb.FlaxNNModule(ENV, Drawing())
+    assert_same(module(torch.zeros(2)), native(jnp.zeros(2)))
+    resumed.load_state_dict(module.state_dict())
+    assert_same([resumed(torch.zeros(2)), module.to_flax()(jnp.zeros(2))], [native(jnp.zeros(2))] * 2)
+
+
+def test_sown_values_come_back_on_request_with_gradients():
+    class Sowing(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            self.sow("losses", "size", (y := x * self.param("gain", linen.initializers.ones, ())).sum())
+            return y
+
+    module = fb.FlaxNNModule(ENV, Sowing(), variables=Sowing().init(jax.random.key(0), jnp.ones(2)))
+    _, sown = module(torch.tensor([1.0, 2.0]), mutable=["losses"])
+    sown["losses"]["size"][0].backward()
+    assert module.gain.grad == 3 and list(module.state_dict()) == ["gain"]
+
+
+def test_a_cache_decodes_step_by_step():
+    attention, x = linen.MultiHeadDotProductAttention(2, decode=True), torch.randn(1, 3, 4)
+    module = fb.FlaxNNModule(ENV, attention, (x,))
+    whole = attention.clone(decode=False).apply(
+        module.to_flax(), ENV.t2j_copy(x), mask=linen.make_causal_mask(jnp.ones((1, 3)))
+    )
+    assert_same(torch.cat([module(x[:, i : i + 1]) for i in range(3)], 1), whole)
+
+
+def test_shared_and_frozen_parameters():
+    layer = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+    layer.kernel[...] = jnp.full((1, 1), 3.0)
+    module = fb.FlaxNNModule(ENV, nnx.Sequential(layer, layer))
+    bias, kernel = module.parameters()
+    bias.requires_grad_(False)
+    module(torch.ones(1, 1)).backward()
+    back = module.to_flax()
+    assert kernel.grad == 6 and bias.grad is None and back.layers[0] is back.layers[1]
+
+
+def test_a_bound_linen_module_brings_its_variables():
+    variables = linen.Dense(2).init(jax.random.key(0), jnp.ones(3))
+    assert_same(fb.FlaxNNModule(ENV, linen.Dense(2).bind(variables)).to_flax(), variables)
+
+
+def saved_whole(module):
+    torch.save(module, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_copies_and_pickles_are_independent(kind):
+    module, x = wrapped(kind).eval(), torch.randn(4, 3)
+    expected = [module(x) for _ in range(2)][-1]
+    copies = copy.deepcopy(module), pickle.loads(pickle.dumps(module)), saved_whole(module)
+    nn.init.zeros_(next(p for p in module.parameters() if p.dim() == 2))
+    assert all(torch.equal(twin(x), expected) for twin in copies) and not torch.equal(module(x), expected)
+
+
+def test_to_a_dtype():
+    module, x = wrapped("nnx"), torch.randn(4, 3)
+    expected = module(x)
+    y = module.to(torch.bfloat16)(x.bfloat16())
+    y.sum().backward()
+    assert {t.dtype for t in (y, *module.buffers(), *gradients_of(module).values())} == {torch.bfloat16}
+    assert_same(y.float(), expected, atol=0.1, rtol=0)
+    assert module.to_flax().norm.mean.dtype == jnp.bfloat16
+
+
+def test_hooks_accumulation_and_clipping_act_as_on_a_torch_layer():
+    native, x = nn.Linear(3, 2), torch.randn(2, 4, 3)
+    variables = {"params": {"kernel": native.weight.T, "bias": native.bias}}
+    module, seen = fb.FlaxNNModule(ENV, linen.Dense(2), variables=variables), []
+    for layer in (native, module):
+        layer.register_forward_pre_hook(lambda _, args: args[0] + 1)
+        layer.register_forward_hook(lambda _, args, y: y.relu_())
+        layer.bias.register_hook(lambda gradient: gradient * 2)
+        for batch in x:
+            layer(batch).sum().backward()
+        seen.append(nn.utils.clip_grad_norm_(layer.parameters(), 0.5))
+    assert_same(
+        [seen[1], module.kernel.grad.T, module.bias.grad], [seen[0], native.weight.grad, native.bias.grad]
+    )
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+def test_inside_a_compiled_model(kind):
+    model, x = nn.Sequential(nn.Linear(3, 3), wrapped(kind), nn.Tanh()), torch.randn(8, 3)
+    twin = copy.deepcopy(model)
+    for called in (model, torch.compile(twin, backend="aot_eager")):
+        train_in_torch(called, x)
+    assert_same(twin.state_dict(), model.state_dict())
