@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flaxbridge import amp, checkpoint, flax, interop, kernels, nn
+    from flaxbridge import amp, checkpoint, flax, interop, kernels, nn, train
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
     from flaxbridge.crossings import to_jax, to_torch
     from flaxbridge.generation import generate
@@ -56,10 +56,11 @@ __all__ = [
     "save_checkpoint",
     "to_jax",
     "to_torch",
+    "train",
     "verify",
 ]
 
-_SUBMODULES = ("amp", "checkpoint", "flax", "interop", "kernels", "nn")
+_SUBMODULES = ("amp", "checkpoint", "flax", "interop", "kernels", "nn", "train")
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "crossings": ("to_jax", "to_torch"),

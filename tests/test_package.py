@@ -17,6 +17,7 @@ LAYERS = [
     {"ops"},
     {"runtime"},
     {"interop", "crossings", "amp"},
+    {"train"},
     {"nn", "checkpoint", "compilation", "generation", "verification"},
     {"__init__", "flax"},
 ]

@@ -10,7 +10,7 @@ import torch
 from jax.interpreters import ad
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
-from flaxbridge.runtime import randomness, values
+from flaxbridge.runtime import meshes, randomness, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.jax_function import JaxFunction, Mask, conjugated, select
 from flaxbridge.runtime.tensor import Tensor, array_of
@@ -110,7 +110,8 @@ class _Call:
                 # JAX differentiates the trace by itself. Torch's backward is rare here, and starts over.
                 results = function.forward(*operands)
             else:
-                results, self.pullback = function.forward_with_pullback(self.wanted, *operands)
+                with meshes.entered(operands if function.jit_options is None else ()):
+                    results, self.pullback = function.forward_with_pullback(self.wanted, *operands)
         moving = select(inputs, self.wanted)
         self.versions = [compat_torch.version(x) for x in moving]
         self.targets = [(x.dtype, None if isinstance(x, Tensor) or traced else x.device) for x in moving]

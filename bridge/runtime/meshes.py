@@ -91,6 +91,15 @@ def readable(operands: Sequence[Any]) -> Iterator[Sequence[Any]]:
         ]
 
 
+def entered(operands: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+    """Sets the operands' Explicit mesh if none is set. Without it, `jax.vjp` can't place what it makes eagerly."""
+    if compat_jax.current_trace() is None and jax.sharding.get_abstract_mesh().empty:
+        for operand in operands:
+            if _explicit_mesh((operand,)) is not None:
+                return jax.set_mesh(operand.sharding.mesh)
+    return contextlib.nullcontext()
+
+
 def split_like(old: Any, new: Any) -> Any:
     """`new` with the Explicit sharding of `old`, for where JAX wants two values of one type."""
     if not isinstance(old, jax.Array) or (mesh := _explicit_mesh((old, new))) is None:

@@ -1,0 +1,9 @@
+"""Training torch models with optax, on one device or over a mesh."""
+
+from flaxbridge.train.batches import prefetch
+from flaxbridge.train.optimizer import OptaxOptimizer
+from flaxbridge.train.scanned import ScannedModule
+from flaxbridge.train.sharding import shard_module
+from flaxbridge.train.step import make_train_step
+
+__all__ = ["OptaxOptimizer", "ScannedModule", "make_train_step", "prefetch", "shard_module"]

@@ -1,0 +1,270 @@
+"""`ScannedModule`: a stack of like layers that is traced and compiled once, whatever its depth."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.interop import module_state
+from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.interop.modules import JittableModule
+from flaxbridge.runtime import calls, errors, meshes, randomness
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor
+
+Tensors = dict[str, Any]
+_BOOKKEEPING = compat_torch.MODULE_INTERNALS | compat_torch.DERIVED_ATTRIBUTES
+
+
+class ScannedModule(torch.nn.Module):
+    """Applies layers of one structure in turn: as `jax.lax.scan` when traced, and as a loop otherwise.
+
+    `layer` has the structure of one layer, and its parameters and buffers have a new first dimension that
+    counts the layers. They are copies. A tensor that all the layers share stays as it is.
+
+    Args:
+        module_list: the layers. Each takes the previous one's result first, and then the other arguments.
+        checkpoint_policy: what each layer keeps for the backward pass, from `jax.checkpoint_policies`. By
+            default only its input; `everything_saveable` recomputes nothing.
+
+    Example:
+        model.blocks = ScannedModule(model.blocks)
+        hidden = model.blocks(hidden, mask=mask)
+    """
+
+    def __init__(
+        self, module_list: Iterable[torch.nn.Module], checkpoint_policy: Callable[..., Any] | None = None
+    ) -> None:
+        super().__init__()
+        layers = list(module_list)
+        if not layers or not all(isinstance(layer, torch.nn.Module) for layer in layers):
+            raise ValueError("`module_list` must hold one torch module or more, and nothing else.")
+        states = [ModuleState(layer) for layer in layers]
+        _check_alike(states)
+        self.length, self.checkpoint_policy, self.training = (
+            len(layers),
+            checkpoint_policy,
+            layers[0].training,
+        )
+        self._varying = _varying_attributes(states)
+        tensors = {name: _stacked(name, states) for name in states[0].entries}
+        self._stacked = tuple(name for name, t in tensors.items() if t is not states[0].entries[name].tensor)
+        self.layer = _copy_with(states[0], tensors)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def extra_repr(self) -> str:
+        return f"length={self.length}"
+
+    def _stacked_tensors(self) -> Tensors:
+        tensors = ModuleState(self.layer).tensors()
+        return {name: tensors[name] for name in self._stacked}
+
+    def unstack(self) -> torch.nn.ModuleList:
+        """The separate layers again. Their parameters and buffers are views of the stacked ones."""
+        state, layers = ModuleState(self.layer), torch.nn.ModuleList()
+        for i in range(self.length):
+            tensors = state.tensors()
+            tensors |= {name: _like(tensors[name], tensors[name].detach()[i]) for name in self._stacked}
+            layers.append(_copy_with(state, tensors))
+            for prefix, attributes in self._varying.items():
+                vars(layers[i].get_submodule(prefix)).update({k: v[i] for k, v in attributes.items()})
+        return layers
+
+    def forward(self, hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
+        state = ModuleState(self.layer)
+        with module_state.lock, self._without_varying_attributes(state):
+            if context.tracing():
+                with context.environment:
+                    return self._scan(state, hidden, args, kwargs)
+            return self._loop(state, hidden, args, kwargs)
+
+    def _loop(self, state: ModuleState, hidden: Any, args: Any, kwargs: Any) -> Any:
+        stacked = self._stacked_tensors()
+        # Views of a buffer would share its version counter, and one layer's update spoil another's backward.
+        slices = {
+            name: t.unbind() if isinstance(t, torch.nn.Parameter) else [part.clone() for part in t]
+            for name, t in stacked.items()
+        }
+        for i in range(self.length):
+            own = {name: parts[i] for name, parts in slices.items()}
+            with state.replaced(own) as changes:
+                hidden = self.layer(hidden, *args, **kwargs)
+            for name, tensor in (own | changes.tensors).items():
+                if name not in stacked:
+                    raise _shared_write(name)
+                if name in changes.tensors or not isinstance(stacked[name], torch.nn.Parameter):
+                    stacked[name].data[i] = tensor.detach()
+        return hidden
+
+    def _scan(self, state: ModuleState, hidden: Any, args: Any, kwargs: Any) -> Any:
+        carried, spec = trees.flatten(hidden, trees.is_tensor)
+        constants, constant_spec = trees.flatten((args, kwargs), trees.is_tensor)
+        constant_dtypes, layer = [x.dtype for x in constants], JittableModule(self.layer)
+        carried_dtypes = [x.dtype for x in carried]
+        keys = jax.random.split(randomness.next_key(), self.length) if randomness.can_draw() else None
+
+        def one_layer(shared: Tensors, constants: Any, carry: Any, own: Any) -> tuple[Any, Tensors]:
+            (key, tensors), others = own, list(map(Tensor.wrap, constants, constant_dtypes))
+
+            def call(module: torch.nn.Module) -> list[torch.Tensor]:
+                args, kwargs = trees.unflatten(constant_spec, others)
+                result = module(
+                    trees.unflatten(spec, map(Tensor.wrap, carry, carried_dtypes)), *args, **kwargs
+                )
+                return _checked(result, spec, carry)
+
+            given = shared | tensors
+            results, after = layer.jax_call({}, given, rng=key, method=call)
+            written = {name: array for name, array in after.items() if array is not given[name]}
+            for name in written.keys() & shared.keys():
+                raise _shared_write(name)
+            return list(map(meshes.split_like, carry, results)), written
+
+        def all_layers(tensors: Tensors, constants: Any, carry: Any) -> tuple[Any, Tensors]:
+            shared = {name: x for name, x in tensors.items() if name not in self._stacked}
+            body = jax.checkpoint(
+                functools.partial(one_layer, shared, constants),
+                policy=self.checkpoint_policy,
+                prevent_cse=False,
+            )
+            return _scan(body, carry, (keys, {name: tensors[name] for name in self._stacked}), self.length)
+
+        operands = state.tensors(), constants, carried
+        carried, written = calls.call_with_autograd(all_layers, operands, {}, twice_differentiable=True)
+        with torch.no_grad():
+            for name, tensor in written.items():
+                state.entries[name].tensor.copy_(tensor)
+        return trees.unflatten(spec, carried)
+
+    @contextlib.contextmanager
+    def _without_varying_attributes(self, state: ModuleState) -> Iterator[None]:
+        """One body stands for every layer, so reading what differs between them must fail."""
+        with contextlib.ExitStack() as stack:
+            for prefix, names in self._varying.items():
+                module = state.modules[prefix]
+                stack.callback(setattr, module, "__class__", type(module))
+                module.__class__ = _hiding(type(module), tuple(names))
+            yield
+
+
+def _scan(body: Any, carry: list[jax.Array], inputs: Any, length: int) -> tuple[Any, Any]:
+    """`lax.scan`, where the first step may change the carry's dtype, as it does under autocast."""
+    struct = jax.eval_shape(body, carry, jax.tree.map(lambda x: x[0], inputs))[0]
+    if [x.dtype for x in struct] == [x.dtype for x in carry]:
+        return jax.lax.scan(body, carry, inputs, length)
+    carry, first = body(carry, jax.tree.map(lambda x: x[0], inputs))
+    carry, rest = jax.lax.scan(body, carry, jax.tree.map(lambda x: x[1:], inputs), length - 1)
+    return carry, jax.tree.map(lambda a, b: jax.numpy.concatenate([a[None], b]), first, rest)
+
+
+def _checked(result: Any, spec: trees.Spec, carry: list[jax.Array]) -> list[torch.Tensor]:
+    tensors, found = trees.flatten(result, trees.is_tensor)
+    shapes, expected = [tuple(x.shape) for x in tensors], [x.shape for x in carry]
+    if found != spec or shapes != expected:
+        raise TypeError(
+            f"A scanned layer must return what it takes as its first argument, with shapes {expected}, but it "
+            f"returned a {type(result).__name__} with shapes {shapes}. Wrap the layer to drop the rest."
+        )
+    return tensors
+
+
+def _shared_write(name: str) -> Exception:
+    return errors.StateError(f"The scanned layers write to {name}, which they share. Give each its own.")
+
+
+@functools.cache
+def _hiding(cls: type, names: tuple[str, ...]) -> type:
+    def refuse(name: str, module: torch.nn.Module) -> Any:
+        raise ValueError(
+            f"{cls.__name__}.{name} differs between the layers of a ScannedModule, which share one body. Make "
+            "it a buffer, or scan only layers that agree on it."
+        )
+
+    return type(cls.__name__, (cls,), {name: property(functools.partial(refuse, name)) for name in names})
+
+
+def _check_alike(states: list[ModuleState]) -> None:
+    def outline(state: ModuleState) -> dict[str, str]:
+        modules = {
+            prefix or "the layer": f"{type(m).__name__} with training={m.training} and "
+            f"{len(compat_torch.structure_of(m))} children and hooks"
+            for prefix, m in state.modules.items()
+        }
+        tensors = {name: state.entries[first].tensor for name, first in state.first_name.items()}
+        return modules | {
+            name: f"{state.first_name[name]}: {t.dtype} {tuple(t.shape)} with requires_grad={t.requires_grad}"
+            for name, t in tensors.items()
+        }
+
+    first = outline(states[0])
+    for i, other in enumerate(map(outline, states)):
+        for name in (*first, *other):
+            if first.get(name) != other.get(name):
+                raise ValueError(
+                    f"The layers of `module_list` must be alike, but {name} is {first.get(name, 'missing')} in "
+                    f"layer 0 and {other.get(name, 'missing')} in layer {i}. Scan each run of like layers."
+                )
+
+
+def _varying_attributes(states: list[ModuleState]) -> dict[str, dict[str, list[Any]]]:
+    """By submodule, the attributes that differ between the layers, with each layer's value."""
+    found: dict[str, dict[str, list[Any]]] = {}
+    for prefix in states[0].modules:
+        modules = [state.modules[prefix] for state in states]
+        for name in sorted({name for module in modules for name in vars(module)} - _BOOKKEEPING):
+            each = [vars(module).get(name) for module in modules]
+            first = _description(each[0])
+            if any(x is not each[0] and _description(x) != first for x in each):
+                found.setdefault(prefix, {})[name] = each
+    return found
+
+
+def _description(value: Any) -> Any:
+    """Equal for attributes that behave alike, such as two lambdas from one line that close over equal values."""
+    leaves, spec = trees.flatten(
+        value,
+        lambda x: isinstance(x, torch.Tensor | types.FunctionType | types.MethodType | functools.partial),
+    )
+
+    def describe(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.dtype, x.shape, x.is_meta or x.tolist()
+        if isinstance(x, functools.partial):
+            return _description((x.func, x.args, x.keywords))
+        if isinstance(x, types.MethodType):
+            return x.__func__, isinstance(x.__self__, torch.nn.Module) or _description(x.__self__)
+        cells = [cell.cell_contents for cell in x.__closure__ or ()]
+        return x.__code__, trees.flatten((x.__defaults__, x.__kwdefaults__, cells), lambda _: False)[1]
+
+    return spec, list(map(describe, leaves))
+
+
+def _stacked(name: str, states: list[ModuleState]) -> torch.Tensor:
+    tensors = [state.entries[name].tensor for state in states]
+    distinct = len(set(map(id, tensors)))
+    if distinct == 1 and len(states) > 1:
+        return tensors[0]
+    if distinct < len(tensors):
+        raise ValueError(f"Some layers of `module_list` share {name}. Either all of them must, or none.")
+    return _like(tensors[0], torch.stack([tensor.detach() for tensor in tensors]))
+
+
+def _like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return (
+        torch.nn.Parameter(tensor, model.requires_grad) if isinstance(model, torch.nn.Parameter) else tensor
+    )
+
+
+def _copy_with(state: ModuleState, tensors: Tensors) -> torch.nn.Module:
+    """A copy of the module that holds these tensors, and never copies of its own."""
+    return copy.deepcopy(state.module, {id(e.tensor): tensors[name] for name, e in state.entries.items()})

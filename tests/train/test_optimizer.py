@@ -1,0 +1,128 @@
+import copy
+import io
+
+import jax
+import optax
+import pytest
+import torch
+from torch import nn
+
+import flaxbridge as fb
+from flaxbridge.train import OptaxOptimizer
+from tests.compare import assert_same
+
+X = torch.linspace(-1, 1, 12).reshape(4, 3).square()
+
+
+def train(model, optimizer, steps, scheduler=None):
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model(X.to(model.weight.dtype)) - 1).square().mean()).backward()
+        return loss
+
+    for _ in range(steps):
+        loss = optimizer.step(closure)
+        if scheduler:
+            scheduler.step()
+    return loss
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax"])
+def test_groups_and_schedulers_follow_torchs_adamw(env, device):
+    def run(model, make):
+        groups = [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.3, "weight_decay": 0.0}]
+        optimizer = make(groups, lr=0.1, weight_decay=0.2)
+        train(model, optimizer, 4, torch.optim.lr_scheduler.StepLR(optimizer, 2))
+        return model.state_dict()
+
+    model = nn.Linear(3, 2)
+    got = run(copy.deepcopy(model).to(device), lambda groups, **kw: OptaxOptimizer(groups, optax.adamw, **kw))
+    assert_same(got, run(model, torch.optim.AdamW), rtol=1e-4, atol=1e-4)
+
+
+def test_a_scheduler_may_cycle_the_momentum():
+    def run(model, optimizer):
+        train(model, optimizer, 5, torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=6))
+        return model.state_dict()
+
+    model = nn.Linear(3, 2)
+    twin = copy.deepcopy(model)
+    got = run(twin, OptaxOptimizer(twin.parameters(), optax.sgd, lr=0.1, momentum=0.9))
+    assert_same(got, run(model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)))
+
+
+TRANSFORMATIONS = {
+    "chain": lambda: optax.chain(
+        optax.clip_by_global_norm(0.1),
+        optax.add_noise(0.01, 0.5, key=0),
+        optax.adamw(optax.linear_schedule(0.1, 0, 9), mask={"weight": True, "bias": False}),
+    ),
+    "accumulation": lambda: optax.MultiSteps(optax.adafactor(0.1), 2),
+    "needs the loss": lambda: optax.polyak_sgd(),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMATIONS)
+def test_it_follows_optax_across_a_save_and_a_load(name):
+    model, transformation = nn.Linear(3, 2), TRANSFORMATIONS[name]()
+    params, x = fb.to_jax(dict(model.named_parameters())), fb.to_jax(X)
+
+    @jax.jit
+    def step(params, state):
+        value, gradients = jax.value_and_grad(
+            lambda p: (((x[:, None] * p["weight"]).sum(-1) + p["bias"] - 1) ** 2).mean()
+        )(params)
+        updates, state = optax.with_extra_args_support(transformation).update(
+            gradients, state, params, value=value
+        )
+        return optax.apply_updates(params, updates), state
+
+    state = transformation.init(params)
+    for _ in range(5):
+        params, state = step(params, state)
+    first, second = (OptaxOptimizer(model.named_parameters(), transformation) for _ in range(2))
+    train(model, first, 3)
+    torch.save(first.state_dict(), file := io.BytesIO())
+    second.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert_same(second.state_dict()["state"], first.state_dict()["state"], rtol=0, atol=0)
+    train(model, second, 2)
+    assert_same(dict(model.named_parameters()), params)
+
+
+def test_a_line_search_calls_the_closure():
+    model = nn.Linear(3, 1)
+    optimizer = OptaxOptimizer(
+        model.parameters(), optax.lbfgs(linesearch=optax.scale_by_backtracking_linesearch(9))
+    )
+    assert train(model, optimizer, 1) > 20 * train(model, optimizer, 6)
+    with pytest.raises(ValueError, match="`closure`"):
+        optimizer.step()
+
+
+def test_a_parameter_without_a_gradient_stays_and_half_types_keep_their_state():
+    model = nn.Linear(3, 2).bfloat16()
+    model.bias.requires_grad_(False)
+    bias, optimizer = (
+        model.bias.clone(),
+        OptaxOptimizer(model.parameters(), optax.adamw(0.1, mu_dtype="float32")),
+    )
+    train(model, optimizer, 2)
+    optimizer.load_state_dict(optimizer.state_dict())
+    state = optimizer.state_dict()["state"][0]
+    assert torch.equal(model.bias, bias)
+    assert {(t.dtype, type(t)) for t in state.values()} == {
+        (dtype, torch.Tensor) for dtype in (torch.int32, torch.float32, torch.bfloat16)
+    }
+
+
+def test_wrong_use_is_refused():
+    model = nn.Linear(3, 2)
+    with pytest.raises(TypeError, match="parameters come first"):
+        OptaxOptimizer(optax.sgd(0.1), model.parameters())
+    with pytest.raises(TypeError, match=r"weight_decay can't change.*optax\.adamw"):
+        OptaxOptimizer([{"params": model.parameters(), "weight_decay": 0.1}], optax.adam(0.1))
+    adam, sgd = (OptaxOptimizer(model.parameters(), t) for t in (optax.adam(0.1), optax.sgd(0.1, 0.9)))
+    train(model, sgd, 1)
+    adam.load_state_dict(sgd.state_dict())
+    with pytest.raises(ValueError, match="same transformation"):
+        train(model, adam, 1)
