@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from flaxbridge import amp, checkpoint, flax, interop, kernels, nn, train
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
+    from flaxbridge.compilation import CompileOptions, compile
     from flaxbridge.crossings import to_jax, to_torch
     from flaxbridge.generation import generate
     from flaxbridge.interop import JittableModule, extract_jax
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "CompileOptions",
     "Environment",
     "FlaxNNModule",
     "JittableModule",
@@ -39,6 +41,7 @@ __all__ = [
     "TracedValueError",
     "amp",
     "checkpoint",
+    "compile",
     "default_env",
     "disable_globally",
     "disable_temporarily",
@@ -63,6 +66,7 @@ __all__ = [
 _SUBMODULES = ("amp", "checkpoint", "flax", "interop", "kernels", "nn", "train")
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
+    "compilation": ("CompileOptions", "compile"),
     "crossings": ("to_jax", "to_torch"),
     "generation": ("generate",),
     "interop": ("JittableModule", "extract_jax"),

@@ -252,6 +252,46 @@ def function_mode_on(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def modes_removed(*modes: Any) -> Iterator[None]:
+    """Takes these function and dispatch modes off this thread's stacks, wherever they stand."""
+
+    def replace(functions: list[Any], dispatches: list[Any]) -> None:
+        for _ in range(_C._len_torch_function_stack()):
+            _C._pop_torch_function_stack()
+        for _ in range(_C._len_torch_dispatch_stack()):
+            _C._pop_torch_dispatch_stack(None)
+        for mode in functions:
+            _C._push_on_torch_function_stack(mode)
+        for mode in dispatches:
+            _C._push_on_torch_dispatch_stack(mode)
+
+    stacks = (
+        [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())],
+        [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
+    )
+    replace(*([mode for mode in stack if mode not in modes] for stack in stacks))
+    try:
+        yield
+    finally:
+        replace(*stacks)
+
+
+enter_autocast: Any = torch.amp.autocast_mode._enter_autocast
+
+
+def has_users_backward(node: Any) -> bool:
+    """Whether a node of torch's graph is a custom autograd.Function, other than those of `torch.cond` and its kind."""
+    return hasattr(node, "_forward_cls") and not node._forward_cls.__module__.startswith(
+        "torch._higher_order_ops"
+    )
+
+
+def dynamo_captures_rnns() -> Any:
+    """A context in which an RNN stays in Dynamo's graph. By default it is a break, and runs in torch."""
+    return torch._dynamo.config.patch(allow_rnn=True)
+
+
+@contextlib.contextmanager
 def unoptimised(script: Any) -> Iterator[None]:
     """Runs a TorchScript function or method as it is written, and leaves no plan of that behind."""
     script._debug_flush_compilation_cache()

@@ -22,7 +22,10 @@ from flaxbridge import compat_jax, dtypes
 IsLeaf = Callable[[Any], bool]
 
 _ATOMS = (type(None), bool, int, str, bytes, torch.dtype, torch.device, torch.Size, np.dtype, type, enum.Enum)
-_OPAQUE = (types.ModuleType, types.FunctionType, types.MethodType, torch.nn.Module, torch.Tensor, jax.Array)
+_OPAQUE = (
+    *(types.ModuleType, types.FunctionType, types.MethodType),
+    *(torch.nn.Module, torch.fx.Graph, torch.Tensor, jax.Array),
+)
 _exposed: set[type] = set()
 
 

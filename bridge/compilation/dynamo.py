@@ -1,0 +1,166 @@
+"""Mode "dynamo": the `torch.compile` back end, which runs each of Dynamo's graphs as a compiled call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.compilation import graphs
+from flaxbridge.interop.compiled import Compiled
+from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.interop.transforms import compiler_options
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor, layout_of
+
+
+def backend(module: GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None) -> Any:
+    """What `torch.compile(backend="flaxbridge")` finds through the entry point. `options` go to `jax.jit`."""
+    _check_plain(examples)
+    return _Graph(module, compiler_options(options)).run
+
+
+def _check_plain(tree: Any) -> None:
+    if any(isinstance(x, Tensor) for x in trees.flatten(tree, trees.is_tensor)[0]):
+        raise TypeError(
+            'Mode "dynamo" takes plain CPU or CUDA tensors, but got one on the "jax" device. Leave the '
+            'model and its inputs where they were, or use mode="jax".'
+        )
+
+
+def _values(node: Node) -> list[torch.Tensor]:
+    """The tensors that Dynamo saw the node give."""
+    value = node.meta.get("example_value")
+    return [x for x in (value if isinstance(value, tuple | list) else [value]) if trees.is_tensor(x)]
+
+
+def _base(node: Node) -> Node | None:
+    """The operand whose memory the node's result shares: it is a view of that, or has written to it."""
+    if getattr(node.target, "namespace", None) == "higher_order":
+        return None
+    own = {id(x.untyped_storage()) for x in _values(node)}
+    return next(
+        (n for n in node.all_input_nodes if any(id(x.untyped_storage()) in own for x in _values(n))), None
+    )
+
+
+def _views_behind(node: Node) -> tuple[Node, list[Node]]:
+    """The node that made or was given the memory, and the views that lead from there to `node`."""
+    views: list[Node] = []
+    while (base := _base(node)) is not None:
+        if node.meta["example_value"] is not base.meta["example_value"]:
+            views.insert(0, node)
+        node = base
+    return node, views
+
+
+class _Graph:
+    """One graph. Python goes on with its results, so they have torch's devices, strides and aliasing."""
+
+    def __init__(self, module: GraphModule, jit_options: dict[str, Any]) -> None:
+        self.module, graph = module, module.graph
+        self.inputs: list[Node] = graph.find_nodes(op="placeholder")
+        self.numbers = {node for node in self.inputs if self._unwrap_number(node)}
+        output = graph.output_node()
+        self.outputs: Any = output.args[0]
+        self.views = self._shared_views(output.all_input_nodes)
+        needed = [*output.all_input_nodes, *(n for view in self.views for n in view.all_input_nodes)]
+        needed += [_views_behind(node)[0] for node in self.views]
+        self.results = [n for n in dict.fromkeys(needed) if n not in self.views and n.op != "placeholder"]
+        output.args = (tuple(self.results),)
+        self.differentiable = any(x.requires_grad for node in self.results for x in _values(node))
+        kinds = {x.device.type for node in graph.nodes for x in _values(node)}
+        graphs.make_traceable(module, "cuda" if "cuda" in kinds else "cpu")
+        self.compiled = Compiled(self.traced, jit_options=jit_options, name_arguments=self._name_arguments)
+
+    def _unwrap_number(self, node: Node) -> bool:
+        """Dynamo passes a Python float that has changed as a tensor, for the graph to read with `item()`."""
+        if not node.users or any(user.target != "item" for user in node.users):
+            return False
+        for user in list(node.users):
+            user.replace_all_uses_with(node)
+            self.module.graph.erase_node(user)
+        return True
+
+    @staticmethod
+    def _shared_views(outputs: list[Node]) -> dict[Node, Node | None]:
+        """The steps to each output that aliases an input or another output, which no compiled result does.
+
+        They are taken again outside the program. A write is done already, and maps to the node it wrote to.
+        """
+        roots = [_views_behind(node)[0] for node in outputs]
+        steps: dict[Node, Node | None] = {}
+        for node, root in zip(outputs, roots, strict=True):
+            if root.op == "placeholder" or roots.count(root) > 1:
+                while (base := _base(node)) is not None:
+                    steps[node] = base if node.meta["example_value"] is base.meta["example_value"] else None
+                    node = base
+        return dict(sorted(steps.items(), key=lambda step: step[0]))
+
+    def _name_arguments(self, args: Any, _: Any) -> dict[str, Any]:
+        pairs = zip(self.inputs, args, strict=True)
+        return {f"the input {node.target}": x for node, x in pairs if type(x) is not int or node.users}
+
+    def traced(self, *inputs: Any, grad: bool) -> Any:
+        torch.set_grad_enabled(grad)
+        results = self.module.forward(*inputs)
+        strides = [layout_of(x).of_copy().strides if trees.is_tensor(x) else None for x in results]
+        return results, strides, torch.is_grad_enabled()
+
+    def run(self, *inputs: Any) -> Any:
+        known = {n: x.item() if n in self.numbers else x for n, x in zip(self.inputs, inputs, strict=True)}
+        grad = torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad or self.differentiable):  # The graph may switch grad mode on.
+            results, strides, grad = self.compiled(*known.values(), grad=grad)
+        for node, x, wanted in zip(self.results, results, strides, strict=True):
+            known[node] = x if wanted is None else _laid_out(x, wanted, _values(node))
+        interpreter = torch.fx.Interpreter(self.module, garbage_collect_values=False) if self.views else None
+        for node, written in self.views.items():
+            interpreter.env = known
+            with torch.set_grad_enabled(any(x.requires_grad for x in _values(node))):
+                known[node] = interpreter.run_node(node) if written is None else known[written]
+        torch.set_grad_enabled(grad)
+        return torch.fx.node.map_arg(self.outputs, known.__getitem__)
+
+
+def _laid_out(x: torch.Tensor, strides: tuple[int, ...], examples: list[torch.Tensor]) -> torch.Tensor:
+    x = x.to(examples[0].device) if examples else x
+    return x if x.stride() == strides else x.new_empty_strided(x.shape, strides).copy_(x)
+
+
+def compile_function(fn: graphs.Function, jit_options: dict[str, Any]) -> graphs.Function:
+    """`torch.compile` with this back end, also inside `with env:`, and with RNNs kept in the graph."""
+    compiled = torch.compile(fn, backend=backend, options=jit_options or None)
+
+    @functools.wraps(fn, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if context.tracing():
+            return fn(*args, **kwargs)
+        _check_plain((args, kwargs))
+        with graphs.outside_environments(), compat_torch.dynamo_captures_rnns():
+            return compiled(*args, **kwargs)
+
+    return call
+
+
+class Methods:
+    """Calls a module's methods through Dynamo, for a `JittableModule`."""
+
+    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any]) -> None:
+        self.module, self.jit_options = module, jit_options
+        self.compiled: dict[str, graphs.Function] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.jit_options)
+
+    def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if method not in self.compiled:
+            if not context.tracing():
+                _check_plain(ModuleState(self.module).tensors())
+            bound = self.module if method == "forward" else getattr(self.module, method)
+            self.compiled[method] = compile_function(bound, self.jit_options)
+        return self.compiled[method](*args, **kwargs)

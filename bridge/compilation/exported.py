@@ -1,0 +1,107 @@
+"""Mode "export": inside a compiled call, the code is exported, and its graph is traced in its place."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import jax
+import torch
+from torch.export.graph_signature import InputKind
+from torch.overrides import TorchFunctionMode
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.compilation import graphs
+from flaxbridge.runtime import leaves
+from flaxbridge.runtime.tensor import Tensor, bridged, layout_of
+
+
+def _example(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor of the same kind, whose memory is never touched."""
+    with compat_torch.plain_torch():
+        shape, strides, _, dtype = layout_of(tensor).of_copy()
+        example = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        example.requires_grad_(tensor.requires_grad)
+        return example if tensor.is_leaf else example.clone()
+
+
+class _Closure(TorchFunctionMode):
+    """Shows export an example for each tensor that the code closes over, wherever that lives."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+    def swap(self, tensor: Any) -> Any:
+        if type(tensor) not in (Tensor, torch.Tensor, torch.nn.Parameter):
+            return tensor  # No tensor, or one of export's own.
+        if id(tensor) not in self.examples:
+            with compat_torch.plain_torch():
+                bridged(tensor)  # So that the trace knows that it was read.
+            self.examples[id(tensor)] = tensor, _example(tensor)
+        return self.examples[id(tensor)][1]
+
+    def original(self, constant: torch.Tensor) -> torch.Tensor:
+        return next((tensor for tensor, example in self.examples.values() if example is constant), constant)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            args, kwargs = jax.tree.map(self.swap, (args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+
+class _Flat(torch.nn.Module):
+    """A call as export wants it: tensors in, new tensors out. Its containers are ours to rebuild."""
+
+    def __init__(self, fn: graphs.Function, spec: trees.Spec, closure: _Closure, found: list[Any]) -> None:
+        super().__init__()
+        # In a closure, since export would take a module or a list among the attributes for its own.
+        self.parts = lambda: (fn, spec, closure, found)
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        fn, spec, closure, found = self.parts()
+        args, kwargs = trees.unflatten(spec, inputs)
+        with closure:
+            result = fn(*args, **kwargs)
+        outputs, output_spec = trees.flatten((result, (args, kwargs)), trees.is_tensor)
+        outputs = [closure.swap(x) for x in outputs]
+        _check_gradients(outputs)
+        position = {id(x): i for i, x in enumerate(inputs)}
+        new = list({id(x): x for x in outputs if id(x) not in position}.values())
+        position |= {id(x): len(inputs) + i for i, x in enumerate(new)}
+        found[:] = output_spec, [position[id(x)] for x in outputs]
+        return new
+
+
+def _check_gradients(outputs: list[torch.Tensor]) -> None:
+    for node in leaves.upstream([x.grad_fn for x in outputs if x.grad_fn is not None], ()):
+        if compat_torch.has_users_backward(node):
+            raise NotImplementedError(
+                f"torch.export drops {type(node).__name__}, the backward of a custom autograd.Function, so "
+                'gradients would be wrong. Use mode="jax" or "dynamo", or call under torch.no_grad().'
+            )
+
+
+def through_export(fn: graphs.Function) -> graphs.Function:
+    """`fn` by way of its exported graph. The result is to be traced, and is exported again for each trace."""
+
+    @functools.wraps(fn, updated=())
+    def exported(*args: Any, **kwargs: Any) -> Any:
+        inputs, spec = trees.flatten((args, kwargs), trees.is_tensor)
+        closure, found = _Closure(), list[Any]()
+        examples = tuple(map(_example, inputs))
+        # A trace switches torch.compile off, and export needs it for control flow.
+        with graphs.outside_environments(), torch.compiler.set_stance("default"):
+            program = torch.export.export(_Flat(fn, spec, closure, found), examples, strict=False)
+        graphs.make_traceable(program.graph_module)
+        constants = [
+            closure.original(program.constants[str(x.target)])  # type: ignore[arg-type]
+            for x in program.graph_signature.input_specs
+            if x.kind is not InputKind.USER_INPUT
+        ]
+        available = [*inputs, *program.graph_module.forward(*constants, *inputs)]
+        result, arguments = trees.unflatten(found[0], (available[i] for i in found[1]))
+        trees.update_in_place((args, kwargs), arguments)
+        return result
+
+    return exported

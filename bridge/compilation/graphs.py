@@ -1,0 +1,51 @@
+"""What Dynamo and `torch.export` share: the block in which they capture, and their graphs as torch code."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_torch
+from flaxbridge.runtime import dispatch, functions
+from flaxbridge.runtime.environment import disable_temporarily
+
+Function = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def outside_environments() -> Iterator[None]:
+    """Takes our modes off torch's stacks as well, since Dynamo captures nothing under a dispatch mode."""
+    with disable_temporarily(), compat_torch.modes_removed(functions.MODE, dispatch.MODE):
+        yield
+
+
+def _cond(pred: Any, true_fn: Function, false_fn: Function, operands: Sequence[Any]) -> Any:
+    return torch.cond(pred, true_fn, false_fn, tuple(operands))
+
+
+def _while_loop(cond_fn: Function, body_fn: Function, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    return torch.while_loop(
+        lambda *xs: cond_fn(*xs, *fixed), lambda *xs: body_fn(*xs, *fixed), tuple(carried)
+    )
+
+
+def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> None:
+    """Rewrites a graph that was captured on `device_type`, and those inside it, to run in a compiled call."""
+    replacements = {
+        torch.ops.higher_order.cond: _cond,
+        torch.ops.higher_order.while_loop: _while_loop,
+        # Export drops a `contiguous()` that its own strides made needless, and attention's may differ here.
+        torch.ops.aten.view.default: torch.ops.aten.reshape.default,
+    }
+    # Traced tensors look like host tensors, so the two kinds of autocast change places.
+    swapped = {device_type: "cpu", "cpu": device_type}
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            for node in part.graph.nodes:
+                node.target = replacements.get(node.target, node.target)
+                if node.target is compat_torch.enter_autocast:
+                    node.update_arg(0, swapped.get(node.args[0], node.args[0]))
+            part.recompile()

@@ -1,0 +1,65 @@
+"""The choice among the three ways to capture torch code."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from flaxbridge.compilation import dynamo
+from flaxbridge.compilation.exported import through_export
+from flaxbridge.interop.modules import CompiledMethods, JittableModule
+from flaxbridge.interop.transforms import compiler_options, jax_jit
+
+_MODES = ("jax", "dynamo", "export")
+
+
+@dataclasses.dataclass
+class CompileOptions:
+    methods_to_compile: list[str] = dataclasses.field(default_factory=lambda: ["forward"])
+    """The methods that a compiled module offers. Calling the module is compiled in any case."""
+    jax_jit_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Options for `jax.jit`. Donation and shardings apply only to a function, and not in mode "dynamo"."""
+    mode: str = "jax"
+    """"jax" traces the code, "export" its `torch.export` graph, and "dynamo" each graph that Dynamo finds."""
+
+
+def compile(fn: Any, options: CompileOptions | None = None) -> Any:
+    """A function or module that runs as XLA programs, with torch's results, gradients and in-place writes.
+
+    A module comes back as a `JittableModule` that shares its parameters.
+
+    Example:
+        fast = compile(model)
+        fast = compile(model, CompileOptions(mode="dynamo"))  # may branch on its data
+    """
+    options = CompileOptions() if options is None else options
+    if not isinstance(options, CompileOptions):
+        raise TypeError(f"compile's options are a CompileOptions(mode=...), not {options!r}.")
+    if options.mode not in _MODES:
+        raise ValueError(
+            f"CompileOptions.mode is one of {', '.join(map(repr, _MODES))}, not {options.mode!r}."
+        )
+    if isinstance(fn, torch.nn.Module):
+        return _compile_module(fn._model if isinstance(fn, JittableModule) else fn, options)
+    if not callable(fn):
+        raise TypeError(f"compile takes a function or a torch.nn.Module, not {type(fn).__name__}.")
+    if options.mode == "dynamo":
+        return dynamo.compile_function(fn, compiler_options(options.jax_jit_kwargs))
+    return jax_jit(through_export(fn) if options.mode == "export" else fn, options.jax_jit_kwargs)
+
+
+def _compile_module(module: torch.nn.Module, options: CompileOptions) -> JittableModule:
+    compiled, names = JittableModule(module), options.methods_to_compile
+    jit_options = compiler_options(options.jax_jit_kwargs)
+    if options.mode == "dynamo":
+        compiled._calls = dynamo.Methods(module, jit_options)  # type: ignore[assignment]
+    else:
+        compiled._calls = CompiledMethods(
+            module, jit_options, through_export if options.mode == "export" else None
+        )
+    for name in [names] if isinstance(names, str) else names:
+        if name != "forward":
+            compiled.make_jitted(name)
+    return compiled
