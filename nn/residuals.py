@@ -129,7 +129,8 @@ class _Graph:
         start, end = 2 * len(self.types), 2 * len(self.types) + 1
         edges = {(start, 2 * i): _UNCUTTABLE for i in targets if i in sizes}
         for i in values:
-            edges[2 * i, 2 * i + 1] = 1 + sizes[i] // unit
+            # A transpose is free inside a product, and a pass over memory as a result.
+            edges[2 * i, 2 * i + 1] = 1 + sizes[i] // unit + (i in makers and makers[i].name == "transpose")
             sources = [2 * j for j in makers[i].inputs if j in sizes] if i in makers else [end]
             edges.update(((2 * i + 1, source), _UNCUTTABLE) for source in sources)
         places = tuple(np.array(list(edges), np.int32).T)

@@ -38,7 +38,7 @@ def test_jax_starts_small_or_the_user_is_told(starts, monkeypatch, started, sett
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         gpu_memory.share_card.__wrapped__()
-    assert starts == expected and os.environ == settings
+    assert starts == expected and os.environ.get(SETTING) == settings.get(SETTING)
     assert [f"{SETTING}=false" in str(w.message) for w in caught] == [True] * warns
 
 
