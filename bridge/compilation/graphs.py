@@ -47,5 +47,6 @@ def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> No
             for node in part.graph.nodes:
                 node.target = replacements.get(node.target, node.target)
                 if node.target is compat_torch.enter_autocast:
-                    node.update_arg(0, swapped.get(node.args[0], node.args[0]))
+                    kind, dtype, *rest = node.args
+                    node.args = swapped.get(kind, kind), dtype or torch.get_autocast_dtype(kind), *rest
             part.recompile()

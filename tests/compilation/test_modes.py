@@ -250,13 +250,13 @@ def test_training_on_cuda(mode):
     check_training(mode, "lstm" if mode == "dynamo" else "cnn", "cuda")
 
 
-@pytest.mark.gpu
-def test_cudas_autocast_around_and_inside_the_code(mode):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_autocast_around_and_inside_the_code(mode, device):
     def fn(x):
         with torch.autocast(x.device.type, enabled=False):
             exact = x @ x
         return exact, x @ x
 
-    with autocast("cuda"):
-        results = compiled(fn, mode)(torch.ones(2, 2, device="cuda"))
-    assert [(x.dtype, x.is_cuda) for x in results] == [(torch.float32, True), (torch.bfloat16, True)]
+    with autocast(device):
+        results = compiled(fn, mode)(torch.ones(2, 2, device=device))
+    assert [(x.dtype, x.device.type) for x in results] == [(torch.float32, device), (torch.bfloat16, device)]
