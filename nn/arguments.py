@@ -34,11 +34,14 @@ def named_inputs(method: Callable[..., Any], args: Any, kwargs: Mapping[str, Any
     parameters = list(inspect.signature(method).parameters.values())[1:]
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     names += [f"args[{i}]" for i in range(len(names), len(args))]
-    found = []
-    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-        paths = {id(x): jax.tree_util.keystr(path) for path, x in jax.tree.leaves_with_path(value)}
-        found += [(name + paths.get(id(x), ""), x) for x in trees.flatten(value, is_input)[0]]
-    return found
+    return [found for item in (*zip(names, args, strict=False), *kwargs.items()) for found in _named(*item)]
+
+
+def _named(name: str, value: Any) -> list[tuple[str, Any]]:
+    if type(value) not in (dict, list, tuple):
+        return [(name, x) for x in trees.flatten(value, is_input)[0]]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [found for key, item in items for found in _named(f"{name}[{key!r}]", item)]
 
 
 def shapes_of(inputs: Sequence[tuple[str, Any]]) -> str:

@@ -115,6 +115,8 @@ class FlaxNNModule(torch.nn.Module):
         """Calls the Flax module, or its `method`. Tensors and arrays are traced; other arguments are static."""
         if torch.compiler.is_dynamo_compiling() or compat_torch.compile_is_watching():
             return torch.compiler.disable(self._call)(method, args, kwargs)
+        if torch.jit.is_tracing():
+            raise RuntimeError("torch.jit.trace can't record a Flax module's call. Use torch.compile.")
         return self._call(method, args, kwargs)
 
     def _call(self, method: Method, args: Any, kwargs: Any) -> Any:
@@ -162,10 +164,8 @@ def _take_apart(
             )
         args = () if args is None else tuple(args) if isinstance(args, tuple | list) else (args,)
         args, kwargs = env.t2j_copy((args, dict(kwargs or {})))
-        named = arguments.named_inputs(
-            flax_models.function_of(type(module), kwargs.get("method")), args, kwargs
-        )
-        fitting = arguments.shapes_of(named)
+        named = arguments.named_inputs(flax_models.function_of(module, kwargs.get("method")), args, kwargs)
+        fitting = "" if "method" in kwargs else arguments.shapes_of(named)
         with arguments.explained(type(module).__name__, (), named, ""):
             variables = LinenModel.initialise(module, randomness.next_key(), args, kwargs)
     elif (
@@ -208,7 +208,7 @@ class _Programs:
     def __init__(self, model: FlaxModel, fitting: str) -> None:
         self.model = model
         self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
-        self._fitting = fitting
+        self._fitting = fitting  # Inputs that `__call__` is known to take, in words.
         self._programs: dict[Hashable, programs.Program] = {}
         self._plain_calls: dict[Hashable, PlainCall | None] = {}
 
@@ -253,7 +253,7 @@ class _Programs:
                 if isinstance(call, PlainCall):
                     return call(state, leaves, aliases)
         program, inputs, device = self._program(state, mode, method, args, kwargs)
-        outputs = autograd.apply(program.function, program.staged.inputs(inputs), device)
+        outputs = program.run(inputs, device)
         program.write_back(state, outputs)
         return program.result(outputs)
 
@@ -265,7 +265,7 @@ class _Programs:
         inputs, model = [*state, *leaves], self.model
 
         def names() -> tuple[list[str], list[tuple[str, Any]]]:
-            named = arguments.named_inputs(flax_models.function_of(model.cls, method), args, kwargs)
+            named = arguments.named_inputs(model.function(method), args, kwargs)
             return [".".join(slot.path) for slot in model.slots], named
 
         def by_id() -> dict[int, str]:
@@ -283,8 +283,10 @@ class _Programs:
             key = spec, settings, types, compat_jax.trace_settings(), staging.key_type()
         if (program := self._programs.get(key)) is None:
             own, named = names()
-            with autograd.placing(device), arguments.explained(model.name, own, named, self._fitting):
+            fitting = self._fitting if method is None else ""
+            with autograd.placing(device), arguments.explained(model.name, own, named, fitting):
                 program = programs.trace(model, inputs, spec, settings)
-            self._fitting = self._fitting or arguments.shapes_of(named)
+            if method is None:
+                self._fitting = fitting or arguments.shapes_of(named)
             _remember(self._programs, key, program)
         return program, inputs, device

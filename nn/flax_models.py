@@ -52,9 +52,11 @@ class Settings(NamedTuple):
 
 class FlaxModel(Protocol):
     name: str
-    cls: type
     slots: list[Slot]
     starts_training: bool
+
+    def function(self, method: Method) -> Callable[..., Any]:
+        """The method as a function that takes the module first."""
 
     def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
         """What Flax users hold, filled with `arrays`: Linen variables, or an NNX module."""
@@ -115,13 +117,14 @@ class _Leaves:
         return [_as_stored(found[path]) for path in self.paths]
 
 
-def function_of(cls: type, method: Method) -> Callable[..., Any]:
-    """The method as a function that takes the module first."""
+def function_of(module: Any, method: Method) -> Callable[..., Any]:
     if callable(method):
         return getattr(method, "__func__", method)
-    if not callable(fn := getattr(cls, method or "__call__", None)):
-        raise AttributeError(f"{cls.__name__} has no method {method or '__call__'!r}.")
-    return fn
+    if not callable(found := getattr(module, name := method or "__call__", None)):
+        raise AttributeError(f"{type(module).__name__} has no method {name!r}.")
+    if inspect.ismethod(found):
+        return found.__func__
+    return lambda module, /, *args, **kwargs: getattr(module, name)(*args, **kwargs)  # A submodule, say.
 
 
 def _not_given(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> set[str]:
@@ -135,7 +138,7 @@ class LinenModel:
     starts_training = True
 
     def __init__(self, module: linen.Module, variables: Mapping[str, Any]) -> None:
-        self.module, self.cls, self.name = module, type(module), type(module).__name__
+        self.module, self.name = module, type(module).__name__
         self.leaves = _Leaves(variables)
         self.mutable = [collection for collection in variables if collection != "params"]
         self.slots = [
@@ -146,11 +149,14 @@ class LinenModel:
     @staticmethod
     def initialise(module: linen.Module, key: jax.Array, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
-        fn, given = function_of(type(module), kwargs.pop("method", None)), kwargs.pop("rngs", None)
+        fn, given = function_of(module, kwargs.pop("method", None)), kwargs.pop("rngs", None)
         kwargs = _with_mode(module, fn, True, args, kwargs)
         return _with_streams(
             lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")
         )
+
+    def function(self, method: Method) -> Callable[..., Any]:
+        return function_of(self.module, method)
 
     def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
         return self.leaves.fill(arrays)
@@ -158,7 +164,7 @@ class LinenModel:
     def call(
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
-        fn, variables, kwargs = function_of(self.cls, settings.method), self.leaves.fill(arrays), dict(kwargs)
+        fn, variables, kwargs = self.function(settings.method), self.leaves.fill(arrays), dict(kwargs)
         given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
         kwargs = _with_mode(self.module, fn, settings.training is not False, args, kwargs)
         mutable = scope.union_filters(self.mutable, asked)
@@ -214,7 +220,7 @@ def _with_mode(
 
 class NnxModel:
     def __init__(self, module: nnx.Module) -> None:
-        self.cls, self.name = type(module), type(module).__name__
+        self.name = type(module).__name__
         self.graph, params, others, self.streams = self._split(module)
         self.leaves = _Leaves((params, others))
         statistics = {_names(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.BatchStat))}
@@ -234,6 +240,10 @@ class NnxModel:
         parts: Any = nnx.split(module, nnx.Param, nnx.RngState, ...)
         graph, params, streams, others = parts
         return graph, params, others, streams
+
+    def function(self, method: Method) -> Callable[..., Any]:
+        hollow = jax.tree.unflatten(self.leaves.structure, self.leaves.rest)
+        return function_of(nnx.merge(self.graph, *hollow, self.streams), method)
 
     def arrays_of(self, module: nnx.Module) -> list[Any]:
         return self.leaves.take(self._split(module)[1:3])
@@ -258,7 +268,7 @@ class NnxModel:
         module = self.build(arrays, settings.training, own)
         if settings.autocast is not None:
             autocast.set_in_nnx(module, settings.autocast)
-        fn = function_of(self.cls, settings.method)
+        fn = function_of(module, settings.method)
         if "rngs" in _not_given(fn, args, kwargs):
             kwargs = kwargs | {"rngs": nnx.Rngs(passed)}
         before = _plain_attributes(module)

@@ -148,6 +148,10 @@ class CudaLender:
         aliases: list[Any],
         kinds: Sequence[torch.dtype],
     ) -> tuple[list[torch.Tensor], Any]:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A CUDA graph can't capture JAX's work. Call the Flax module outside the capture."
+            )
         # A new import makes the program wait for all that torch's stream holds so far, the optimizer's last
         # update included. An alias would not, so the last tensor never uses one.
         aliases = aliases[: len(tensors) - 1]

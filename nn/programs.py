@@ -10,10 +10,11 @@ from typing import Any
 import jax
 import torch
 
-from flaxbridge import compat_torch, trees
+from flaxbridge import compat_torch, dtypes, trees
 from flaxbridge.interop import staging
 from flaxbridge.nn.flax_models import FlaxModel, Settings
-from flaxbridge.runtime import errors
+from flaxbridge.runtime import autograd, errors, randomness
+from flaxbridge.runtime.context import context
 from flaxbridge.runtime.jax_function import JaxFunction
 
 
@@ -26,6 +27,17 @@ class Program:
     spec: trees.Spec
     written: list[int]
     """The variables whose new values follow the results."""
+
+    def run(self, inputs: list[Any], device: torch.device | None) -> list[Any]:
+        """The general way, for any tensors and under any transformation. It copies plain tensors."""
+        if device is None or context.keys or not (self.staged.draws and compat_torch.in_func_transform()):
+            return autograd.apply(self.function, self.staged.inputs(inputs), device)
+        # Drawn as a tensor, the seed follows `vmap`'s `randomness=` as torch's own dropout does.
+        seed = torch.randint(2**32, (2,), device="cpu").to(torch.uint32)
+        seeded = self.function.derive(
+            "seeded", lambda *x: self.staged.fn(*x[:-1], randomness.key_from_seed(x[-1]))
+        )
+        return autograd.apply(seeded, [*inputs, seed], device)
 
     def result(self, outputs: list[Any]) -> Any:
         return outputs[0] if self.spec is trees.LEAF else trees.unflatten(self.spec, outputs)
@@ -72,7 +84,9 @@ def _trace(model: FlaxModel, inputs: list[Any], spec: trees.Spec, settings: Sett
         return [*results, *(jax.lax.stop_gradient(after[i]) for i in written)]
 
     # Torch modules inside the model run only now, which the caller's checkpoint or vmap must not count.
-    with compat_torch.outside_callers_autograd():
+    # To their autocast, traced tensors are on the CPU.
+    half = None if settings.autocast is None else dtypes.torch_dtype(settings.autocast)
+    with compat_torch.outside_callers_autograd(), torch.autocast("cpu", half, enabled=half is not None):
         staged = staging.stage(flat, inputs, model.name)
     result_spec, written, results = found[0]
     dependencies = [frozenset(range(len(inputs)))] * results + [frozenset()] * len(written)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import types
 from collections.abc import Callable, Iterator, Mapping
@@ -101,4 +102,9 @@ def forwarded(layer: Any, module: Any, name: str) -> Callable[..., Any] | None:
         return None
     if not inspect.isfunction(getattr(type(module), name, None)):
         return None
-    return types.MethodType(lambda self, *args, **kwargs: self(*args, method=name, **kwargs), layer)
+
+    @functools.wraps(type(layer).__call__)  # For its signature, from which a caller learns of `train`.
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self(*args, method=name, **kwargs)
+
+    return types.MethodType(method, layer)

@@ -162,6 +162,20 @@ def test_per_sample_gradients_with_torch_func():
     assert_same({name: g[2] for name, g in each.items()}, gradients_of(module))
 
 
+def test_dropout_follows_vmaps_randomness():
+    x = torch.ones(2, 32)
+    module = function_module(lambda _, x: linen.Dropout(0.5, deterministic=False)(x), x[0])
+    each = torch.func.grad(lambda x: ((y := module(x)).sum(), y), has_aux=True)
+    slopes, ys = torch.func.vmap(each, randomness="different")(x)
+    assert torch.equal(slopes, ys) and not torch.equal(*ys)
+    torch.manual_seed(1)
+    same = torch.func.vmap(module, randomness="same")(x)
+    torch.manual_seed(1)
+    assert_same(same, module(x[0]).expand(2, 32))
+    with pytest.raises(RuntimeError, match="randomness"):
+        torch.func.vmap(module)(x)
+
+
 def test_python_numbers_in_variables_are_state_and_other_changes_are_refused():
     class Counter(nnx.Module):
         def __init__(self):
@@ -215,6 +229,8 @@ def test_wrong_use_says_what_is_wrong():
         fb.FlaxNNModule(ENV, nn.Linear(2, 2))
     with pytest.raises(TypeError, match="all collections"):
         fb.FlaxNNModule(ENV, LinenNet(), variables=wrapped("linen").to_flax()["params"])
+    with pytest.raises(RuntimeError, match=r"Use torch\.compile"):
+        torch.jit.trace(wrapped("nnx"), torch.ones(1, 3))
     with pytest.raises(AttributeError, match="no method 'decode'"):
         wrapped("nnx")(torch.ones(1, 3), method="decode")
 

@@ -1,7 +1,6 @@
 """Fifty steps in the other framework end where fifty native steps do."""
 
 import copy
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -131,5 +130,7 @@ def test_wrappers_nest_with_modes_dropout_and_torchs_transforms(full_precision):
     checkpoint(module, x, use_reentrant=False).sum().backward()
     native(x).sum().backward()
     assert_same(gradients_of(module), gradients_of(native))
-    rows = functools.partial(torch.func.vmap, in_dims=0)
-    assert_same(*(rows(torch.func.grad(lambda x, m=m: m(x[None]).sum()))(x) for m in (module, native)))
+    assert_same(inner(x, method="encode"), native.encode(x))
+    assert_same(
+        *(torch.func.vmap(torch.func.grad(lambda x, m=m: m(x[None]).sum()))(x) for m in (module, native))
+    )
