@@ -219,33 +219,38 @@ def _check_alike(states: list[ModuleState]) -> None:
 def _varying_attributes(states: list[ModuleState]) -> dict[str, dict[str, list[Any]]]:
     """By submodule, the attributes that differ between the layers, with each layer's value."""
     found: dict[str, dict[str, list[Any]]] = {}
+    places = [{id(module): prefix for prefix, module in state.modules.items()} for state in states]
     for prefix in states[0].modules:
         modules = [state.modules[prefix] for state in states]
         for name in sorted({name for module in modules for name in vars(module)} - _BOOKKEEPING):
             each = [vars(module).get(name) for module in modules]
-            first = _description(each[0])
-            if any(x is not each[0] and _description(x) != first for x in each):
-                found.setdefault(prefix, {})[name] = each
+            if any(x is not each[0] for x in each):
+                first, *others = map(_description, each, places)
+                if any(other != first for other in others):
+                    found.setdefault(prefix, {})[name] = each
     return found
 
 
-def _description(value: Any) -> Any:
-    """Equal for attributes that behave alike, such as two lambdas from one line that close over equal values."""
-    leaves, spec = trees.flatten(
-        value,
-        lambda x: isinstance(x, torch.Tensor | types.FunctionType | types.MethodType | functools.partial),
-    )
+def _description(value: Any, places: dict[int, str]) -> Any:
+    """Equal for attributes that behave alike. `places` names the modules that need no describing."""
 
     def describe(x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return x.dtype, x.shape, x.is_meta or x.tolist()
+        if isinstance(x, torch.nn.Module):
+            return (
+                places[id(x)] if id(x) in places else _description((type(x), vars(x)), places | {id(x): "."})
+            )
         if isinstance(x, functools.partial):
-            return _description((x.func, x.args, x.keywords))
+            return _description((x.func, x.args, x.keywords), places)
         if isinstance(x, types.MethodType):
-            return x.__func__, isinstance(x.__self__, torch.nn.Module) or _description(x.__self__)
+            return x.__func__, _description(x.__self__, places)
+        # A copy of the layer keeps its closures, so a module or a tensor in one must be the very same.
         cells = [cell.cell_contents for cell in x.__closure__ or ()]
         return x.__code__, trees.flatten((x.__defaults__, x.__kwdefaults__, cells), lambda _: False)[1]
 
+    kinds = torch.Tensor, torch.nn.Module, types.FunctionType, types.MethodType, functools.partial
+    leaves, spec = trees.flatten(value, lambda x: isinstance(x, kinds))
     return spec, list(map(describe, leaves))
 
 

@@ -15,9 +15,11 @@ class Block(nn.Module):
     def __init__(self, index=0, gain=1.0):
         super().__init__()
         self.linear, self.norm, self.index, self.gain = nn.Linear(4, 4), nn.BatchNorm1d(4), index, gain
+        self.helpers = {"squash": nn.Tanh(), "same": lambda x: x, "own": self.linear}
 
     def forward(self, x, shift=0.0, *, scale=1.0):
-        return x + self.norm(self.linear(x + shift).tanh()) * scale * self.gain
+        squash, same, own = self.helpers.values()
+        return x + self.norm(same(squash(own(x + shift)))) * scale * self.gain
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -25,7 +27,7 @@ def test_it_is_the_layers_in_turn(compiled, accuracy_mode):
     shared, layers = nn.Parameter(torch.randn(4).double()), nn.ModuleList(Block(i).double() for i in range(3))
     for layer in layers:
         layer.linear.bias = shared
-    scanned = pickle.loads(pickle.dumps(ScannedModule(layers)))
+    scanned = ScannedModule(layers)
     x, shift = torch.randn(5, 4).double(), torch.randn(4).double().requires_grad_()
     expected = x
     for layer in layers:
@@ -54,7 +56,7 @@ def test_the_program_is_the_same_at_any_depth_and_follows_the_policy():
 
 
 def test_each_layer_draws_its_own_mask():
-    jm = fb.JittableModule(ScannedModule([nn.Dropout(0.5) for _ in range(3)]))
+    jm = fb.JittableModule(pickle.loads(pickle.dumps(ScannedModule([nn.Dropout(0.5) for _ in range(3)]))))
     out = jm(torch.ones(4000))
     assert (out != 0).float().mean() == pytest.approx(1 / 8, abs=0.03)
     assert not torch.equal(out, jm(torch.ones(4000)))

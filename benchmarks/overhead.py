@@ -1,0 +1,104 @@
+"""What the bridge costs in Python on the CPU: a compiled call, an eager operator, and tracing.
+
+Each figure stands beside its peer's from the same run. Times are the process's CPU time, and calls are the
+minimum of interleaved rounds, so that a busy machine changes them little.
+
+    python benchmarks/overhead.py [calls] [operators] [tracing]
+"""
+
+import gc
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import torch
+from torch import nn
+
+import flaxbridge as fb
+
+
+def cpu_seconds(fn, repeats=1):
+    start = time.process_time()
+    for _ in range(repeats):
+        result = fn()
+    jax.block_until_ready(result.jax() if isinstance(result, fb.Tensor) else result)
+    return (time.process_time() - start) / repeats
+
+
+def fastest(ours, peer, repeats, rounds=25):
+    ours(), peer()
+    times = [(cpu_seconds(ours, repeats), cpu_seconds(peer, repeats)) for _ in range(rounds)]
+    return map(min, zip(*times, strict=True))
+
+
+def report(name, ours, peer, target, unit="us"):
+    scale = {"us": 1e6, "ms": 1e3}[unit]
+    print(
+        f"| {name} | {ours * scale:.1f} {unit} | {peer * scale:.1f} {unit} | {ours / peer:.2f} | {target} |"
+    )
+
+
+def calls():
+    """A module of 100 linear layers on "jax", beside `jax.jit` of the same function on the same arrays."""
+    env = fb.default_env()
+    jm = fb.JittableModule(env.to_xla(nn.Sequential(*(nn.Linear(8, 8) for _ in range(100)))))
+    x = env.to_xla(torch.randn(4, 8))
+    params, array = env.t2j_iso((jm.params, x))
+
+    @jax.jit
+    def by_hand(params, x):
+        for i in range(100):
+            x = x @ params[f"{i}.weight"].T + params[f"{i}.bias"]
+        return x
+
+    with torch.no_grad():
+        torch.testing.assert_close(jm(x).cpu(), env.j2t_copy(by_hand(params, array)))
+        report("call, 200 parameters", *fastest(lambda: jm(x), lambda: by_hand(params, array), 40), 2)
+        with env:
+            report("the same in `with env:`", *fastest(lambda: jm(x), lambda: by_hand(params, array), 40), 2)
+
+    with_pullback = jax.jit(lambda params, x: jax.vjp(lambda params: by_hand(params, x), params))
+    ours, peer = fastest(lambda: jm(x), lambda: with_pullback(params, array)[0], 10)
+    report("the same recording gradients, beside a jitted `jax.vjp`", ours, peer, 2)
+
+
+def operators():
+    """Warm operators on 8 x 8 tensors inside `with env:`, beside eager `jax.numpy`."""
+    a, b = jnp.ones((8, 8)), jnp.ones((8, 8))
+    with fb.default_env() as env:
+        x, y = env.j2t_iso((a, b))
+        for name, ours, peer in (
+            ("add", lambda: x + y, lambda: a + b),
+            # A view computes nothing until it is read.
+            ("view, and reading it", lambda: x.view(4, 16).jax(), lambda: a.reshape(4, 16)),
+            ("matmul", lambda: x @ y, lambda: a @ b),
+        ):
+            report(f"eager {name}", *fastest(ours, peer, 300), 5)
+
+
+def tracing():
+    """The gradient of a transformer at 48 layers, beside the same at 5."""
+
+    def seconds(depth, scanned):
+        layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(depth)]
+        jm = fb.JittableModule(fb.train.ScannedModule(layers) if scanned else nn.Sequential(*layers))
+        step = jax.jit(jax.grad(lambda params, x: jm.jax_call(params, {}, x)[0].sum()))
+        arguments = jm.jax_state()[0], jnp.ones((2, 16, 32))
+        gc.collect()
+        return cpu_seconds(
+            lambda: (step.lower(*arguments).compile() if scanned else step.trace(*arguments)) and 0
+        )
+
+    for name, scanned, target in (("tracing", False, 11), ("tracing and compiling `ScannedModule`", True, 1)):
+        seconds(2, scanned)  # Fills the caches of operators, which both depths share.
+        times = [(seconds(48, scanned), seconds(5, scanned)) for _ in range(3)]
+        report(f"{name}, 48 layers beside 5", *map(min, zip(*times, strict=True)), target, "ms")
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_platforms", "cpu")
+    print("| case | flaxbridge | peer | ratio | target |\n| --- | --- | --- | --- | --- |")
+    for part in (calls, operators, tracing):
+        if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            part()
