@@ -142,3 +142,22 @@ def distributed_runtime() -> tuple[Any, int, int]:
     from jax._src.distributed import global_state
 
     return global_state.client, global_state.process_id, global_state.num_processes
+
+
+@functools.cache
+def shape_assertion() -> Any:
+    """A primitive that passes a condition on, and has an exported program refuse the sizes that make it false.
+
+    JAX's own has an effect, with which a program can't be serialized.
+    """
+    from jax._src.export import shape_poly
+    from jax._src.interpreters import mlir
+
+    def lower(context: Any, condition: Any, *, message: str) -> list[Any]:
+        shape_poly._shape_assertion_lowering_rule(context, condition, error_message=message)
+        return [condition]
+
+    primitive = core.Primitive("assert_of_shapes")
+    primitive.def_abstract_eval(lambda condition, message: condition)
+    mlir.register_lowering(primitive, lower)
+    return primitive

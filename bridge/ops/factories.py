@@ -13,6 +13,7 @@ import torch
 from jax import lax
 
 from flaxbridge import dtypes
+from flaxbridge.ops import sizes
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype
 from flaxbridge.ops.table import aten, lowering
@@ -22,7 +23,7 @@ Result = jax.ShapeDtypeStruct
 
 def check_scalar(value: Any, dtype: torch.dtype) -> None:
     """Raises unless a tensor of `dtype` can hold the number. Torch's meta kernels don't look."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor | torch.SymInt | torch.SymFloat):
         return
     # One element would take a path in torch that does not check for overflow.
     torch.empty(2, dtype=dtype, device="cpu").fill_(value)
@@ -93,6 +94,9 @@ def eye(*_: Any, out: Result) -> jax.Array:
 
 def _progression(start: Any, step: Any, out: Result) -> jax.Array:
     (length,) = out.shape
+    if sizes.symbolic(length) or isinstance(start, jax.Array) or isinstance(step, jax.Array):
+        dtype = math_dtype(out.dtype)
+        return lax.iota(dtype, length) * cast(step, dtype) + cast(start, dtype)
     if jnp.issubdtype(out.dtype, jnp.integer):
         start, step = int(start), int(step)
         if out.dtype == np.int32 and length:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops import sizes
 from flaxbridge.ops.pooling import Window, adaptive_windows
 from flaxbridge.ops.positions import bounded, check_range, write
 from flaxbridge.ops.promotion import widen
@@ -33,7 +34,10 @@ def _identity(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
     (x, i), (y, j) = a, b
-    keep = jnp.where(x != x, (y == y) | (i > j), (x > y) | ((x == y) & (i < j)))
+    # Only primitives: with symbolic sizes, a reduction can't call the jitted functions of jax.numpy.
+    among_nans = lax.bitwise_or(lax.eq(y, y), lax.gt(i, j))
+    among_numbers = lax.bitwise_or(lax.gt(x, y), lax.bitwise_and(lax.eq(x, y), lax.lt(i, j)))
+    keep = lax.select(lax.ne(x, x), among_nans, among_numbers)
     return lax.select(keep, x, y), lax.select(keep, i, j)
 
 
@@ -92,7 +96,7 @@ def adaptive_max_pool(x: Array, outputs: Ints, *, out: Any) -> tuple[Array, Arra
         return jnp.zeros(out[0].shape, x.dtype), jnp.zeros(out[0].shape, jnp.int32)
     inputs = x.shape[-len(outputs) :]
     pairs = list(zip(inputs, outputs, strict=True))
-    if all(length % count == 0 for length, count in pairs):
+    if not sizes.symbolic(*inputs) and all(length % count == 0 for length, count in pairs):
         size = [length // count for length, count in pairs]
         return _max_pool(x, Window.between(inputs, outputs, size, size, (0,)))
     return _max_among(x, [adaptive_windows(*pair)[0] for pair in pairs])
@@ -149,7 +153,7 @@ def max_unpool(x: Array, indices: Array, size: Ints, *_: Any, out: Any) -> Array
 def _register(rank: int, forward: Any, *backwards: Any) -> None:
     @lowering(forward)
     def max_pool(x: Array, *options: Any, out: Any) -> tuple[Array, Array]:
-        return _max_pool(x, Window.between(x.shape[-rank:], out[0].shape[-rank:], *options[:4]))
+        return _max_pool(x, Window.between(x.shape[-rank:], out[0].shape[-rank:], *options[:5]))
 
     @lowering(*backwards, meta=lambda grad, x, *_: torch.empty_like(x))
     def max_pool_backward(grad: Array, x: Array, *options: Any) -> Array:

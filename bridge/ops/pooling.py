@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from flaxbridge.ops import sizes
 from flaxbridge.ops.convolution import per_axis
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
@@ -29,14 +30,21 @@ class Window:
 
     @classmethod
     def between(
-        cls, inputs: Ints, outputs: Ints, size: Ints, stride: Ints, padding: Ints, dilation: Ints = (1,)
+        cls,
+        inputs: Ints,
+        outputs: Ints,
+        size: Ints,
+        stride: Ints,
+        padding: Ints,
+        dilation: Ints = (1,),
+        ceil: bool = False,
     ) -> Window:
-        """Pads the far end just enough to give `outputs` places, which takes care of `ceil_mode`."""
+        """Pads the far end just enough to give `outputs` places, which takes care of `ceil`."""
         size, stride, padding, dilation = (
             per_axis(v, len(inputs)) for v in (size, stride or size, padding, dilation)
         )
         pads = tuple(
-            (p, max((o - 1) * s + d * (k - 1) + 1 - i - p, p))
+            (p, jax.core.max_dim((o - 1) * s + d * (k - 1) + 1 - i - p, p) if ceil else p)
             for i, o, k, s, p, d in zip(inputs, outputs, size, stride, padding, dilation, strict=True)
         )
         return cls(size, stride, pads, dilation)
@@ -49,11 +57,12 @@ class Window:
 
 
 def _average_pool(x: Array, outputs: Ints, *options: Any) -> Array:
-    size, stride, padding, _, count_padding, divisor = options
+    size, stride, padding, ceil, count_padding, divisor = options
     inputs = x.shape[-len(outputs) :]
-    window = Window.between(inputs, outputs, size, stride, padding)
+    window = Window.between(inputs, outputs, size, stride, padding, ceil=ceil)
     x = widen(x)
     total = window.reduce(x, np.zeros((), x.dtype), lax.add)
+    total = sizes.respelled(total, (*x.shape[: -len(outputs)], *outputs))
     if divisor is None:
         divisor = 1
         for axis, (length, (pad, _)) in enumerate(zip(inputs, window.padding, strict=True)):
@@ -68,10 +77,12 @@ def adaptive_windows(length: int, count: int) -> tuple[Array, Array]:
 
     A shorter window repeats its last position.
     """
-    # On the host, since the products can pass 32 bits.
-    edges = np.arange(count + 1) * length
+    # On the host if it can be, since the products can pass 32 bits.
+    symbolic = sizes.symbolic(length, count)
+    edges = (jnp if symbolic else np).arange(count + 1) * length
     start, stop = edges[:-1] // count, -(-edges[1:] // count)
-    positions = jnp.asarray(start)[:, None] + jnp.arange((stop - start).max())
+    longest = (length + count - 1) // count + 1 if symbolic else (stop - start).max()
+    positions = jnp.asarray(start)[:, None] + jnp.arange(longest)
     return jnp.minimum(positions, stop[:, None] - 1), positions < stop[:, None]
 
 

@@ -62,7 +62,7 @@ def scatter_reduce(
     source = cast(source, x.dtype)
     if source.ndim:
         source = lax.slice(source, (0,) * source.ndim, index.shape)
-    positions = list(jnp.indices(index.shape, index.dtype, sparse=True))
+    positions = list(jnp.ix_(*(lax.iota(index.dtype, size) for size in index.shape)))
     positions[axis] = at.bounded(index, target.shape[axis])
     reduce = _OTHER_NAMES.get(reduce, reduce)
     return at.write(target, tuple(positions), source, reduce, include_self).reshape(x.shape)

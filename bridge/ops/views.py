@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from jax import lax
 
 from flaxbridge import compat_jax, dtypes
+from flaxbridge.ops import sizes
 from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
@@ -29,13 +31,13 @@ def scatter_back(get: Callable[[Array], Array], base: Array, new: Array) -> Arra
 
 
 def _put_reshaped(base: Array, new: Array, *args: Any) -> Array:
-    return new.reshape(base.shape)
+    return sizes.reshaped(new, base.shape)
 
 
 @view(aten.view.default, aten.squeeze, aten.unsqueeze, aten.alias, aten._reshape_alias, put=_put_reshaped)
 @view(aten._unsafe_view, put=_put_reshaped)
 def reshape(base: Array, *args: Any, out: Out) -> Array:
-    return base.reshape(out.shape)
+    return sizes.reshaped(base, out.shape)
 
 
 def _put_permuted(base: Array, new: Array, dims: Sequence[int]) -> Array:
@@ -100,23 +102,31 @@ def _scatter_meta(take: Any) -> Callable[..., torch.Tensor]:
 
 @lowering(aten.slice_scatter, meta=_scatter_meta(aten.slice.Tensor))
 def _put_slice(base: Array, new: Array, dim: int, start: int | None, end: int | None, step: int) -> Array:
-    return _put_range(base, cast(new, base.dtype), dim % base.ndim, range(base.shape[dim])[start:end:step])
+    dim, new = dim % base.ndim, cast(new, base.dtype)
+    if sizes.symbolic(base.shape[dim], start, end, step):
+        return sizes.put_span(base, new, dim, sizes.position(start or 0, base.shape[dim]), step)
+    return _put_range(base, new, dim, range(base.shape[dim])[start:end:step])
 
 
 @view(aten.slice.Tensor, put=_put_slice)
 def slice_(base: Array, dim: int, start: int | None, end: int | None, step: int, *, out: Out) -> Array:
-    return _take_range(base, dim % base.ndim, range(base.shape[dim])[start:end:step])
+    dim %= base.ndim
+    if sizes.symbolic(base.shape[dim], start, end, step):
+        return sizes.take_span(base, dim, sizes.position(start or 0, base.shape[dim]), out.shape[dim], step)
+    return _take_range(base, dim, range(base.shape[dim])[start:end:step])
 
 
 @lowering(aten.select_scatter, meta=_scatter_meta(aten.select.int))
 def _put_selected(base: Array, new: Array, dim: int, index: int) -> Array:
-    dim, index = dim % base.ndim, index % base.shape[dim]
-    return _put_range(base, jnp.expand_dims(cast(new, base.dtype), dim), dim, range(index, index + 1))
+    dim, index = dim % base.ndim, sizes.position(index, base.shape[dim])
+    return _put_slice(base, jnp.expand_dims(new, dim), dim, index, index + 1, 1)
 
 
 @view(aten.select.int, put=_put_selected)
 def select(base: Array, dim: int, index: int, *, out: Out) -> Array:
-    dim, index = dim % base.ndim, index % base.shape[dim]
+    dim, index = dim % base.ndim, sizes.position(index, base.shape[dim])
+    if sizes.symbolic(base.shape[dim], index):
+        return sizes.take_span(base, dim, index, 1, 1).squeeze(dim)
     return _take_range(base, dim, range(index, index + 1)).squeeze(dim)
 
 
@@ -203,14 +213,14 @@ def _check_bits_are_kept(x: torch.Tensor, dtype: torch.dtype) -> Any:
 
 
 @decomposition(aten.split_with_sizes, aten.unsafe_split_with_sizes)
-def split_with_sizes(x: torch.Tensor, sizes: Sequence[int], dim: int) -> list[torch.Tensor]:
-    if min(sizes, default=0) < 0 or sum(sizes) != x.size(dim):
+def split_with_sizes(x: torch.Tensor, lengths: Sequence[int], dim: int) -> list[torch.Tensor]:
+    if min(lengths, default=0) < 0 or sum(lengths) != x.size(dim):
         raise RuntimeError(
             f"split_with_sizes expects split_sizes to be non-negative and to sum exactly to {x.size(dim)} "
-            f"(input tensor's size at dimension {dim}), but got split_sizes={list(sizes)}"
+            f"(input tensor's size at dimension {dim}), but got split_sizes={list(lengths)}"
         )
-    ends = np.cumsum(sizes).tolist()
-    return [aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(sizes, ends, strict=True)]
+    ends = itertools.accumulate(lengths)
+    return [aten.slice.Tensor(x, dim, end - size, end) for size, end in zip(lengths, ends, strict=True)]
 
 
 @decomposition(aten.split.Tensor, aten.unsafe_split)
@@ -218,7 +228,8 @@ def split(x: torch.Tensor, size: int, dim: int) -> list[torch.Tensor]:
     length = x.size(dim)
     if size < 0 or (size == 0 and length):
         raise RuntimeError(f"split expects a positive split_size for a dimension of {length}, but got {size}")
-    return [aten.slice.Tensor(x, dim, start, start + size) for start in range(0, length or 1, size or 1)]
+    parts = (length + size - 1) // size if length else 1
+    return [aten.slice.Tensor(x, dim, part * size, (part + 1) * size) for part in range(parts)]
 
 
 @decomposition(aten.unbind.int)

@@ -97,6 +97,19 @@ def while_loop(
     )
 
 
+def scan(fn: Function, start: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
+    """Calls `fn(*carried, *row)` along the first axis. It gives the new carried tensors, then those to stack."""
+    key, body = _key(), _Body(lambda *xs: tuple(fn(*xs)), (*start, *rows))
+
+    def step(state: tuple[Any, Any], row: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+        later, now = (None, None) if key is None else jax.random.split(state[0])
+        results = body(now, [*state[1], *row])
+        return (later, list(map(meshes.split_like, state[1], results))), results[len(start) :]
+
+    (_, carried), stacked = jax.lax.scan(step, (key, list(map(array_of, start))), list(map(array_of, rows)))
+    return list(_results([*carried, *stacked], [body]))
+
+
 def _results(arrays: Sequence[jax.Array], bodies: Sequence[_Body]) -> Any:
     sources = [tensor for body in bodies for tensor in (*body.tensors, *body.weights)]
     tensors = autograd.link(list(map(Tensor.wrap, arrays, bodies[0].result_dtypes)), sources)

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 import torch
 
 from flaxbridge import compat_jax, compat_torch, dtypes
+from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
-from flaxbridge.runtime import meshes, randomness, signatures, values
+from flaxbridge.runtime import meshes, randomness, signatures, symbols, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.signatures import Args, Kwargs, Template
 from flaxbridge.runtime.storage import Layout, Step
@@ -68,6 +69,8 @@ def precision_context(precision: str, operands: Sequence[Any]) -> contextlib.Abs
 def lowering_arguments(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The bound arguments that the lowering asked for."""
     names = (a.name for a in compat_torch.schema(op).positional)
+    if symbols.active():
+        args = tuple(x if i in _scalar_slots(op) else symbols.for_jax(x) for i, x in enumerate(args))
     return (
         tuple(value for name, value in zip(names, args, strict=True) if name != "generator"),
         {
@@ -116,7 +119,7 @@ def _signature(op: Any, args: Args, kwargs: Kwargs) -> tuple[list[Hashable], lis
 
 def run_meta(op: Any, args: Args, kwargs: Kwargs, meta: Callable[..., Any] | None = None) -> Any:
     """The call's result on meta tensors, or torch's error."""
-    with compat_torch.plain_torch():
+    with compat_torch.plain_torch(), symbols.for_meta_kernels():
         if meta is not None:
             args, kwargs = signatures.bind(op, args, kwargs)
         args, kwargs = signatures.substitute(args, kwargs, torch.Tensor, lambda t: layout_of(t).meta())
@@ -159,6 +162,10 @@ def _make_plan(
 
     def on_arrays(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = template.fill(operands)
+        if symbols.active():
+            positional, keywords = signatures.substitute(
+                positional, keywords, symbols.SYMBOLIC, symbols.as_array
+            )
         if takes_key:
             keywords["key"] = operands[-1]
         if "out" in rule.keywords:
@@ -177,7 +184,7 @@ def _make_plan(
 
 def _conform(op: Any, array: Any, struct: jax.ShapeDtypeStruct) -> jax.Array:
     array = cast(array, struct.dtype)
-    if array.shape != struct.shape:
+    if array.shape != struct.shape and (array := sizes.respelled(array, struct.shape)).shape != struct.shape:
         raise RuntimeError(
             f"The lowering of {op} gave shape {array.shape}, where torch gives {struct.shape}."
         )
@@ -187,7 +194,7 @@ def _conform(op: Any, array: Any, struct: jax.ShapeDtypeStruct) -> jax.Array:
 def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Plan, list[torch.Tensor]]:
     shape, scalars, tensors = _signature(op, args, kwargs)
     precision = precision_of(rule.precision)
-    signature, numbers = (*shape, precision), repr(scalars)
+    signature, numbers = symbols.hashable((*shape, precision)), repr(scalars)
     variants = _plans.get(signature)
     if variants is None:
         if len(_plans) >= _MAX_SIGNATURES:
@@ -253,7 +260,7 @@ def _run_traced(op: Any, plan: _Plan, tensors: list[torch.Tensor], operands: lis
 
 def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
     shape, scalars, _ = _signature(op, args, kwargs)
-    signature = (*shape, *scalars)
+    signature = symbols.hashable((*shape, *scalars))
     if (known := _view_steps.get(signature)) is None:
         if len(_view_steps) >= _MAX_SIGNATURES:
             _view_steps.clear()
@@ -263,7 +270,7 @@ def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _make_step(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> tuple[Layout, Step]:
     layout = Layout.of(run_meta(op, args, kwargs))
-    rest, put = signatures.bind(op, args, kwargs)[0][1:], rule.put
+    rest, put = symbols.for_jax(signatures.bind(op, args, kwargs)[0][1:]), rule.put
     return layout, Step(
         lambda base: rule.get(base, *rest, out=layout.struct()),
         put and (lambda base, new: put(base, new, *rest)),

@@ -17,7 +17,7 @@ import torch
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.ops import views
-from flaxbridge.runtime import errors, meshes, values
+from flaxbridge.runtime import errors, meshes, symbols, values
 from flaxbridge.runtime.context import context, next_serial
 from flaxbridge.runtime.values import Value
 
@@ -35,10 +35,11 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype)  # type: ignore[arg-type]
 
     @classmethod
     def contiguous(cls, shape: Sequence[int], dtype: torch.dtype) -> Layout:
+        shape = symbols.for_torch(shape)
         strides = [math.prod(max(size, 1) for size in shape[dim + 1 :]) for dim in range(len(shape))]
         return cls(tuple(shape), tuple(strides), 0, dtype)
 
@@ -65,7 +66,7 @@ class Layout(NamedTuple):
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(self.shape, dtypes.storage_dtype(self.dtype))
+        return jax.ShapeDtypeStruct(symbols.for_jax(self.shape), dtypes.storage_dtype(self.dtype))
 
     def meta(self) -> torch.Tensor:
         storage = torch.empty(max(self.end(), self.offset), dtype=self.dtype, device="meta")
