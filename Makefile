@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint typecheck conformance models benchmark
+.PHONY: demo test lint typecheck conformance models exports benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -38,6 +38,9 @@ conformance: $(INSTALLED)
 
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.table --workers $(WORKERS)
+
+exports: $(INSTALLED)
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/export
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/gpt2_step.py

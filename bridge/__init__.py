@@ -8,7 +8,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from flaxbridge import amp, checkpoint, flax, interop, kernels, nn, train
+    from flaxbridge import amp, checkpoint, export, flax, interop, kernels, nn, train
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
     from flaxbridge.compilation import CompileOptions, compile
     from flaxbridge.crossings import to_jax, to_torch
@@ -48,6 +48,7 @@ __all__ = [
     "enable_accuracy_mode",
     "enable_globally",
     "enable_performance_mode",
+    "export",
     "extract_jax",
     "flax",
     "generate",
@@ -63,7 +64,7 @@ __all__ = [
     "verify",
 ]
 
-_SUBMODULES = ("amp", "checkpoint", "flax", "interop", "kernels", "nn", "train")
+_SUBMODULES = ("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "train")
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "compilation": ("CompileOptions", "compile"),

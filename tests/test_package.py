@@ -17,7 +17,7 @@ LAYERS = [
     {"ops"},
     {"runtime"},
     {"interop", "crossings", "amp"},
-    {"train"},
+    {"train", "export"},
     {"nn", "checkpoint", "compilation", "generation", "verification"},
     {"__init__", "flax"},
 ]
@@ -27,6 +27,8 @@ SOURCES = {
     for folder, prefix in FOLDERS.items()
     for path in (ROOT / folder).rglob("*.py")
 }
+# Like the package's own, this file only gathers public names, and `export.save` is code of the checkpoint layer.
+SOURCES[ROOT / "bridge/export/__init__.py"] = "__init__"
 
 
 def imports_of(path):
@@ -89,7 +91,7 @@ def state():
 
 before = state()
 import flaxbridge as fb
-env, _ = fb.default_env(), fb.JittableModule
+env, _ = fb.default_env(), (fb.JittableModule, fb.export.extract_avals)
 assert state() == before
 assert not xla_bridge.backends_are_initialized()
 assert not {"flax", "orbax", "optax"} & set(sys.modules)

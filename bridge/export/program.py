@@ -1,0 +1,131 @@
+"""An exported program as a pure function of its weights and inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+
+from flaxbridge import compat_torch, dtypes, trees
+from flaxbridge.export import inputs as given_inputs
+from flaxbridge.export.dimensions import Dimensions, Sizes
+from flaxbridge.export.interpreter import ExportError, Interpreter, layout_like
+from flaxbridge.runtime import calls, symbols
+from flaxbridge.runtime.context import context
+from flaxbridge.runtime.tensor import Tensor, array_of, from_value
+
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Program:
+    def __init__(self, exported: torch.export.ExportedProgram) -> None:
+        if not isinstance(exported, torch.export.ExportedProgram):
+            raise TypeError(
+                f"Expected what torch.export.export(module, args) gives, not a {type(exported).__name__}."
+            )
+        self.exported, self.env = exported, context.environment
+        self.weights: dict[str, torch.Tensor] = {}
+        """A tied weight once, under its first name."""
+        self.inputs: dict[str, Any] = {}
+        """What torch recorded of each: a tensor without values, or a constant."""
+        self.slots: list[tuple[bool, str]] = []
+        """For each placeholder of the graph, whether it is a weight, and its name among those or the inputs."""
+        self.first_names: dict[str, str] = {}
+        stored, seen = {**exported.constants, **exported.state_dict}, {}
+        placeholders = exported.graph.find_nodes(op="placeholder")
+        for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
+            if spec.kind in _WEIGHTS:
+                tensor = stored[spec.target]
+                name = self.first_names[spec.target] = seen.setdefault(id(tensor), spec.target)
+                self.weights[name] = tensor
+            elif spec.kind == InputKind.USER_INPUT and not isinstance(node.meta.get("val"), symbols.SYMBOLIC):
+                name = spec.arg.name
+                self.inputs[name] = getattr(spec.arg, "value", node.meta.get("val"))
+            else:
+                raise ExportError(
+                    f"The input {node.name} is a dynamic number, a custom object or the token of an operator with "
+                    "side effects. A JAX program takes only arrays."
+                )
+            self.slots.append((spec.kind in _WEIGHTS, name))
+        self.tensors = {name: x for name, x in self.inputs.items() if isinstance(x, torch.Tensor)}
+        self.dimensions = Dimensions(self.tensors, exported.range_constraints)
+        self.structure = compat_torch.unflatten_inputs(exported, list(self.inputs))
+
+    def __call__(
+        self, weights: Sequence[Any], inputs: Any, kwargs: Mapping[str, Any] | None = None, *, rng: Any = None
+    ) -> tuple[Any, ...]:
+        if not isinstance(weights, list | tuple) or len(weights) != len(self.weights):
+            raise TypeError(f"The first argument is the list of the program's {len(self.weights)} weights.")
+        flat = given_inputs.flatten((inputs, kwargs or {}), list(given_inputs.key_orders(self.structure)))
+        with calls.torch_scope(self.env, rng):
+            given = given_inputs.tensors_among(list(flat), self.inputs)
+            arrays = [_checked(*entry, x) for entry, x in zip(self.tensors.items(), given, strict=True)]
+            sizes = Sizes(self.dimensions, [array.shape for array in arrays])
+            # Of attention's back ends, only the plain one takes sizes that are not known.
+            plain = (
+                self.env.override_property(use_flash_attention=False)
+                if sizes.symbols
+                else contextlib.nullcontext()
+            )
+            with sizes.entered(), plain:
+                return self._run(weights, arrays, sizes)
+
+    def _run(self, weights: Sequence[Any], arrays: Sequence[jax.Array], sizes: Sizes) -> tuple[Any, ...]:
+        tensors = {
+            (False, name): _wrap(array, like, sizes)
+            for (name, like), array in zip(self.tensors.items(), arrays, strict=True)
+        }
+        for (name, like), weight in zip(self.weights.items(), weights, strict=True):
+            if (array := _checked(name, like, weight)).shape != like.shape:
+                raise ValueError(f"The weight {name} has shape {tuple(like.shape)}, but got {array.shape}.")
+            tensors[True, name] = _wrap(array, like, sizes)
+        operands = (tensors[slot] if slot in tensors else self.inputs[slot[1]] for slot in self.slots)
+        results = Interpreter(self.exported.graph_module, sizes).run(*operands, enable_io_processing=False)
+        # A graph writes in place, unless run_decompositions has turned its writes into results.
+        written = {slot: tensor for slot, tensor in tensors.items() if tensor._view.storage.version}
+        outputs = []
+        for spec, result in zip(self.exported.graph_signature.output_specs, results, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                outputs.append(_for_jax(result))
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                written[False, spec.target] = result
+            else:
+                written[True, self.first_names[spec.target]] = result
+        updates = {
+            name if is_weight else f"input {name}": array_of(x) for (is_weight, name), x in written.items()
+        }
+        everything = (*outputs, updates) if updates else tuple(outputs)
+        return trees.map_leaves(sizes.guarded, everything, trees.is_array)
+
+
+def _checked(name: str, like: torch.Tensor, x: Any) -> jax.Array:
+    if isinstance(x, jax.Array):
+        array = jax.lax.convert_element_type(x, x.dtype)  # Drops a weak type.
+    elif given_inputs.is_data(x):
+        array = array_of(x if isinstance(x, torch.Tensor) else calls.wrap_argument(np.asarray(x)))
+    else:
+        raise TypeError(f"The program takes an array for {name}, not {x!r}.")
+    if array.dtype != (dtype := dtypes.storage_dtype(like.dtype)):
+        raise TypeError(f"The program takes {name} as {dtype}, but got {array.dtype}.")
+    return array
+
+
+def _wrap(array: jax.Array, like: torch.Tensor, sizes: Sizes) -> Tensor:
+    layout = layout_like(like, sizes)
+    assert layout is not None
+    layout.struct()  # From now on its sizes are known on both sides.
+    return from_value(array, layout)
+
+
+def _for_jax(result: Any) -> Any:
+    if isinstance(result, symbols.SYMBOLIC):
+        return symbols.as_array(result)
+    if isinstance(result, torch.Tensor):
+        return array_of(result)
+    return jnp.asarray(result) if isinstance(result, int | float) else result

@@ -1,0 +1,77 @@
+"""`flaxbridge.export.save`: a serialized program, with its weights beside it as a checkpoint."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge.checkpoint.saving import save_checkpoint
+from flaxbridge.checkpoint.state_dicts import pytree_to_state_dict, state_dict_to_pytree
+from flaxbridge.export.conversion import lower, weights_of
+from flaxbridge.export.program import Program
+
+
+def save(
+    module: torch.nn.Module | torch.export.ExportedProgram,
+    args: Any,
+    path: str | os.PathLike[str],
+    dynamic_shapes: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    platforms: Sequence[str] | None = None,
+) -> Path:
+    """Exports a module into a new folder, from which JAX and Orbax alone can run it. Returns the folder.
+
+    `program.jax` is a serialized `jax.export.Exported`, called as `exported.call(weights, ([a, b],))`.
+    `weights/0` is the checkpoint of those weights, nested by their names.
+
+    Args:
+        args, kwargs, dynamic_shapes: as `torch.export.export` takes them. A program needs none of them.
+        platforms: where it will run, such as `("cpu", "cuda")`. By default on JAX's default platform.
+
+    Example:
+        save(model.eval(), (images,), "resnet", dynamic_shapes=({0: torch.export.Dim("batch")},))
+    """
+    folder = Path(path).expanduser().resolve()
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise FileExistsError(
+            f"{folder} exists and is not an empty folder. Remove it, or choose another path."
+        )
+    if not isinstance(module, torch.export.ExportedProgram):
+        args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+        module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+    program = Program(module)
+    weights = state_dict_to_pytree(dict(zip(program.weights, weights_of(program), strict=True)))
+
+    def call(weights: Any, inputs: Any) -> Any:
+        named = pytree_to_state_dict(weights)
+        return program([named[name] for name in program.weights], inputs)
+
+    serialized = _serialize(lower(program, call, weights, platforms))
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # The folder appears whole or not at all.
+    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
+        draft = Path(scratch, "export")
+        draft.mkdir()
+        (draft / "program.jax").write_bytes(serialized)
+        save_checkpoint(weights, draft / "weights", 0)
+        draft.replace(folder)
+    return folder
+
+
+def _serialize(exported: jax.export.Exported) -> bytearray:
+    try:
+        return exported.serialize(vjp_order=1)
+    except (ValueError, TypeError, NotImplementedError) as error:
+        serialized = exported.serialize()
+        warnings.warn(
+            f"The program is saved without its gradient, which JAX can't derive: {error}", stacklevel=3
+        )
+        return serialized

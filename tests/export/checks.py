@@ -1,0 +1,45 @@
+"""Exports with dynamic sizes, and compares with torch at others."""
+
+import jax
+import numpy as np
+import torch
+
+from flaxbridge import export, trees
+from tests.compare import relative_error
+
+
+class Function(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, x):
+        return self.fn(x)
+
+
+def tensors_of(tree):
+    return trees.flatten(tree, trees.is_tensor)[0]
+
+
+def assert_same(actual, expected):
+    actual, expected = jax.tree.leaves(actual), tensors_of(expected)
+    assert [x.shape for x in actual] == [tuple(x.shape) for x in expected]
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.dtype.kind == "f") == wanted.is_floating_point()
+        np.testing.assert_allclose(got, wanted.detach(), rtol=1e-4, atol=2e-5)
+
+
+def check_dynamic(module, example, others, dynamic_shapes, gradient=False):
+    """`example` and each of `others` is a tuple of inputs."""
+    program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+    weights, exported = export.exported_program_to_stablehlo(program)
+    exported = jax.export.deserialize(exported.serialize(vjp_order=int(gradient)))
+    for inputs in others:
+        arrays = [jax.numpy.asarray(x.numpy()) for x in inputs]
+        assert_same(exported.call(weights, (arrays,)), module(*(x.clone() for x in inputs)))
+    x = inputs[0].clone()
+    if gradient and (y := tensors_of(module(x.requires_grad_(), *inputs[1:]))[0]).requires_grad:
+        (expected,) = torch.autograd.grad(y.sin().sum(), x)
+        loss = lambda x: jax.numpy.sin(exported.call(weights, ([x, *arrays[1:]],))[0]).sum()  # noqa: E731
+        assert relative_error(jax.jit(jax.grad(loss))(arrays[0]), expected) < 1e-4
+    return exported
