@@ -1,12 +1,17 @@
 """`fb.amp.autocast` against torch's CPU autocast."""
 
+import itertools
+import os
+
 import jax
 import jax.numpy as jnp
 import pytest
 import torch
 from torch.testing._internal.autocast_test_lists import AutocastCPUTestLists
+from torch.testing._internal.common_methods_invocations import op_db
 
 import flaxbridge as fb
+from flaxbridge import trees
 from flaxbridge.amp import autocast
 from flaxbridge.interop import jax_jit, jax_view
 from tests.compare import assert_same
@@ -20,23 +25,89 @@ CASES = [
 ]
 
 
-def dtypes_of(result):
-    return [x.dtype for x in jax.tree.leaves(result)]
+def check_dtypes(op, args, kwargs, dtype=torch.bfloat16):
+    def dtypes_of(args, kwargs):
+        return [x.dtype for x in trees.flatten(op(*args, **kwargs))[0]]
+
+    with torch.autocast("cpu", dtype):
+        expected = dtypes_of(args, kwargs)
+    with fb.default_env() as env, autocast("jax", dtype):
+        moved, found = env.to_xla((args, kwargs)), []
+
+        def traced(key):
+            with env.override_property(prng=key):
+                found.extend(dtypes_of(*moved))
+
+        # Tracing shows the dtypes without the cost of compiling.
+        jax.eval_shape(traced, jax.random.key(0))
+    assert found == expected
 
 
 @pytest.mark.parametrize(("op", "rest"), CASES)
-def test_result_dtypes_on_torchs_lists(op, rest, env):
+def test_result_dtypes_on_torchs_lists(op, rest):
     # An entry has its arguments, in some lists a second set for float16, and perhaps keywords or a dtype.
     arguments = [x for x in rest if isinstance(x, tuple)]
     kwargs = next((x for x in rest if isinstance(x, dict)), {})
-    for dtype, args in ((torch.bfloat16, arguments[0]), (torch.float16, arguments[-1])):
-        with torch.autocast("cpu", dtype):
-            expected = dtypes_of(op(*args, **kwargs))
-        moved, found = env.to_xla(args), []
-        with autocast("jax", dtype):
-            # Torch's dispatcher decides the dtypes, so tracing shows them without the cost of compiling.
-            jax.eval_shape(lambda: found.extend(dtypes_of(op(*moved, **kwargs))))  # noqa: B023
-        assert found == expected
+    check_dtypes(op, arguments[0], kwargs)
+    check_dtypes(op, arguments[-1], kwargs, torch.float16)
+
+
+WITH_A_POLICY = {
+    name.removeprefix("aten::").partition(".")[0]
+    for name in torch._C._dispatch_get_all_op_names()
+    if torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCPU")
+} | {"pad", "cross_entropy", "grid_sample"}
+
+
+def has_a_policy(info):
+    return {info.name.removeprefix("nn.functional.").replace(".", "_"), info.aten_name} & WITH_A_POLICY
+
+
+@pytest.mark.skipif(not os.environ.get("FLAXBRIDGE_FULL"), reason="part of `make conformance`")
+@pytest.mark.parametrize("info", list(filter(has_a_policy, op_db)), ids=lambda info: info.full_name)
+def test_result_dtypes_of_the_operators_in_op_db_that_have_a_policy(info):
+    samples = [
+        ((s.input, *s.args), s.kwargs) for s in itertools.islice(info.sample_inputs("cpu", torch.float32), 12)
+    ]
+    sample = max(samples, key=lambda s: min(x.numel() for x in trees.flatten(s)[0]))
+    check_dtypes(info.op, *sample)
+    check_dtypes(info.op, *trees.map_leaves(lower, sample, trees.is_tensor))
+
+
+def lower(x):
+    return x.bfloat16() if x.dtype == torch.float32 else x
+
+
+aten = torch.ops.aten
+NOT_IN_OP_DB = {
+    "_addmm_activation": lambda x: torch._addmm_activation(x, x, x),
+    "_convolution": lambda x: torch._convolution(
+        x[None], x[..., None], None, [1], [0], [1], False, [0], 1, *[False] * 4
+    ),
+    "_grid_sampler_2d_cpu_fallback": lambda x: aten._grid_sampler_2d_cpu_fallback(
+        x[None, None], x[None, None], 0, 0, False
+    ),
+    "_lu_with_info": torch._lu_with_info,
+    "_native_multi_head_attention": lambda x: torch._native_multi_head_attention(
+        *[x[None]] * 3, 2, 1, x.repeat(3, 1), x[0].repeat(3), x, x[0]
+    ),
+    "conv_tbc": lambda x: torch.conv_tbc(x[None], x[None], x[0]),
+    "fake_quantize_per_tensor_affine": lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255),
+    "inverse": torch.inverse,
+    "linalg_svd": torch.linalg.svd,
+    "multilabel_margin_loss_forward": lambda x: aten.multilabel_margin_loss_forward(x, x.long(), 1),
+    "nll_loss2d": lambda x: torch.nn.functional.nll_loss(x[..., None, None], x[0, :, None, None].long()),
+    "orgqr": lambda x: torch.orgqr(x, x[0]),
+    "svd": torch.svd,
+    "gru": lambda x: torch.gru(x[None], x[None], [x.repeat(3, 1)] * 2, False, 1, 0.0, False, False, False),
+    "rnn_tanh": lambda x: torch.rnn_tanh(x[None], x[None], [x] * 2, False, 1, 0.0, False, False, False),
+}
+
+
+@pytest.mark.parametrize("name", NOT_IN_OP_DB)
+def test_result_dtypes_of_the_other_operators(name):
+    for x in (torch.eye(2), lower(torch.eye(2))):
+        check_dtypes(NOT_IN_OP_DB[name], (x,), {})
 
 
 def product(x):

@@ -48,14 +48,11 @@ def _base(node: Node) -> Node | None:
     )
 
 
-def _views_behind(node: Node) -> tuple[Node, list[Node]]:
-    """The node that made or was given the memory, and the views that lead from there to `node`."""
-    views: list[Node] = []
+def _root(node: Node) -> Node:
+    """The node that made, or was given, the memory of this one's result."""
     while (base := _base(node)) is not None:
-        if node.meta["example_value"] is not base.meta["example_value"]:
-            views.insert(0, node)
         node = base
-    return node, views
+    return node
 
 
 class _Graph:
@@ -69,7 +66,6 @@ class _Graph:
         self.outputs: Any = output.args[0]
         self.views = self._shared_views(output.all_input_nodes)
         needed = [*output.all_input_nodes, *(n for view in self.views for n in view.all_input_nodes)]
-        needed += [_views_behind(node)[0] for node in self.views]
         self.results = [n for n in dict.fromkeys(needed) if n not in self.views and n.op != "placeholder"]
         output.args = (tuple(self.results),)
         self.differentiable = any(x.requires_grad for node in self.results for x in _values(node))
@@ -92,7 +88,7 @@ class _Graph:
 
         They are taken again outside the program. A write is done already, and maps to the node it wrote to.
         """
-        roots = [_views_behind(node)[0] for node in outputs]
+        roots = [_root(node) for node in outputs]
         steps: dict[Node, Node | None] = {}
         for node, root in zip(outputs, roots, strict=True):
             if root.op == "placeholder" or roots.count(root) > 1:
@@ -118,9 +114,9 @@ class _Graph:
             results, strides, grad = self.compiled(*known.values(), grad=grad)
         for node, x, wanted in zip(self.results, results, strides, strict=True):
             known[node] = x if wanted is None else _laid_out(x, wanted, _values(node))
-        interpreter = torch.fx.Interpreter(self.module, garbage_collect_values=False) if self.views else None
+        interpreter = torch.fx.Interpreter(self.module, garbage_collect_values=False)
+        interpreter.env = known
         for node, written in self.views.items():
-            interpreter.env = known
             with torch.set_grad_enabled(any(x.requires_grad for x in _values(node))):
                 known[node] = interpreter.run_node(node) if written is None else known[written]
         torch.set_grad_enabled(grad)

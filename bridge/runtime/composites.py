@@ -49,11 +49,12 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         args = tuple(
             np.asarray(x.tolist()) if n == "batch_sizes" else x for n, x in zip(names, args, strict=True)
         )
+        given = dict(zip(names, args, strict=True))
         if torch.is_autocast_enabled("cpu"):
             args, kwargs = signatures.substitute(args, kwargs, torch.Tensor, _autocast)
         inputs: list[Any] = list(signatures.tensors_in(args, kwargs))
         template = Template.of(*plans.lowering_arguments(op, rule, args, kwargs))
-        if "key" in rule.keywords and _drops_out(dict(zip(names, args, strict=True))):
+        if "key" in rule.keywords and _drops_out(given):
             inputs.append(randomness.next_key())
     env, precision = context.environment, plans.precision_of(rule.precision)
     settings = AttentionSettings(env.mesh, env.use_flash_attention)
@@ -74,6 +75,9 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if len(_functions) >= _MAX_SIGNATURES:
         _functions.clear()
     results = autograd.apply(_functions.setdefault(signature, JaxFunction(lowered, {})), inputs)
+    if op.overloadpacket is aten.gru:
+        # Autocast lowers only its products, which are then mixed with the state in the state's dtype.
+        results = [x.to(torch.promote_types(x.dtype, given["hx"].dtype)) for x in results]
     return results[0] if compat_torch.schema(op).returns == 1 else tuple(results)
 
 

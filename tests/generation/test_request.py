@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import subprocess
 import sys
 import weakref
@@ -14,6 +15,12 @@ import transformers as hf
 import flaxbridge as fb
 from flaxbridge.generation import decoding
 from tests.models.catalogue import ARCHITECTURES, VOCABULARY
+
+FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))  # Set by `make models`.
+KINDS = ["gpt2", "mistral", "t5"]
+if FULL:
+    KINDS += ["qwen3", "phi3", "gemma2", "gemma3_text", "gpt_neox", "bloom", "gptj", "opt", "falcon"]
+    KINDS += ["mixtral", "qwen3_moe", "bart", "mbart", "marian", "pegasus"]
 
 
 def build(kind):
@@ -51,7 +58,7 @@ def traces(monkeypatch):
     return found
 
 
-@pytest.mark.parametrize("kind", ["gpt2", "mistral", "t5", "bart"])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_padded_batch_gives_torchs_tokens(kind):
     model = build(kind)
     inputs = prompts(7, 3, 5, left=not model.config.is_encoder_decoder)
@@ -168,6 +175,15 @@ def test_an_option_that_cannot_be_honoured_is_named(llama, option):
         fb.generate(llama, **prompts(3), max_new_tokens=2, **option)
 
 
+@pytest.mark.parametrize("rope", ["dynamic", "longrope"])
+def test_a_rotary_embedding_that_changes_with_the_length_raises(llama, rope):
+    config = copy.deepcopy(llama.config)
+    config.rope_parameters |= {"rope_type": rope, "factor": 2.0, "original_max_position_embeddings": 4}
+    config.rope_parameters |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
+    with pytest.raises((fb.TracedValueError, fb.StateError), match="modeling_rope_utils"):
+        fb.generate(hf.LlamaForCausalLM(config), **prompts(3), max_new_tokens=3)
+
+
 def test_bad_input(llama):
     ids = torch.tensor([[3, 4]])
     for error, message, call in [
@@ -203,7 +219,12 @@ def test_pretrained_models_give_torchs_tokens(name, head, side):
         "translate English to German: The ferry leaves at dawn, and",
         "translate English to French: Hello",
     ]
-    check(model, tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=16)
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+    expected = check(model, inputs, max_new_tokens=16)
+    if FULL:
+        with fb.default_env():
+            tokens = model.to("jax").generate(**inputs.to("jax"), max_new_tokens=4).cpu()
+        torch.testing.assert_close(tokens, expected[:, : 5 if side == "right" else -12])
 
 
 @pytest.mark.gpu
