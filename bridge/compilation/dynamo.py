@@ -34,7 +34,7 @@ def _check_plain(tree: Any) -> None:
 
 def _values(node: Node) -> list[torch.Tensor]:
     """The tensors that Dynamo saw the node give."""
-    value = node.meta.get("example_value")
+    value: Any = node.meta.get("example_value")
     return [x for x in (value if isinstance(value, tuple | list) else [value]) if trees.is_tensor(x)]
 
 

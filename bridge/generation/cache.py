@@ -26,8 +26,8 @@ class _Layer(cache_utils.StaticLayer):
         return self.keys, self.values
 
     def _write(self, old: Any, new: torch.Tensor) -> Tensor:
-        operands = map(array_of, (old, new.to(old.dtype), self.cumulative_length))
-        return Tensor.wrap(jax.lax.dynamic_update_slice_in_dim(*operands, axis=2), old.dtype)  # type: ignore[call-arg, misc]
+        array, update, start = map(array_of, (old, new.to(old.dtype), self.cumulative_length))
+        return Tensor.wrap(jax.lax.dynamic_update_slice_in_dim(array, update, start, axis=2), old.dtype)
 
 
 def empty(config: Any, capacity: int) -> Any:

@@ -51,7 +51,7 @@ def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
     norms, up, down = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15]
 
     def attend(h: Tensor) -> Tensor:
-        options = (*projections, mask, False, False, mask_type)
+        options: Any = (*projections, mask, False, False, mask_type)
         return multi_head_attention(h, h, h, width, heads, *options)[0]
 
     def feed_forward(h: Tensor) -> Tensor:
