@@ -22,6 +22,7 @@ _VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
 _CHEAP = _VIEWS | {
     *("add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "clamp", "square", "integer_pow"),
     *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "erfc"),
+    *("log2", "one_minus_square"),
     *("and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim", "iota"),
     *("slice", "split", "concatenate", "pad", "rev"),
 }

@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen, nnx
 
 from flaxbridge.checkpoint.porting.names import Index, join, parents
-from flaxbridge.nn.flax_models import LinenModel
+from flaxbridge.nn.flax_models import LinenModel, Settings
 
 # Hears of each call of a layer: its name, the layer, its arguments and its result.
 Listener = Callable[[str, Any, Any, Any], None]
@@ -202,8 +202,8 @@ class _Variables(FlaxSide):
                 "Variables alone can't be run. Pass (module, variables) or module.bind(variables)."
             )
         variables = self._collections(variables)
-        model = LinenModel(self.module, variables)
-        return model.call(model.leaves.take(variables), jax.random.key(0), False, None, args, kwargs)[0]
+        model, settings = LinenModel(self.module, variables), Settings(False, None, None)
+        return model.call(model.leaves.take(variables), jax.random.key(0), settings, args, kwargs)[0]
 
     @staticmethod
     def _listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:

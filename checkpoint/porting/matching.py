@@ -14,6 +14,7 @@ from flaxbridge.checkpoint.porting.flax_side import FlaxSide, kind_of
 from flaxbridge.checkpoint.porting.links import Link, PortingError
 from flaxbridge.checkpoint.porting.names import join
 from flaxbridge.checkpoint.porting.torch_side import Layer
+from flaxbridge.nn import TorchToLinen, TorchToNNX
 
 
 @dataclasses.dataclass
@@ -35,6 +36,7 @@ def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[
         return [index.find(new) for new in rename(name)]
 
     for layer in layers:
+        layer = _as_wrapped(layer, find, flax, result.differences)
         places = find(layer.name) if layer.kind else []
         try:
             links = _standard_links(layer, places, flax, result.differences) if places else []
@@ -73,6 +75,24 @@ def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[
         if flax.identity(name) not in seen_arrays
     ]
     return result
+
+
+def _as_wrapped(
+    layer: Layer, find: Callable[[str], list[str]], flax: FlaxSide, differences: list[str]
+) -> Layer:
+    """A layer that Flax holds under torch's own names, as `TorchToNNX` and `TorchToLinen` do, ports as it is."""
+
+    def is_held(name: str) -> bool:
+        return any(place in flax.arrays for place in find(join(layer.name, name)))
+
+    if not all(map(is_held, layer.tensors)) or (layer.kind and layer.tensors.keys() <= {"bias"}):
+        return layer
+    weight = layer.tensors.get("weight")
+    is_known = any(isinstance(other, TorchToNNX | TorchToLinen) for other in flax.layers.values())
+    if layer.kind == "Linear" and weight is not None and weight.shape[0] == weight.shape[1] and not is_known:
+        differences.append(f"{layer}: Flax's weight is taken to have torch's layout, as it has torch's name")
+    unsaved = {name: buffer for name, buffer in layer.module.named_buffers(recurse=False) if is_held(name)}
+    return dataclasses.replace(layer, kind=None, tensors=layer.tensors | unsaved)
 
 
 def _standard_links(layer: Layer, places: list[str], flax: FlaxSide, differences: list[str]) -> list[Link]:

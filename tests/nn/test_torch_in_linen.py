@@ -9,6 +9,7 @@ import torch
 from flax import errors, linen, traverse_util
 from torch import nn
 
+from flaxbridge.checkpoint import port_to_torch
 from flaxbridge.nn import TorchToLinen
 from tests.compare import assert_same, gradients_of
 from tests.nn.models import ENV, TorchNet
@@ -30,6 +31,7 @@ def test_init_gives_the_modules_own_tensors_by_collection():
         "buffers": {"gain": model.gain},
     }
     assert_same({name: named(tree) for name, tree in variables.items()}, expected)
+    assert_same(port_to_torch(variables, TorchNet()).state_dict(), model.state_dict())
 
 
 @pytest.mark.parametrize("lift", [lambda cls: cls, linen.remat, linen.jit], ids=["plain", "remat", "jit"])

@@ -10,6 +10,7 @@ import torch
 from flax import nnx
 from torch import nn
 
+from flaxbridge.checkpoint import port_to_flax, port_to_torch
 from flaxbridge.nn import TorchToNNX
 from tests.compare import assert_same, gradients_of
 from tests.nn.models import ENV, TorchNet, wrapped
@@ -106,6 +107,13 @@ def test_orbax_restores_into_an_abstract_layer(tmp_path):
     nnx.replace_by_pure_dict(state, nnx.to_pure_dict(state))
     assert nnx.merge(graph, state).to_torch() is fresh
     assert_same(fresh.state_dict(), trained.state_dict())
+
+
+def test_porting_moves_the_variables_as_they_are():
+    trained, fresh = (nn.Sequential(TorchNet(), nn.Linear(2, 2)) for _ in range(2))
+    trained(torch.randn(4, 3))
+    layer = port_to_flax(trained, TorchToNNX(copy.deepcopy(fresh), rngs=nnx.Rngs(0)))
+    assert_same(port_to_torch(layer, fresh).state_dict(), trained.state_dict())
 
 
 def test_wrong_use_says_what_is_wrong():
