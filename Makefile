@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint typecheck conformance models exports benchmark
+.PHONY: demo test lint typecheck conformance crashes models exports benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -35,6 +35,13 @@ conformance: $(INSTALLED)
 		--shard %/$(WORKERS) --json build/conformance/%.json
 	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py
+
+# 100 kills and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
+crashes: $(INSTALLED)
+	rm -rf build/crashes && mkdir -p build/crashes/full
+	$(BIN)/python -m tests.checkpoint.programs.crashes kill build/crashes/killed
+	unshare -rm sh -c 'mount -t tmpfs -o size=16m small build/crashes/full && \
+		$(BIN)/python -m tests.checkpoint.programs.crashes fill build/crashes/full'
 
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.table --workers $(WORKERS)

@@ -19,7 +19,7 @@ LAYERS = [
     {"interop", "crossings", "amp"},
     {"train", "export"},
     {"nn", "checkpoint", "compilation", "generation", "verification"},
-    {"__init__", "flax"},
+    {"__init__", "__main__", "cli", "flax"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = {
