@@ -81,8 +81,8 @@ def dot_product_attention(
     call = make_call(
         q, k, v, bias=bias, mask=mask, causal=is_causal, dropout_rate=rate, dropout_key=dropout_rng
     )
-    if broadcast_dropout and call.dropout_seeds is not None:
-        call = call.replace(dropout_seeds=call.dropout_seeds[:1, :1])
+    if broadcast_dropout and call.row_draws is not None and call.column_draws is not None:
+        call = call.replace(row_draws=call.row_draws[:1, :1], column_draws=call.column_draws[:1, :1])
     if precision is not None:
         call = call.replace(precision=precision)
     out = dispatch(call, mesh, backend)

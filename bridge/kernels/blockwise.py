@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from flaxbridge.kernels import scores
 from flaxbridge.kernels.call import Call
-from flaxbridge.kernels.derivatives import attend_with, derived_like
+from flaxbridge.kernels.derivatives import Backward, Forward, attend_with, derived_like
 
 BLOCK = 512
 
@@ -28,9 +28,12 @@ def refusal(call: Call, device: Any) -> str | None:
     return None
 
 
-def attend(call: Call, block: int = BLOCK) -> Array:
-    run = functools.partial(forward, block=block)
-    return attend_with(derived_like(run, run), functools.partial(backward, block=block), call)
+def attend(call: Call, device: Any) -> Array:
+    return attend_with(*both_passes(device), call)
+
+
+def both_passes(device: Any) -> tuple[Forward, Backward]:
+    return derived_like(forward, forward), backward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,21 +70,21 @@ def _add_block(total: Array, block: Array, spans: dict[int, _Span]) -> Array:
     return lax.dynamic_update_slice(total, lax.dynamic_slice(total, starts, block.shape) + block, starts)
 
 
-def _even_size(length: int, block: int) -> int:
-    return -(-length // -(-length // block))
+def _even_size(length: int) -> int:
+    return -(-length // -(-length // BLOCK))
 
 
-def _over_queries(call: Call, block: int, step: Callable[[Any, _Span], Any], carry: Any) -> Any:
+def _over_queries(call: Call, step: Callable[[Any, _Span], Any], carry: Any) -> Any:
     length = call.q.shape[1]
-    size = _even_size(length, block)
+    size = _even_size(length)
     indices = jnp.arange(-(-length // size), dtype=jnp.int32)
     return lax.scan(lambda carry, index: (step(carry, _Span(index, size, length)), None), carry, indices)[0]
 
 
-def _over_keys(call: Call, block: int, rows: _Span, step: Callable[[Any, _Span], Any], carry: Any) -> Any:
+def _over_keys(call: Call, rows: _Span, step: Callable[[Any, _Span], Any], carry: Any) -> Any:
     """Visit the blocks of keys that the band can reach from `rows`."""
     length = call.k.shape[1]
-    size = _even_size(length, block)
+    size = _even_size(length)
     count = -(-length // size)
     first: Array | int = 0
     if call.lowest is not None and call.highest is not None:
@@ -101,6 +104,8 @@ def _cut(call: Call, rows: _Span, columns: _Span) -> tuple[Call, Array]:
         mask=columns.cut(rows.cut(call.mask, 2), 3),
         q_segment_ids=rows.cut(call.q_segment_ids, 1),
         kv_segment_ids=columns.cut(call.kv_segment_ids, 1),
+        row_draws=rows.cut(call.row_draws, 2),
+        column_draws=columns.cut(call.column_draws, 3),
     )
     owned = rows.owned[:, None] & columns.owned
     seen = scores.visible(part, rows.positions, columns.positions)
@@ -114,12 +119,7 @@ def _unless_hidden(call: Call, rows: _Span, columns: _Span, work: Callable[..., 
     return lax.cond(needed, lambda: work(*_cut(call, rows, columns)), lambda: otherwise)
 
 
-def _zeros(call: Call, *shape: int) -> Array:
-    # Made from q, whose type says over which axes of a `shard_map` it varies.
-    return jnp.zeros_like(call.q, call.score_dtype, shape=shape)
-
-
-def forward(call: Call, block: int = BLOCK) -> tuple[Array, tuple[Array, Array]]:
+def forward(call: Call) -> tuple[Array, tuple[Array, Array]]:
     """The output, and each row's largest score and sum of exponentials, as (batch, heads, q_len, 1).
 
     The two stay apart: in one log-sum-exp, a bias near the dtype's minimum would swallow the sum.
@@ -134,15 +134,15 @@ def forward(call: Call, block: int = BLOCK) -> tuple[Array, tuple[Array, Array]]
                 logits = scores.logits(part, seen)
                 peak = jnp.maximum(old_peak, lax.stop_gradient(logits).max(-1, keepdims=True))
                 weights, fade = scores.exp_below(logits, peak), scores.exp_below(old_peak, peak)
-                kept = scores.drop_out(part, weights, rows.positions, columns.positions)
+                kept = scores.drop_out(part, weights)
                 out = out * fade.swapaxes(1, 2) + scores.sum_over_keys(part, kept, part.v)
                 return out, peak, total * fade + weights.sum(-1, keepdims=True)
 
             return _unless_hidden(call, rows, columns, work, state)
 
-        per_row = _zeros(call, batch, heads, rows.size, 1)
-        empty = _zeros(call, batch, rows.size, heads, v_dim), per_row - jnp.inf, per_row
-        out, peak, total = _over_keys(call, block, rows, take_in, empty)
+        per_row = scores.zeros(call, batch, heads, rows.size, 1)
+        empty = scores.zeros(call, batch, rows.size, heads, v_dim), per_row - jnp.inf, per_row
+        out, peak, total = _over_keys(call, rows, take_in, empty)
         out = (out / scores.divisor(total).swapaxes(1, 2)).astype(call.q.dtype)
         return (
             _add_block(results[0], out, {1: rows}),
@@ -150,9 +150,9 @@ def forward(call: Call, block: int = BLOCK) -> tuple[Array, tuple[Array, Array]]
             _add_block(results[2], total, {2: rows}),
         )
 
-    per_row = _zeros(call, batch, heads, q_len, 1)
-    blank = _zeros(call, batch, q_len, heads, v_dim).astype(call.q.dtype)
-    out, peak, total = _over_queries(call, block, attend_rows, (blank, per_row, per_row))
+    per_row = scores.zeros(call, batch, heads, q_len, 1)
+    blank = scores.zeros(call, batch, q_len, heads, v_dim).astype(call.q.dtype)
+    out, peak, total = _over_queries(call, attend_rows, (blank, per_row, per_row))
     return out, (peak, total)
 
 
@@ -163,7 +163,6 @@ def backward(
     d_out: Array,
     *,
     with_bias: bool,
-    block: int = BLOCK,
 ) -> tuple[Array, ...]:
     """The gradients of q, k, v and, if asked, bias, from weights that are computed again block by block."""
     peak, total = statistics
@@ -175,13 +174,11 @@ def backward(
         return (part.q, part.k, part.v, part.bias)[: 3 + with_bias]
 
     def blank(part: Call) -> tuple[Array, ...]:
-        return tuple(_zeros(call, *array.shape) for array in inputs(part))
+        return tuple(scores.zeros(call, *array.shape) for array in inputs(part))
 
     def visit(rows: _Span, sums: tuple[Array, ...], columns: _Span) -> tuple[Array, ...]:
         def work(part: Call, seen: Array) -> tuple[Array, ...]:
-            drop_out = functools.partial(
-                scores.drop_out, part, rows=rows.positions, columns=columns.positions
-            )
+            drop_out = functools.partial(scores.drop_out, part)
             d_rows = rows.cut(d_out, 1)
             weights = scores.exp_below(scores.logits(part, seen), rows.cut(peak, 2))
             weights /= scores.divisor(rows.cut(total, 2))
@@ -204,7 +201,7 @@ def backward(
         return tuple(map(_add_block, sums, blocks, places))
 
     def visit_rows(sums: tuple[Array, ...], rows: _Span) -> tuple[Array, ...]:
-        return _over_keys(call, block, rows, functools.partial(visit, rows), sums)
+        return _over_keys(call, rows, functools.partial(visit, rows), sums)
 
-    sums = _over_queries(call, block, visit_rows, blank(call))
+    sums = _over_queries(call, visit_rows, blank(call))
     return tuple(gradient.astype(array.dtype) for gradient, array in zip(sums, inputs(call), strict=True))

@@ -25,7 +25,7 @@ _STATIC = {"static": True}
 class Call:
     """The operands and options of one call. Every array starts with the batch axis.
 
-    `bias`, `mask` and `dropout_seeds` have four axes, each that of the scores or of size 1. Causal masks
+    `bias`, `mask` and dropout's draws have four axes, each that of the scores or of size 1. Causal masks
     and windows are one band: query i sees key j when `lowest <= j - i <= highest`, None being no bound.
     """
 
@@ -38,13 +38,16 @@ class Call:
     kv_lengths: Array | None
     q_segment_ids: Array | None
     kv_segment_ids: Array | None
-    dropout_seeds: Array | None
+    row_draws: Array | None
+    column_draws: Array | None
     lowest: int | None = dataclasses.field(metadata=_STATIC)
     highest: int | None = dataclasses.field(metadata=_STATIC)
     scale: float = dataclasses.field(metadata=_STATIC)
     softcap: float | None = dataclasses.field(metadata=_STATIC)
     dropout_rate: float = dataclasses.field(metadata=_STATIC)
     precision: Any = dataclasses.field(metadata=_STATIC)
+    # Inside `shard_map`, the mesh axes over which the lengths are divided.
+    ring: tuple[str, ...] = dataclasses.field(default=(), metadata=_STATIC)
 
     @property
     def score_shape(self) -> tuple[int, int, int, int]:
@@ -60,8 +63,28 @@ class Call:
         """Whether a size is unknown until run time, as in an export with dynamic shapes."""
         return any(map(jax.export.is_symbolic_dim, self.q.shape + self.v.shape))
 
+    def lengths(self) -> tuple[Array, Array]:
+        """`q_lengths` and `kv_lengths`, both present and within the arrays."""
+        q_lengths, kv_lengths = (
+            jnp.full(x.shape[:1], x.shape[1], jnp.int32)
+            if given is None
+            else given.clip(0, x.shape[1]).astype(jnp.int32)
+            for given, x in ((self.q_lengths, self.q), (self.kv_lengths, self.k))
+        )
+        return q_lengths, kv_lengths
+
     def replace(self, **changes: Any) -> Call:
         return dataclasses.replace(self, **changes)
+
+
+def aligned(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def pad_to(array: Array, sizes: dict[int, int], value: float = 0) -> Array:
+    """`array`, with some axes lengthened to `sizes`."""
+    widths = [(0, sizes.get(axis, size) - size) for axis, size in enumerate(array.shape)]
+    return jnp.pad(array, widths, constant_values=value) if any(after for _, after in widths) else array
 
 
 def make_call(
@@ -122,7 +145,7 @@ def make_call(
         _integers("kv_lengths", kv_lengths, "(batch,)", (batch,)),
         _integers("q_segment_ids", q_segment_ids, "(batch, q_len)", (batch, q_len)),
         _integers("kv_segment_ids", kv_segment_ids, "(batch, kv_len)", (batch, kv_len)),
-        _dropout_seeds(dropout_key, batch, heads) if dropout_rate else None,
+        *(_dropout_draws(dropout_key, *shape) if dropout_rate else (None, None)),
         lowest=lowest,
         highest=highest,
         scale=1 / math.sqrt(max(head_dim, 1)) if scale is None else _number("scale", scale),
@@ -213,17 +236,23 @@ def _band(causal: Causal, window: Window | None, q_len: int, kv_len: int) -> Win
     highest = None if right is None else diagonal + int(right)
     if jax.export.is_symbolic_dim(q_len) or jax.export.is_symbolic_dim(kv_len):
         return lowest, highest
-    # A bound that hides no key would only rule out kernels.
+    return tight_band(lowest, highest, q_len, kv_len)
+
+
+def tight_band(lowest: int | None, highest: int | None, q_len: int, kv_len: int) -> Window:
+    """The band without a bound that hides no key, which would only rule out kernels."""
     return (
         None if lowest is None or lowest <= 1 - q_len else lowest,
         None if highest is None or highest >= kv_len - 1 else highest,
     )
 
 
-def _dropout_seeds(key: Array | None, batch: int, heads: int) -> Array:
+def _dropout_draws(key: Array | None, batch: int, heads: int, q_len: int, kv_len: int) -> tuple[Array, Array]:
+    """A random odd int32 for each row and for each column of every head."""
     if key is None:
         raise ValueError("Dropout needs a key: pass dropout_key=jax.random.key(step), a new one each step.")
     dtype = getattr(key, "dtype", None)
     if dtype is None or not (jnp.issubdtype(dtype, jax.dtypes.prng_key) or dtype == jnp.uint32):
         raise TypeError(f"dropout_key must be a JAX key such as jax.random.key(0), got {key!r}.")
-    return jax.random.bits(key, (batch, heads, 1, 1), jnp.uint32)
+    draws = (jax.random.bits(key, (batch, heads, q_len + kv_len), jnp.uint32) | 1).view(jnp.int32)
+    return draws[:, :, :q_len, None], draws[:, :, None, q_len:]

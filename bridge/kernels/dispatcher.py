@@ -1,10 +1,8 @@
-"""The entry points of attention, and the choice among its back ends."""
+"""The entry points of attention, and the way from them to a back end."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,41 +12,9 @@ from jax import Array
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
-from flaxbridge.kernels import blockwise, cudnn, reference, scores, sharding
+from flaxbridge.kernels import reference, scores, sharding
 from flaxbridge.kernels.call import Call, Causal, Window, make_call
-
-# The most scores on one device for which the reference is chosen: 128 MiB of float32, or 512 MiB.
-_SMALL_ON_CPU = 2**25
-_SMALL_ON_ACCELERATOR = 2**27
-
-
-@dataclasses.dataclass(frozen=True)
-class Backend:
-    """`refusal(call, device)` reads shapes and options only, and says why `attend` can't serve, or None."""
-
-    attend: Callable[[Call], Array]
-    refusal: Callable[[Call, Any], str | None] = lambda call, device: None
-    holds_scores: bool = False
-
-
-# In order of preference.
-BACKENDS = {
-    "cudnn": Backend(cudnn.attend, cudnn.refusal),
-    "reference": Backend(reference.attend, holds_scores=True),
-    "blockwise": Backend(blockwise.attend, blockwise.refusal),
-}
-_NOT_BUILT = ("flash", "tpu", "ring")
-
-
-@dataclasses.dataclass(frozen=True)
-class Explanation:
-    """The back end that would run, and for each other one the reason that it would not."""
-
-    backend: str
-    reasons: dict[str, str]
-
-    def __str__(self) -> str:
-        return "\n".join([f"{self.backend} runs", *(f"  not {k}: {why}" for k, why in self.reasons.items())])
+from flaxbridge.kernels.choice import BACKENDS, Explanation, choose
 
 
 def attention(
@@ -90,8 +56,9 @@ def attention(
         q_lengths, kv_lengths: (batch,); later positions are padding.
         q_segment_ids, kv_segment_ids: (batch, q_len) and (batch, kv_len); only equal ids attend.
         dropout_rate, dropout_key: dropout of the weights.
-        mesh: its devices divide the batch and the heads among them.
-        backend: "reference", "blockwise" or "cudnn", which then runs or raises. None chooses.
+        mesh: its devices divide the batch and the heads among them, or the lengths in a ring.
+        backend: "reference", "blockwise", "cudnn", "flash", "tpu" or "ring", which then runs or raises. None
+            chooses.
 
     Returns:
         (batch, q_len, heads, v_dim), in the dtype of `q`.
@@ -207,7 +174,7 @@ def explain(
 
     def choose(traced: dict[str, Array]) -> None:
         call = make_call(**{**arguments, **traced})
-        found.append(_choose(call, sharding.plan(call, mesh), backend, linear_memory=False))
+        found.append(_choose(call, _plan(call, mesh, backend), backend, linear_memory=False))
 
     if shapes:
         jax.eval_shape(choose, shapes)
@@ -220,60 +187,27 @@ def dispatch(
     call: Call, mesh: Mesh | None = None, backend: str | None = None, *, linear_memory: bool = False
 ) -> Array:
     """Run a checked call."""
-    split = sharding.plan(call, mesh)
+    split = _plan(call, mesh, backend)
     attend = BACKENDS[_choose(call, split, backend, linear_memory).backend].attend
     if 0 in call.q.shape + call.v.shape:
         attend = reference.attend  # No kernel takes an empty axis.
-    return _run(call if split is None else split.place(call), attend, split)
+    return _run(call if split is None else split.place(call), attend, _device(call, split), split)
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _run(call: Call, attend: Callable[[Call], Array], split: sharding.Split | None) -> Array:
-    return attend(call) if split is None else split.run(attend, call)
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _run(
+    call: Call, attend: Callable[[Call, Any], Array], device: Any, split: sharding.Split | None
+) -> Array:
+    return attend(call, device) if split is None else split.run(lambda part: attend(part, device), call)
+
+
+def _plan(call: Call, mesh: Mesh | None, named: str | None) -> sharding.Split | None:
+    return sharding.plan(call, mesh, ring=None if named is None else named == "ring")
 
 
 def _choose(call: Call, split: sharding.Split | None, named: str | None, linear_memory: bool) -> Explanation:
-    if named is not None and named not in BACKENDS:
-        problem = "is not built yet" if named in _NOT_BUILT else "does not exist"
-        raise ValueError(f"The attention back end {named!r} {problem}. Use one of {list(BACKENDS)}, or None.")
-    device = _device(call, split)
     local = call if split is None else split.local_shapes(call)
-
-    chosen, reasons = None, {}
-    for name, backend in BACKENDS.items():
-        reason = backend.refusal(local, device)
-        if reason is None and backend.holds_scores:
-            if linear_memory:
-                reason = "it holds the whole score matrix, which this call rules out"
-            elif named is None:
-                reason = _too_many_scores(local, device)
-        if reason is None and named not in (None, name):
-            reason = f"{named} was asked for"
-        if reason is None and chosen is not None:
-            reason = f"{chosen} is preferred"
-        if reason is None:
-            chosen = name
-        else:
-            reasons[name] = reason
-
-    if chosen is not None:
-        return Explanation(chosen, reasons | dict.fromkeys(_NOT_BUILT, "it is not built yet"))
-    if named is not None:
-        raise ValueError(
-            f"The attention back end {named!r} can't serve this call: {reasons[named]}. "
-            "Pass backend=None to have one chosen."
-        )
-    raise ValueError(
-        "No attention back end can serve this call."
-        + "".join(f"\n  {k}: {why}" for k, why in reasons.items())
-    )
-
-
-def _too_many_scores(call: Call, device: Any) -> str | None:
-    limit = _SMALL_ON_CPU if device.platform == "cpu" else _SMALL_ON_ACCELERATOR
-    if call.is_symbolic or (count := math.prod(call.score_shape)) <= limit:
-        return None
-    return f"it would hold {count:,} scores, and is chosen for at most {limit:,}"
+    return choose(local, _device(call, split), named, linear_memory)
 
 
 def _device(call: Call, split: sharding.Split | None) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from flaxbridge import compat_jax
@@ -18,6 +17,11 @@ from flaxbridge.kernels.call import Call
 def positions(call: Call) -> tuple[Array, Array]:
     """The rows and columns of the whole matrix."""
     return jnp.arange(call.q.shape[1], dtype=jnp.int32), jnp.arange(call.k.shape[1], dtype=jnp.int32)
+
+
+def zeros(call: Call, *shape: int) -> Array:
+    # Made from q, whose type says over which axes of a `shard_map` it varies.
+    return jnp.zeros_like(call.q, call.score_dtype, shape=shape)
 
 
 def visible(call: Call, rows: Array, columns: Array) -> Array | None:
@@ -75,24 +79,23 @@ def sum_over_queries(call: Call, weights: Array, per_query: Array) -> Array:
     return _contract(call, "bngts,btngd->bsnd", *grouped)
 
 
-def drop_out(call: Call, weights: Array, rows: Array, columns: Array) -> Array:
-    """Apply dropout. Each draw is a hash of its head's seed and its position, so the mask is the same in
-    both passes, for any block size and on any mesh, and is never stored."""
-    if call.dropout_seeds is None:
+def drop_out(call: Call, weights: Array) -> Array:
+    """Apply dropout. A weight's draw is its row's times its column's, wrapped to 32 bits: a multiplicative hash.
+
+    So the mask is the same in both passes, for any block size and on any mesh, and is never stored.
+    """
+    if call.row_draws is None or call.column_draws is None:
         return weights
-    if call.dropout_rate == 1:
-        return weights * 0
-    row = _scramble(call.dropout_seeds ^ _scramble(2 * rows.astype(jnp.uint32))[:, None])
-    column = _scramble(call.dropout_seeds ^ _scramble(2 * columns.astype(jnp.uint32) + 1))
-    kept = _scramble(row + column) >= np.uint32(int(call.dropout_rate * 2**32))
-    return jnp.where(kept, weights / (1 - call.dropout_rate), 0)
+    kept = call.row_draws * call.column_draws >= dropout_threshold(call)
+    return jnp.where(kept, weights * dropout_gain(call), 0)
 
 
-def _scramble(bits: Array) -> Array:
-    """A bijection of uint32 in which each input bit reaches every output bit (MurmurHash3's constants)."""
-    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
-    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
-    return bits ^ (bits >> 16)
+def dropout_threshold(call: Call) -> int:
+    return min(int(call.dropout_rate * 2**32), 2**32 - 1) - 2**31
+
+
+def dropout_gain(call: Call) -> float:
+    return 0.0 if call.dropout_rate == 1 else 1 / (1 - call.dropout_rate)
 
 
 def _group_heads(call: Call, array: Array, axis: int) -> Array:

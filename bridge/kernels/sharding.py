@@ -1,4 +1,4 @@
-"""Splits a call over the devices of a mesh, by batch and by heads, so that none needs another's data."""
+"""Splits a call over the devices of a mesh, by batch and by heads, or by length for ring attention."""
 
 from __future__ import annotations
 
@@ -17,27 +17,31 @@ from flaxbridge.kernels.call import Call
 
 # A traced array doesn't show how Auto axes split it. Axes with these names usually split the heads.
 _HEAD_AXIS_NAMES = ("head", "heads", "model", "mp", "tensor", "tp")
+_LENGTH_AXIS_NAMES = ("context", "cp", "length", "ring", "seq", "sequence", "sp")
+# The axis of each operand that a ring divides. A bias or mask keeps all its columns.
+_LENGTH_AXES = {"bias": 2, "mask": 2, "row_draws": 2, "column_draws": 3}
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Which axes of `mesh` divide the batch and which the heads."""
+    """Which axes of `mesh` divide the batch, which the heads and which the lengths."""
 
     mesh: Mesh | AbstractMesh
     batch: tuple[str, ...]
     heads: tuple[str, ...]
+    length: tuple[str, ...]
 
     def local_shapes(self, call: Call) -> Call:
         """The shapes and dtypes of one device's part."""
 
         def part(array: Any, spec: P) -> jax.ShapeDtypeStruct:
-            pairs = zip(array.shape, map(_names, spec), strict=True)
+            pairs = zip(array.shape, map(axis_names, spec), strict=True)
             return jax.ShapeDtypeStruct(
                 [size // _devices(self.mesh, names) for size, names in pairs], array.dtype
             )
 
         call = jax.eval_shape(self._with_enough_kv_heads, call)
-        return jax.tree.map(part, call, self._specs(call))
+        return jax.tree.map(part, call, self._specs(call)).replace(ring=self.length)
 
     def place(self, call: Call) -> Call:
         """Move onto the mesh what lies elsewhere, since `jit` refuses operands on different devices."""
@@ -54,7 +58,7 @@ class Split:
 
     def run(self, attend: Callable[[Call], Array], call: Call) -> Array:
         given = jax.typeof(call.q).sharding.spec
-        call = self._with_enough_kv_heads(call)
+        call = self._with_enough_kv_heads(call).replace(ring=self.length)
         specs = self._specs(call)
         call = jax.tree.map(self._reshard, call, specs)
         axes = {name for name in self.mesh.axis_names if name not in self.mesh.manual_axes}
@@ -68,7 +72,7 @@ class Split:
         explicit = self.mesh.explicit_axes
         if not explicit:
             return array
-        kept = [tuple(name for name in _names(entry) if name in explicit) or None for entry in spec]
+        kept = [tuple(name for name in axis_names(entry) if name in explicit) or None for entry in spec]
         return jax.sharding.reshard(array, NamedSharding(self.mesh, P(*kept)))
 
     def _with_enough_kv_heads(self, call: Call) -> Call:
@@ -78,7 +82,7 @@ class Split:
             return call
 
         def repeat(array: Array) -> Array:
-            array = self._reshard(array, P(self.batch))
+            array = self._reshard(array, P(self.batch, self.length))
             batch, length, _, dim = array.shape
             copied = jnp.broadcast_to(array[:, :, :, None], (batch, length, kv_heads, copies, dim))
             return copied.reshape(batch, length, kv_heads * copies, dim)
@@ -87,9 +91,8 @@ class Split:
 
     def _specs(self, call: Call) -> Any:
         def spec(path: tuple[Any, ...], array: Array) -> P:
-            wanted = {0: self.batch}
-            if array.ndim == 4:
-                wanted[2 if path[0].name in ("q", "k", "v") else 1] = self.heads
+            name = path[0].name
+            wanted = {0: self.batch, heads_axis(name): self.heads, _LENGTH_AXES.get(name, 1): self.length}
             entries = (
                 names if (names := wanted.get(axis)) and size % _devices(self.mesh, names) == 0 else None
                 for axis, size in enumerate(array.shape)
@@ -99,8 +102,16 @@ class Split:
         return jax.tree.map_with_path(spec, call)
 
 
-def plan(call: Call, mesh: Mesh | AbstractMesh | None) -> Split | None:
-    """How to split the call over `mesh`, or over the mesh that its operands are seen to be sharded on."""
+def heads_axis(name: str) -> int | None:
+    """The axis of one of a call's arrays that holds the heads."""
+    return 2 if name in ("q", "k", "v") else 1 if name in _LENGTH_AXES else None
+
+
+def plan(call: Call, mesh: Mesh | AbstractMesh | None, ring: bool | None) -> Split | None:
+    """How to split the call over `mesh`, or over the mesh that its operands are seen to be sharded on.
+
+    `ring` says whether to divide the lengths. With None they are, along an axis that shards them or is named for it.
+    """
     if mesh is not None and not isinstance(mesh, Mesh | AbstractMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}.")
     seen = next(filter(None, map(_visible_sharding, (call.q, call.k, call.v))), None)
@@ -119,10 +130,17 @@ def plan(call: Call, mesh: Mesh | AbstractMesh | None) -> Split | None:
             return None
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
 
-    entries = [*map(_names, seen.spec if seen else ()), (), (), (), ()]
+    entries = [*map(axis_names, seen.spec if seen else ()), (), (), (), ()]
     sizes = {"batch": call.q.shape[0], "heads": call.q.shape[2]}
-    chosen: dict[str, tuple[str, ...]] = {"batch": (), "heads": ()}
+    chosen: dict[str, tuple[str, ...]] = {"batch": (), "heads": (), "length": ()}
     wishes = [(name, ["batch"]) for name in entries[0]] + [(name, ["heads"]) for name in entries[2]]
+    if ring is not False and not call.is_symbolic:
+        sizes["length"] = math.gcd(call.q.shape[1], call.k.shape[1])
+        named = [name for name in free if asked and name in _LENGTH_AXIS_NAMES]
+        others = [name for name in free if name not in entries[0] + entries[2]] or free
+        last = [name for name in others if name not in _HEAD_AXIS_NAMES][-1:] or others[-1:]
+        axes = entries[1] or named or (last if ring else [])
+        wishes = [(name, ["length"]) for name in axes if ring or mesh.shape[name] > 1] + wishes
     for name in free if asked else entries[1] + entries[3]:
         wishes.append((name, ["heads", "batch"] if name in _HEAD_AXIS_NAMES else ["batch", "heads"]))
     for name, targets in wishes:
@@ -138,7 +156,7 @@ def _visible_sharding(array: Array) -> NamedSharding | None:
     return sharding if isinstance(sharding, NamedSharding) and any(sharding.spec) else None
 
 
-def _names(entry: Any) -> tuple[str, ...]:
+def axis_names(entry: Any) -> tuple[str, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 

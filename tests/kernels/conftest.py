@@ -3,13 +3,17 @@ import functools
 import types
 
 import jax
+import numpy as np
 import pytest
 
-from flaxbridge.kernels import blockwise, cudnn, dispatcher
+from flaxbridge.kernels import blockwise, dispatcher, fused, nvidia, tpu
 
-_SMALL_BLOCKS = dataclasses.replace(
-    dispatcher.BACKENDS["blockwise"], attend=functools.partial(blockwise.attend, block=16)
-)
+# JAX caches a trace by its function, so the patched back ends are functions of their own.
+_PATCHED = {
+    name: dataclasses.replace(backend, attend=functools.partial(backend.attend))
+    for name, backend in dispatcher.BACKENDS.items()
+}
+_PATCHED["tpu"] = dataclasses.replace(_PATCHED["tpu"], refusal=lambda call, device: tpu.unsupported(call))
 
 
 @pytest.fixture(autouse=True)
@@ -21,15 +25,44 @@ def _on_the_cpu_unless_marked_gpu(request):
 
 @pytest.fixture
 def hopper(monkeypatch):
-    """Take any device for an H100. A call is then fitted to cuDNN, and the CPU runs the fitted call."""
-    monkeypatch.setattr(cudnn, "compute_capability", lambda device: (9, 0))
+    """Take any device for an H100. A call is then fitted to a GPU's kernel, and the CPU runs the fitted call."""
+    monkeypatch.setattr(nvidia, "compute_capability", lambda device: (9, 0))
+
+
+@pytest.fixture
+def interpreted_flash(hopper, monkeypatch):
+    """Run our kernel's own source on the CPU, in the smallest tiles that keep a test quick."""
+    pytest.importorskip("triton", minversion="3.7", reason="the interpreter of Triton 3.6 fails on NumPy 2.4")
+    from flaxbridge.kernels.flash import passes, spec
+    from tests.kernels import interpreter
+
+    def small(program, call):
+        rows, columns = (
+            16 if length <= 48 else 32 if length <= 100 else 64 for length in call.score_shape[2:]
+        )
+        return spec.Tiling(rows, columns * (2 if program == "query_gradient" else 1), 4, 2)
+
+    interpreter.install(monkeypatch)
+    monkeypatch.setattr(passes, "choose_tiling", small)
+    on_platform = fused.both_passes
+    monkeypatch.setattr(fused, "both_passes", lambda _, *a, **k: on_platform("cpu", *a, **k))
+    monkeypatch.setattr(fused, "may_be_sharded", lambda: False)
 
 
 @pytest.fixture
 def backend(request, monkeypatch):
-    """The name and dtype for "reference", "blockwise" (blocks of 16), "cudnn" or "cudnn_on_cpu"."""
-    monkeypatch.setitem(dispatcher.BACKENDS, "blockwise", _SMALL_BLOCKS)
-    if request.param == "cudnn_on_cpu":
-        request.getfixturevalue("hopper")
+    """A back end's name, the options that choose it, and the dtype to test it in.
+
+    "blockwise" has blocks of 16, "ring" two devices, and "flash_on_cpu" and "tpu" are interpreted.
+    """
     name = request.param.removesuffix("_on_cpu")
-    return types.SimpleNamespace(name=name, dtype="bfloat16" if name == "cudnn" else "float32")
+    monkeypatch.setattr(blockwise, "BLOCK", 16)
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setitem(dispatcher.BACKENDS, name, _PATCHED[name])
+    if request.param.endswith("_on_cpu"):
+        request.getfixturevalue({"cudnn": "hopper", "flash": "interpreted_flash"}[name])
+    options = {"backend": name}
+    if name == "ring":
+        options["mesh"] = jax.sharding.Mesh(np.array(jax.devices("cpu")[:2]), ("x",))
+    dtype = "bfloat16" if name == "cudnn" or request.param == "flash" else "float32"
+    return types.SimpleNamespace(name=name, options=options, dtype=dtype)

@@ -58,7 +58,7 @@ def exact(q, k, v, bias=None, *, scale=None, softcap=None, multiplier=1.0, **mas
         scores = softcap * torch.tanh(scores / softcap)
     if bias is not None:
         scores = scores + bias
-    scores = scores.masked_fill(~allowed(scores.shape, **masks), -torch.inf)
+    scores = scores.masked_fill(~allowed(scores.shape, **masks).to(q.device), -torch.inf)
     empty = scores.isneginf().all(-1, keepdim=True)
     weights = scores.masked_fill(empty, 0).softmax(-1) * ~empty * multiplier
     return (weights @ v.transpose(1, 2)).transpose(1, 2)
@@ -72,11 +72,14 @@ def cotangent(q, k, v, *_):
     return normal(9, *q.shape[:-1], v.shape[-1], dtype=q.dtype)
 
 
-def expected(inputs, **options):
+def expected(inputs, device="cpu", **options):
     """The output, then the gradient of each input."""
-    tensors = [double(x).requires_grad_() for x in inputs]
+    tensors = [double(x).to(device).requires_grad_() for x in inputs]
     out = exact(*tensors, **options)
-    return [out.detach(), *torch.autograd.grad(out, tensors, double(cotangent(*inputs)))]
+    return [
+        x.cpu()
+        for x in (out.detach(), *torch.autograd.grad(out, tensors, double(cotangent(*inputs)).to(device)))
+    ]
 
 
 def both_passes(attend=attention, **options):

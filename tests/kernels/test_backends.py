@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from flax import linen
 
 from flaxbridge.kernels import attention
 from tests.kernels.oracle import (
@@ -21,12 +22,16 @@ from tests.kernels.oracle import (
 )
 
 PLAIN = ["reference", "blockwise"]
-ON_CPU = [*PLAIN, "cudnn_on_cpu"]
-ALL = [*ON_CPU, pytest.param("cudnn", marks=pytest.mark.gpu)]
+ON_CPU = [*PLAIN, "cudnn_on_cpu", "flash_on_cpu", "tpu", "ring"]
+ALL = [*ON_CPU, "cudnn", "flash"]
+# What the TPU's kernel lacks is a bias, dropout and a dense mask; cuDNN lacks dropout.
+WITH_BIAS = [name for name in ALL if name != "tpu"]
+WITH_DROPOUT = [name for name in WITH_BIAS if "cudnn" not in name]
 
 
 def on(backends):
-    return pytest.mark.parametrize("backend", backends, indirect=True)
+    cases = [pytest.param(name, marks=() if name in ON_CPU else pytest.mark.gpu) for name in backends]
+    return pytest.mark.parametrize("backend", cases, indirect=True)
 
 
 def segments(*rows):
@@ -41,61 +46,79 @@ def lengths(q, kv):
 HOLES = normal(3, 2, 1, 24, 24) > 0
 HOLES[:, :, 5] = False
 
-# name: (back ends, sizes, options). A case in ALL costs a compilation on the GPU.
+BLOCKS = np.kron(np.array([[1, 0, 1], [0, 0, 0], [0, 1, 1]], bool), np.ones((64, 64), bool))[:150, :170]
+SHUFFLED = np.random.default_rng(0).integers(0, 3, (2, 40))
+
+# name: (sizes, options, the back ends that refuse it)
 CASES = {
-    "causal": (ALL, {"q_len": 127, "dim": 64}, {"causal": True}),
-    "length_24_head_20": (ON_CPU, {"dim": 20}, {"scale": 0.4}),
-    "length_1": (PLAIN, {"q_len": 1}, {"causal": True}),
-    "head_160_bias": (ALL, {"q_len": 50, "dim": 160}, {"bias": normal(4, 4, 50, 50), "causal": True}),
-    "grouped_narrow_values": (ALL, {"kv_heads": 2, "dim": 20, "v_dim": 12, "kv_len": 41}, {"causal": True}),
-    "one_kv_head_wide_values": (ON_CPU, {"kv_heads": 1, "v_dim": 24}, {}),
-    "causal_more_queries": (ALL, {"q_len": 40, "kv_len": 18}, {"causal": True}),
-    "bottom_right_window": (
-        ON_CPU,
-        {"q_len": 20, "kv_len": 70},
-        {"causal": "bottom_right", "window": (9, 3)},
+    "causal": ({"batch": 1, "q_len": 127, "dim": 64}, {"causal": True}, "ring"),
+    "length_24_head_20": ({"dim": 20}, {"scale": 0.4}, ""),
+    "length_1": ({"q_len": 1}, {"causal": True}, "cudnn ring"),
+    "head_160_bias": ({"q_len": 50, "dim": 160}, {"bias": normal(4, 4, 50, 50), "causal": True}, "tpu"),
+    "head_256": ({"batch": 1, "q_len": 70, "heads": 1, "dim": 256}, {}, ""),
+    "grouped_narrow_values": ({"kv_heads": 2, "dim": 20, "v_dim": 12, "kv_len": 42}, {"causal": True}, ""),
+    "one_kv_head_wide_values": ({"kv_heads": 1, "dim": 7, "v_dim": 24}, {}, ""),
+    "negative_scale": ({"heads": 1}, {"scale": -0.3, "causal": True}, "cudnn"),
+    "causal_more_queries": ({"q_len": 40, "kv_len": 18, "heads": 2}, {"causal": True}, ""),
+    "bottom_right_window": ({"q_len": 20, "kv_len": 70}, {"causal": "bottom_right", "window": (9, 3)}, ""),
+    "bottom_right_empty_rows": ({"q_len": 40, "kv_len": 18, "heads": 1}, {"causal": "bottom_right"}, ""),
+    "decoding": ({"q_len": 1, "kv_len": 40}, {"causal": "bottom_right"}, "cudnn ring"),
+    "left_window": ({"q_len": 150, "heads": 1}, {"window": (5, 0)}, ""),
+    "window_past_the_keys": (
+        {"q_len": 40, "kv_len": 18, "heads": 1},
+        {"causal": True, "window": (3, None)},
+        "",
     ),
-    "bottom_right_empty_rows": (ON_CPU, {"q_len": 40, "kv_len": 18}, {"causal": "bottom_right"}),
-    "decoding": (PLAIN, {"q_len": 1, "kv_len": 40}, {"causal": "bottom_right"}),
-    "left_window": (ALL, {"q_len": 150}, {"window": (5, 0)}),
-    "window_past_the_keys": (ON_CPU, {"q_len": 40, "kv_len": 18}, {"causal": True, "window": (3, None)}),
-    "two_sided_window": (ON_CPU, {"q_len": 99}, {"window": (17, 4)}),
-    "lengths": (ALL, {"batch": 4, "q_len": 40}, {"causal": True, **lengths([40, 7, 0, 30], [50, 20, 9, 0])}),
-    "kv_lengths_window": (ON_CPU, {}, {"window": (2, 0), "kv_lengths": np.array([24, 6])}),
-    "q_lengths": (ON_CPU, {}, {"q_lengths": np.array([3, 20])}),
-    "segments": (ON_CPU, {"q_len": 40}, {"causal": True, **segments([3, 20, 17], [39, 1])}),
+    "two_sided_window": ({"q_len": 98, "heads": 1}, {"window": (17, 4)}, ""),
+    "lengths": (
+        {"batch": 4, "q_len": 40, "heads": 2},
+        {"causal": True, **lengths([40, 7, 0, 30], [50, 20, 9, 0])},
+        "",
+    ),
+    "kv_lengths_window": ({"heads": 1}, {"window": (2, 0), "kv_lengths": np.array([24, 6])}, ""),
+    "q_lengths": ({"heads": 1}, {"q_lengths": np.array([3, 20])}, ""),
+    "segments": ({"q_len": 40, "heads": 2}, {"causal": True, **segments([3, 20, 17], [39, 1])}, ""),
+    "shuffled_segments": (
+        {"q_len": 40, "heads": 1},
+        {"q_segment_ids": SHUFFLED, "kv_segment_ids": 3 - SHUFFLED},
+        "",
+    ),
     "key_mask_2_1_1_4": (
-        ALL,
         {"q_len": 4},
         {"mask": np.array([[1, 1, 0, 1], [0, 1, 0, 0]], bool)[:, None, None]},
+        "",
     ),
-    "mask_with_an_empty_row": (ALL, {}, {"mask": HOLES, "causal": True}),
-    "row_mask": (ON_CPU, {}, {"mask": normal(5, 24, 1) > 0}),
+    "mask_with_an_empty_row": ({}, {"mask": HOLES, "causal": True}, "tpu"),
+    "mask_of_whole_blocks": ({"q_len": 150, "kv_len": 170, "heads": 1}, {"mask": BLOCKS}, "tpu"),
+    "mask_for_each_head": (
+        {"kv_heads": 2},
+        {"mask": np.arange(24) < np.array([3, 24, 17, 0])[:, None, None]},
+        "tpu",
+    ),
+    "row_mask": ({"heads": 1}, {"mask": normal(5, 24, 1) > 0}, "tpu"),
     "odd_lengths_all_at_once": (
-        ALL,
         {"q_len": 21, "kv_len": 35, "kv_heads": 2},
         {"bias": normal(4, 2, 1, 1, 35), "mask": normal(5, 21, 35) > -1, **lengths([21, 9], [11, 35])},
+        "tpu ring",
     ),
-    "bias_far_from_zero": (ON_CPU, {}, {"bias": normal(4, 2, 4, 24, 24) - 30}),
-    "bias_of_minus_infinity": (ALL, {}, {"bias": np.where(HOLES, normal(4, 24, 24), np.float32(-np.inf))}),
-    "softcap": (PLAIN, {}, {"softcap": 1.5, "bias": normal(4, 24, 24), "causal": True}),
+    "bias_far_from_zero": ({}, {"bias": normal(4, 2, 4, 24, 24) - 30}, "tpu"),
+    "bias_of_minus_infinity": ({}, {"bias": np.where(HOLES, normal(4, 24, 24), np.float32(-np.inf))}, "tpu"),
+    "softcap": ({"heads": 2}, {"softcap": 1.5, "causal": True}, "cudnn"),
+    "wide_softcap_and_bias": ({"heads": 2}, {"softcap": 50.0, "bias": normal(4, 24, 24)}, "cudnn tpu"),
 }
 
 
-def each_case():
-    for name, (backends, sizes, options) in CASES.items():
-        for backend in backends:
-            marks, (backend,) = (
-                ((), [backend]) if isinstance(backend, str) else (backend.marks, backend.values)
-            )
-            yield pytest.param(backend, sizes, options, id=f"{name}-{backend}", marks=marks)
-
-
-@pytest.mark.parametrize(("backend", "sizes", "options"), list(each_case()), indirect=["backend"])
-def test_values_and_gradients(backend, sizes, options):
+@on(ALL)
+@pytest.mark.parametrize("case", CASES)
+def test_values_and_gradients(backend, case):
+    sizes, options, refusing = CASES[case]
+    if backend.name in refusing:
+        with pytest.raises(ValueError, match="can't serve this call: it"):
+            attention(*operands(backend.dtype, **sizes), **options, **backend.options)
+        return
     options = dict(options)
     inputs = operands(backend.dtype, **sizes) + ([options.pop("bias")] if "bias" in options else [])
-    results = both_passes(backend=backend.name, **options)(*inputs)
+    results = both_passes(**backend.options, **options)(*inputs)
     wanted = expected(inputs, **options)
 
     assert [x.dtype for x in results] == [x.dtype for x in [inputs[0], *inputs]]
@@ -110,26 +133,30 @@ def test_values_and_gradients(backend, sizes, options):
     [
         *((name, dtype) for name in PLAIN for dtype in ("bfloat16", "float16", "float64")),
         ("cudnn_on_cpu", "float16"),
-        pytest.param("cudnn", "float16", marks=pytest.mark.gpu),
+        ("flash_on_cpu", "float16"),
+        ("ring", "bfloat16"),
+        *(pytest.param(name, "float16", marks=pytest.mark.gpu) for name in ("cudnn", "flash")),
+        pytest.param("flash", "float32", marks=pytest.mark.gpu),
     ],
     indirect=["backend"],
 )
 def test_dtypes_with_a_float32_bias(backend, dtype):
     jax.config.update("jax_enable_x64", dtype == "float64")
+    jax.config.update("jax_default_matmul_precision", "highest" if dtype == "float32" else None)
     inputs = [*operands(dtype), normal(4, 1, 4, 24, 24)]
-    results = both_passes(backend=backend.name, mask=HOLES)(*inputs)
+    results = both_passes(**backend.options, mask=HOLES)(*inputs)
     wanted = expected(inputs, mask=HOLES)
     assert [x.dtype.name for x in results] == [dtype] * 4 + ["float32"]
     assert_close(results[:4], wanted[:4], dtype)
     assert_close(results[4:], wanted[4:], "float32" if dtype == "float64" else dtype)
 
 
-@on(ALL)
+@on(WITH_BIAS)
 def test_bias_of_the_dtypes_minimum(backend):
     """It is finite, so a row that is at the minimum throughout weighs all keys alike, as in torch."""
     bias = np.where(HOLES, 0, float(jnp.finfo(backend.dtype).min)).astype(jnp.dtype(backend.dtype))
     inputs = [*operands(backend.dtype), bias]
-    results, wanted = both_passes(backend=backend.name)(*inputs), expected(inputs)
+    results, wanted = both_passes(**backend.options)(*inputs), expected(inputs)
     assert all(np.isfinite(np.asarray(x, np.float32)).all() for x in results)
     if backend.name == "cudnn":
         # There such a row, whose value depends on neither, passes no gradient to q and k.
@@ -142,42 +169,42 @@ def test_bias_of_the_dtypes_minimum(backend):
 @pytest.mark.parametrize("sizes", [{"batch": 0}, {"q_len": 0, "kv_len": 4}, {"kv_len": 0}])
 def test_empty_axes(backend, sizes):
     q, k, v = operands(backend.dtype, **sizes)
-    out = attention(q, k, v, causal=True, backend=None if backend.name == "cudnn" else backend.name)
+    out = attention(q, k, v, causal=True, **({} if backend.name == "cudnn" else backend.options))
     np.testing.assert_array_equal(out, np.zeros_like(q), strict=True)
 
 
-@on(ALL)
+@on(WITH_BIAS)
 def test_gradients_per_example_under_vmap(backend):
     """The mapped axis is not the first, and the shared k, v and bias each get one gradient an example."""
     _, k, v = operands(backend.dtype)
     qs, bias = normal(7, 2, 3, 24, 4, 16, dtype=backend.dtype), normal(4, 24, 24)
-    run = both_passes(backend=backend.name, causal=True)
+    run = both_passes(**backend.options, causal=True)
     results = jax.jit(jax.vmap(run, (1, None, None, None)))(qs, k, v, bias)
     for i in range(3):
         assert_close([x[i] for x in results], expected([qs[:, i], k, v, bias], causal=True), backend.dtype)
 
 
-@on(ON_CPU)
+@on(ALL)
 def test_gradient_through_vmap_scan_and_remat(backend):
     q, k, v = inputs = operands(backend.dtype)
 
     def one_example(q, k, v):
-        return attention(q[None], k[None], v[None], mask=HOLES[0], backend=backend.name)[0]
+        return attention(q[None], k[None], v[None], mask=HOLES[0, 0, 0], **backend.options)[0]
 
     def attend(q, k, v, bias):
         step = jax.checkpoint(lambda carry, _: (carry, jax.vmap(one_example)(carry, k, v)))
         return jax.lax.scan(step, q, length=1)[1][0]
 
-    assert_close(both_passes(attend)(q, k, v), expected(inputs, mask=HOLES[0]), backend.dtype)
+    assert_close(both_passes(attend)(q, k, v), expected(inputs, mask=HOLES[0, 0, 0]), backend.dtype)
 
 
-@on(ALL)
+@on(WITH_BIAS)
 def test_forward_mode(backend):
     inputs = [*operands(backend.dtype), normal(4, 24, 24)]
     steps = [normal(20 + i, *x.shape, dtype=x.dtype) for i, x in enumerate(inputs)]
 
     def attend(q, k, v, bias):
-        return attention(q, k, v, bias=bias, mask=HOLES, backend=backend.name)
+        return attention(q, k, v, bias=bias, mask=HOLES, **backend.options)
 
     wanted = torch.autograd.functional.jvp(
         functools.partial(exact, mask=HOLES), tuple(map(double, inputs)), tuple(map(double, steps))
@@ -185,14 +212,14 @@ def test_forward_mode(backend):
     assert_close(jax.jit(lambda: jax.jvp(attend, inputs, steps))(), wanted, backend.dtype)
 
 
-@on(ON_CPU)
+@on(ALL)
 @pytest.mark.parametrize("order", ["reverse_of_reverse", "forward_of_reverse", "reverse_of_forward"])
 def test_second_derivatives(backend, order):
     q, k, v = operands(backend.dtype, batch=1, heads=1)
     step, weights = normal(8, *q.shape, dtype=q.dtype), cotangent(q, k, v)
 
     def loss(q):
-        out = attention(q, q + k, v, causal=True, backend=backend.name)
+        out = attention(q, q + k, v, causal=True, **backend.options)
         return (out.astype("float32") ** 2 * weights).sum()
 
     def exact_loss(q):
@@ -207,11 +234,11 @@ def test_second_derivatives(backend, order):
     assert_close([jax.jit(hessian_times_step)(q)], [wanted], backend.dtype)
 
 
-@on(ON_CPU)
+@on([name for name in WITH_BIAS if name in ON_CPU])
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
 def test_jacobians(backend, jacobian):
-    q, k, v = operands(backend.dtype, q_len=3, heads=1, dim=2)
-    got = jax.jit(jacobian(lambda k: attention(q, k, v, bias=0.5, backend=backend.name)))(k)
+    q, k, v = operands(backend.dtype, q_len=2, heads=1, dim=2)
+    got = jax.jit(jacobian(lambda k: attention(q, k, v, bias=0.5, **backend.options)))(k)
     wanted = torch.autograd.functional.jacobian(lambda k: exact(double(q), k, double(v)), double(k))
     assert_close([got], [wanted], backend.dtype)
 
@@ -224,19 +251,19 @@ def dropout_multiplier(key, rate, length=24):
     return (np.asarray(out).swapaxes(1, 2) > 0) / (1 - rate)
 
 
-@on(PLAIN)
+@on(WITH_DROPOUT)
 def test_each_step_has_its_own_dropout_mask_in_both_passes(backend):
-    inputs = [*operands(kv_heads=2), normal(4, 24, 24)]
+    inputs = [*operands(backend.dtype, kv_heads=2), normal(4, 24, 24)]
 
     @jax.jit
     def step(key):
-        return both_passes(backend=backend.name, causal=True, dropout_rate=0.3, dropout_key=key)(*inputs)
+        return both_passes(**backend.options, causal=True, dropout_rate=0.3, dropout_key=key)(*inputs)
 
     keys = jax.random.key(0), jax.random.key(1)
     multipliers = [dropout_multiplier(key, 0.3) for key in keys]
     assert (multipliers[0] != multipliers[1]).mean() > 0.3
     for key, multiplier in zip(keys, multipliers, strict=True):
-        assert_close(step(key), expected(inputs, causal=True, multiplier=double(multiplier)), "float32")
+        assert_close(step(key), expected(inputs, causal=True, multiplier=double(multiplier)), backend.dtype)
 
 
 def test_dropout_draws_are_independent():
@@ -248,7 +275,77 @@ def test_dropout_draws_are_independent():
         assert kept.mean(axis).std() == pytest.approx((0.25 * 0.75 / 256) ** 0.5, rel=0.1)
 
 
-@on(PLAIN)
+@on(WITH_DROPOUT)
 def test_dropping_everything_gives_zeros(backend):
-    run = both_passes(backend=backend.name, dropout_rate=1.0, dropout_key=jax.random.key(0))
-    assert not any(x.any() for x in run(*operands()))
+    run = both_passes(**backend.options, dropout_rate=1.0, dropout_key=jax.random.key(0))
+    assert not any(x.any() for x in run(*operands(backend.dtype, heads=1)))
+
+
+HIDING = {
+    "causal": lambda n: {"causal": True},
+    "window": lambda n: {"window": (3, 3)},
+    "lengths": lambda n: lengths([n // 3], [n // 3]),
+    "segments": lambda n: segments([n // 4] * 4),
+    "mask": lambda n: {"mask": np.tri(n, dtype=bool)},
+    "mask_with_a_gap": lambda n: {"mask": np.arange(n) // (n // 4) != 2},
+}
+
+
+@on(["blockwise", "flash_on_cpu", "flash"])
+@pytest.mark.parametrize("name", HIDING)
+def test_hidden_blocks_are_skipped(backend, name):
+    """A block that is computed multiplies by weights of 0, which lets a NaN through."""
+    length = 64 if backend.name == "blockwise" else 512
+    q, k, v = operands(backend.dtype, batch=1, q_len=length, heads=1)
+    run, quarter = both_passes(**backend.options, **HIDING[name](length)), length // 4
+    poisoned = np.where((np.arange(length) // quarter == 2)[:, None, None], np.nan, v).astype(v.dtype)
+    out, d_q, *_ = run(q, k, poisoned)
+    assert jnp.isfinite(out[:, :quarter]).all() and jnp.isfinite(d_q[:, :quarter]).all()
+
+    # The first queries don't see the third quarter of the keys, whose gradients must then skip them.
+    q[:, :quarter] = np.nan
+    assert all(jnp.isfinite(x[:, 2 * quarter + quarter // 2 : 3 * quarter]).all() for x in run(q, k, v)[2:])
+
+
+SHAPES = {(1, 20, 16, 32): 1e-3, (16, 100, 28, 64): 2e-4, (16, 512, 32, 128): 1e-4, (21, 50, 17, 160): 5e-4}
+
+
+def distance(got, wanted):
+    return np.asarray(got, np.float32) - np.asarray(wanted, np.float32)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "names"),
+    [
+        ((1, 20, 16, 32), PLAIN),
+        *(pytest.param(shape, [*PLAIN, "cudnn", "flash"], marks=pytest.mark.gpu) for shape in SHAPES),
+    ],
+    ids=str,
+)
+def test_half_precision_against_flax_and_float64(shape, names, causal):
+    bound, length, device = SHAPES[shape], shape[1], "cuda" if "flash" in names else "cpu"
+    mask = np.tri(length, dtype=bool) if causal else None
+
+    def flax(q, k, v, bias):
+        return linen.dot_product_attention(q, k, v, mask=mask)
+
+    bf16, fp16 = (
+        [normal(seed, *shape, dtype=dtype) for seed in range(3)] for dtype in ("bfloat16", "float16")
+    )
+    small = [*bf16[:2], (bf16[2] / length).astype(bf16[2].dtype)]
+    target, true = flax(*small, None), expected(small, device, causal=causal)[0]
+    if (flax_error := abs(distance(target, true)).max()) > bound:
+        print(f"Flax's bfloat16 is itself {flax_error:.1e} from float64, so float64 is the target")
+        target = true
+    flax_gradients = both_passes(flax)(*fp16)[1:]
+    wanted = [expected(inputs, device, causal=causal) for inputs in (bf16, fp16)]
+
+    for name in names:
+        run = both_passes(backend=name, causal=causal)
+        assert abs(distance(run(*small)[0], target)).max() <= bound, name
+        results = run(*fp16)
+        for got, want in zip(results[1:], flax_gradients, strict=True):
+            assert (distance(got, want) ** 2).mean() <= bound, name
+        assert_close(run(*bf16), wanted[0], "bfloat16")
+        assert_close(results, wanted[1], "float16")

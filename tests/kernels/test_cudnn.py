@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from flaxbridge.kernels import attention, cudnn, explain, scores
+from flaxbridge.kernels import attention, cudnn, explain, nvidia, scores
 from flaxbridge.kernels.call import make_call
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands
 from tests.kernels.test_backends import CASES
@@ -52,17 +52,17 @@ def test_refusals(hopper, x, options, reason):
 
 
 @pytest.mark.parametrize(
-    ("capability", "reason"), [(None, "NVIDIA"), ((7, 5), "has 7.5"), ((8, 0), "up to 128")]
+    ("capability", "reason"), [((), "NVIDIA"), ((7, 5), "has 7.5"), ((8, 0), "up to 128")]
 )
 def test_refusals_by_device(monkeypatch, capability, reason):
-    monkeypatch.setattr(cudnn, "compute_capability", lambda device: capability)
+    monkeypatch.setattr(nvidia, "compute_capability", lambda device: capability)
     x = shaped(2, 64, 4, 160)
     assert reason in explain(x, x, x).reasons["cudnn"]
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "cudnn_on_cpu" in case[0]])
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "cudnn" not in case[2]])
 def test_fitted_calls_are_within_the_kernels_limits(name):
-    _, sizes, options = CASES[name]
+    sizes, options, _ = CASES[name]
 
     @jax.jit
     def fit(q, k, v):

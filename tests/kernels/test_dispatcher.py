@@ -109,7 +109,9 @@ def test_export_with_a_dynamic_batch_and_length(hopper):
         ({"mesh": "fsdp"}, TypeError, "mesh must be"),
         ({"backend": "cudnn"}, ValueError, "needs an NVIDIA GPU"),
         ({"backend": "triton"}, ValueError, "does not exist"),
-        *(({"backend": name}, ValueError, "not built yet") for name in ("flash", "tpu", "ring")),
+        ({"backend": "flash"}, ValueError, "needs an NVIDIA GPU"),
+        ({"backend": "tpu"}, ValueError, "needs a TPU"),
+        ({"backend": "ring"}, ValueError, "needs a mesh"),
     ],
 )
 def test_bad_arguments(arguments, error, message):
