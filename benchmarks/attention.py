@@ -3,15 +3,14 @@
     python benchmarks/attention.py [--rows causal_4k packed]
 
 Each library gets the memory layout that it prefers. FlexAttention's block mask and varlen's offsets are made before
-the clock starts; flaxbridge reads its masks inside the timed call. The rows compile side by side, each in a process
-of its own, and are then timed one at a time, the peers taking turns. It exits with 1 if a target is missed.
+the clock starts; flaxbridge reads its masks inside the timed call. The peers take turns.
+It exits with 1 if a target is missed.
 """
 
 import argparse
 import dataclasses
 import functools
 import math
-import multiprocessing
 import os
 import statistics
 import sys
@@ -33,7 +32,7 @@ import flaxbridge as fb
 from flaxbridge.kernels import attention, explain
 
 ROUNDS, SECONDS_PER_SAMPLE, MAX_ERROR = 7, 0.02, 2e-2
-# Past this, plain attention takes tens of gigabytes, which the rows can't spare as they share the card.
+# Past this, plain attention takes tens of gigabytes and is no contender.
 MOST_PLAIN_SCORES = 2**28
 
 
@@ -198,24 +197,17 @@ def milliseconds(step: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) / calls * 1e3
 
 
-def measure(row: Row, ready: Any, turn: Any) -> tuple[dict[str, list[float]], str]:
-    try:
-        steps, backend = make_steps(row)
-        outputs = {name: step()[0] for name, step in steps.items()}
-        wanted = fb.to_torch(outputs["flaxbridge"]).float()
-        for name, out in outputs.items():
-            error = (fb.to_torch(out).float() - wanted).norm() / wanted.norm()
-            if not row.dropout and not error < MAX_ERROR:
-                raise RuntimeError(f"{name} is {error:.1e} away from flaxbridge on {row}")
-    finally:
-        ready.wait()
-    with turn:
-        calls = {
-            name: math.ceil(1e3 * SECONDS_PER_SAMPLE / milliseconds(step, 3)) for name, step in steps.items()
-        }
-        rounds = [
-            {name: milliseconds(step, calls[name]) for name, step in steps.items()} for _ in range(ROUNDS)
-        ]
+def measure(row: Row) -> tuple[dict[str, list[float]], str]:
+    steps, backend = make_steps(row)
+    outputs = {name: fb.to_torch(step()[0]).float() for name, step in steps.items()}
+    for name, out in outputs.items():
+        error = (out - outputs["flaxbridge"]).norm() / out.norm()
+        if not row.dropout and not error < MAX_ERROR:
+            raise RuntimeError(f"{name} is {error:.1e} away from flaxbridge on {row}")
+    calls = {
+        name: math.ceil(1e3 * SECONDS_PER_SAMPLE / milliseconds(step, 3)) for name, step in steps.items()
+    }
+    rounds = [{name: milliseconds(step, calls[name]) for name, step in steps.items()} for _ in range(ROUNDS)]
     return {name: [times[name] for times in rounds] for name in steps}, backend
 
 
@@ -241,23 +233,10 @@ def main() -> int:
     rows = [ROWS[name] for name in parser.parse_args().rows]
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a CUDA GPU")
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(len(rows)) as pool:
-        ready, turn = manager.Barrier(len(rows)), manager.Lock()
-        pending = [pool.apply_async(measure, (row, ready, turn)) for row in rows]
-        for result in pending:
-            result.wait()
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, jax {jax.__version__}")
-        print("| (batch, length, heads, size) | back end | ms (range) | peers, ms | over the fastest |")
-        print("| --- " * 5 + "|")
-        met = [
-            report(row, *result.get())
-            for row, result in zip(rows, pending, strict=True)
-            if result.successful()
-        ]
-        for result in pending:
-            result.get()
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, jax {jax.__version__}")
+    print("| (batch, length, heads, size) | back end | ms (range) | peers, ms | over the fastest |")
+    print("| --- " * 5 + "|")
+    met = [report(row, *measure(row)) for row in rows]
     return 0 if all(met) else 1
 
 

@@ -5,9 +5,9 @@
 The dispatcher's rules rest on this table. Its last column is the time of the back end that it chooses, over the best.
 """
 
+import argparse
 import functools
 import math
-import multiprocessing
 import os
 import time
 from collections.abc import Callable
@@ -20,27 +20,25 @@ import numpy as np
 
 from flaxbridge.kernels import attention, explain
 
-WORKERS, MOST_PLAIN_SCORES = 12, 2**27
+MOST_PLAIN_SCORES = 2**24
 # (batch, q_len, kv_len, heads, head size), dtype, matmul precision, causal
 Case = tuple[tuple[int, ...], str, str, bool]
 CASES: list[Case] = [
     *(
         ((8192 // length, length, length, 2048 // size, size), "bfloat16", "default", causal)
-        for size in (64, 128, 256)
-        for length in (128, 512, 1024, 2048, 8192)
+        for size, lengths in ((64, (2048, 8192)), (128, (512, 1024, 2048)), (256, (512, 2048)))
+        for length in lengths
         for causal in (False, True)
     ),
     *(
-        (shape, dtype, precision, False)
-        for shape in ((21, 50, 50, 17, 160), (8, 128, 128, 8, 64), (8, 256, 256, 8, 64), (8, 512, 512, 8, 64))
-        for dtype, precision in (("bfloat16", "default"), ("float32", "default"), ("float32", "highest"))
+        ((8, length, length, 12, size), "bfloat16", "default", True)
+        for length, size in ((512, 80), (512, 160))
     ),
-    *(((8, 1024, 1024, 8, size), "float32", "highest", False) for size in (64, 128, 256)),
-    *(((8, 1024, 1024, 12, size), "bfloat16", "default", True) for size in (80, 96, 160)),
-    ((64, 64, 64, 16, 64), "bfloat16", "default", False),
-    ((128, 197, 197, 12, 64), "bfloat16", "default", False),
+    *(((8, length, length, 8, 64), "bfloat16", "default", False) for length in (64, 128, 256)),
+    *(((8, length, length, 8, 64), "float32", "highest", False) for length in (128, 512)),
+    ((8, 512, 512, 8, 64), "float32", "default", False),
+    ((8, 512, 512, 4, 256), "float32", "highest", False),
     ((32, 1, 4096, 16, 128), "bfloat16", "default", False),
-    ((32, 16, 4096, 16, 128), "bfloat16", "default", False),
 ]
 
 
@@ -73,28 +71,24 @@ def milliseconds(step: Callable[[], Any]) -> float:
     return best
 
 
-def work(cases: list[Case], ready: Any, turn: Any) -> None:
-    """Compiles beside the other workers, and times alone."""
-    try:
-        prepared = [prepare(case) for case in cases]
-    finally:
-        ready.wait()
-    with turn:
-        for case, (steps, chosen) in zip(cases, prepared, strict=True):
-            times = {name: milliseconds(step) for name, step in steps.items()}
-            cells = [
-                f"{times[name]:.3f}" if name in times else "" for name in ("reference", "cudnn", "flash")
-            ]
-            ratio = times[chosen] / min(times.values())
-            print("|", " | ".join(map(str, (*case, *cells, f"{chosen} {ratio:.2f}"))), "|", flush=True)
-
-
-if __name__ == "__main__":
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--cases", nargs="+", type=int, default=range(len(CASES)), help="rows, counted from 0"
+    )
     print(
         "| (batch, q_len, kv_len, heads, size) | dtype | precision | causal | reference | cudnn | flash | chosen |"
     )
-    print("| --- " * 8 + "|", flush=True)
-    context = multiprocessing.get_context("spawn")
-    with context.Manager() as manager, context.Pool(WORKERS) as pool:
-        shared = manager.Barrier(WORKERS), manager.Lock()
-        pool.starmap(work, [(CASES[index::WORKERS], *shared) for index in range(WORKERS)], 1)
+    print("| --- " * 8 + "|")
+    for case in (CASES[index] for index in parser.parse_args().cases):
+        steps, chosen = prepare(case)
+        times = {name: milliseconds(step) for name, step in steps.items()}
+        cells = [f"{times[name]:.3f}" if name in times else "" for name in ("reference", "cudnn", "flash")]
+        ratio = times[chosen] / min(times.values())
+        print("|", " | ".join(map(str, (*case, *cells, f"{chosen} {ratio:.2f}"))), "|", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -100,7 +100,7 @@ def _go_round(call: Call, take_in: Callable[..., Any], state: Any, follow: Calla
         return (follow(state), *_pass_on(call, (held, source))), None
 
     held = {name: getattr(call, name) for name in _TRAVELLING}
-    # The keys carry their place with them: over several axes, `ppermute` counts devices in an order of its own.
+    # The keys carry their place with them: over several axes, `ppermute` takes only the mesh's own order.
     return lax.scan(visit, (state, held, own), length=count)[0][0]
 
 
@@ -126,4 +126,5 @@ def _after(lengths: Array | None, start: Array) -> Array | None:
 def _pass_on(call: Call, arrays: Any) -> Any:
     count = lax.axis_size(call.ring)
     moves = [(place, (place + 1) % count) for place in range(count)]
-    return jax.tree.map(lambda array: lax.ppermute(array, call.ring, moves), arrays)
+    axes = tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in call.ring)
+    return jax.tree.map(lambda array: lax.ppermute(array, axes, moves), arrays)

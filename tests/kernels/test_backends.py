@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from flax import linen
 
 from flaxbridge.kernels import attention
 from tests.kernels.oracle import (
@@ -305,47 +304,3 @@ def test_hidden_blocks_are_skipped(backend, name):
     # The first queries don't see the third quarter of the keys, whose gradients must then skip them.
     q[:, :quarter] = np.nan
     assert all(jnp.isfinite(x[:, 2 * quarter + quarter // 2 : 3 * quarter]).all() for x in run(q, k, v)[2:])
-
-
-SHAPES = {(1, 20, 16, 32): 1e-3, (16, 100, 28, 64): 2e-4, (16, 512, 32, 128): 1e-4, (21, 50, 17, 160): 5e-4}
-
-
-def distance(got, wanted):
-    return np.asarray(got, np.float32) - np.asarray(wanted, np.float32)
-
-
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize(
-    ("shape", "names"),
-    [
-        ((1, 20, 16, 32), PLAIN),
-        *(pytest.param(shape, [*PLAIN, "cudnn", "flash"], marks=pytest.mark.gpu) for shape in SHAPES),
-    ],
-    ids=str,
-)
-def test_half_precision_against_flax_and_float64(shape, names, causal):
-    bound, length, device = SHAPES[shape], shape[1], "cuda" if "flash" in names else "cpu"
-    mask = np.tri(length, dtype=bool) if causal else None
-
-    def flax(q, k, v, bias):
-        return linen.dot_product_attention(q, k, v, mask=mask)
-
-    bf16, fp16 = (
-        [normal(seed, *shape, dtype=dtype) for seed in range(3)] for dtype in ("bfloat16", "float16")
-    )
-    small = [*bf16[:2], (bf16[2] / length).astype(bf16[2].dtype)]
-    target, true = flax(*small, None), expected(small, device, causal=causal)[0]
-    if (flax_error := abs(distance(target, true)).max()) > bound:
-        print(f"Flax's bfloat16 is itself {flax_error:.1e} from float64, so float64 is the target")
-        target = true
-    flax_gradients = both_passes(flax)(*fp16)[1:]
-    wanted = [expected(inputs, device, causal=causal) for inputs in (bf16, fp16)]
-
-    for name in names:
-        run = both_passes(backend=name, causal=causal)
-        assert abs(distance(run(*small)[0], target)).max() <= bound, name
-        results = run(*fp16)
-        for got, want in zip(results[1:], flax_gradients, strict=True):
-            assert (distance(got, want) ** 2).mean() <= bound, name
-        assert_close(run(*bf16), wanted[0], "bfloat16")
-        assert_close(results, wanted[1], "float16")

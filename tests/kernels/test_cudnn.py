@@ -111,7 +111,7 @@ def test_the_kernels_are_called_as_jax_calls_them(hopper, monkeypatch, ours, the
     got, want = (
         kernels(for_cuda(attend, *inputs, argnums=range(len(inputs))))
         for attend in (
-            lambda q, k, v, bias=None: attention(q, k, v, bias=bias, **ours),
+            lambda q, k, v, bias=None: attention(q, k, v, bias=bias, backend="cudnn", **ours),
             lambda *xs: jax.nn.dot_product_attention(*xs, implementation="cudnn", **theirs),
         )
     )
@@ -121,19 +121,23 @@ def test_the_kernels_are_called_as_jax_calls_them(hopper, monkeypatch, ours, the
 
 def test_plain_causal_attention_is_two_kernels_and_nothing_else(hopper):
     x = shaped(16, 1024, 12, 64)
-    text = for_cuda(lambda *xs: attention(*xs, causal=True), x, x, x)
+    text = for_cuda(lambda *xs: attention(*xs, causal=True, backend="cudnn"), x, x, x)
     assert len(kernels(text)) == 2
     assert "1024x1024" not in text
     assert not re.search(r"stablehlo\.(pad|select|while|dot_general|multiply|slice)", text)
 
 
 def test_a_bias_that_is_not_differentiated_gets_no_gradient(hopper):
-    text = for_cuda(lambda q, k, v, bias: attention(q, k, v, bias=bias), X, X, X, shaped(2, 1, 64, 64))
+    text = for_cuda(
+        lambda q, k, v, bias: attention(q, k, v, bias=bias, backend="cudnn"), X, X, X, shaped(2, 1, 64, 64)
+    )
     assert "2x1x64x64" not in kernels(text)[1].rsplit("->", 1)[1]
 
 
 def test_vmap_makes_one_larger_batch(hopper):
-    attend = jax.vmap(lambda *xs: attention(*xs, mask=np.tri(64, dtype=bool)), (2, None, None))
+    attend = jax.vmap(
+        lambda *xs: attention(*xs, mask=np.tri(64, dtype=bool), backend="cudnn"), (2, None, None)
+    )
     forward, backward = kernels(for_cuda(attend, shaped(2, 64, 3, 4, 32), X, X))
     for kernel in (forward, backward):
         assert "tensor<6x64x4x32xbf16>" in kernel
@@ -144,13 +148,13 @@ def test_vmap_makes_one_larger_batch(hopper):
 def test_each_device_of_a_mesh_runs_the_kernel_on_its_part(hopper, axis_type):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
-        text = for_cuda(lambda *xs: attention(*xs, kv_lengths=LENGTHS, mesh=mesh), X, X, X)
+        text = for_cuda(lambda *xs: attention(*xs, kv_lengths=LENGTHS, mesh=mesh, backend="cudnn"), X, X, X)
     assert ["tensor<1x64x2x32xbf16>" in kernel for kernel in kernels(text)] == [True, True]
 
 
 @pytest.mark.gpu
 def test_the_gpu_chooses_cudnn_and_its_cpu_still_works():
-    inputs = operands("bfloat16", q_len=64, dim=64)
+    inputs = operands("bfloat16", batch=1, q_len=2048, heads=1, dim=128)
     run = both_passes(causal=True)
     assert explain(*inputs, causal=True).backend == "cudnn"
     assert "__cudnn$fmha" in run.lower(*inputs).compile().as_text()

@@ -23,8 +23,22 @@ def test_the_choice_on_the_cpu():
     assert explain(x, x, x, backend="reference").backend == "reference"
 
 
-def test_cudnn_comes_first_where_it_can_serve(hopper):
-    assert explain(*operands("bfloat16"), mask=PADDING[:, None, None]).backend == "cudnn"
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "chosen"),
+    [
+        ((4, 4096, 16, 128), "bfloat16", {"causal": True}, "cudnn"),
+        ((4, 4096, 16, 128), "bfloat16", {"mask": np.ones(4096, bool)}, "flash"),
+        ((4, 4096, 16, 128), "bfloat16", {"softcap": 50.0}, "flash"),
+        ((4, 4096, 16, 128), "float32", {}, "flash"),
+        ((16, 1024, 12, 64), "bfloat16", {"causal": True}, "flash"),
+        ((16, 1024, 12, 512), "bfloat16", {}, "blockwise"),
+        ((2, 24, 4, 16), "bfloat16", {}, "reference"),
+    ],
+)
+def test_the_choice_on_a_gpu(hopper, shape, dtype, options, chosen):
+    pytest.importorskip("triton")
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    assert explain(x, x, x, **options).backend == chosen
 
 
 @pytest.mark.parametrize("attend", [linear_memory_attention, flash_attention])
