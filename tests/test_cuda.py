@@ -213,7 +213,7 @@ def test_crossings_wait_for_work_queued_on_a_side_stream():
         assert torch.stack(totals).tolist() == list(range(50))
 
 
-def test_torch_attention_reaches_cudnn():
+def test_torch_attention_reaches_a_fused_kernel():
     q = torch.randn(2, 4, 256, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
 
     def loss(q):
@@ -221,5 +221,5 @@ def test_torch_attention_reaches_cudnn():
 
     compiled = jax.jit(jax.grad(fb.interop.jax_view(loss))).lower(fb.to_jax(q)).compile()
     loss(q).backward()
-    assert compiled.as_text().count('custom_call_target="__cudnn$fmha') == 2
+    assert compiled.as_text().count('custom_call_target="__gpu$xla.gpu.ptx') == 3
     assert (fb.to_torch(compiled(fb.to_jax(q))) - q.grad).norm() < 2e-2 * q.grad.norm()

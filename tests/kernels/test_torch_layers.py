@@ -34,7 +34,9 @@ def test_backward_on_the_environments_mesh(env):
     inputs = operands("bfloat16", batch=4)
     with env.override_property(mesh=make_mesh(AxisType.Auto, fsdp=4), use_flash_attention=True):
         leaves = [x.requires_grad_() for x in env.j2t_iso(sharded(inputs, env.mesh, P("fsdp")))]
-        out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), is_causal=True).transpose(1, 2)
+        out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in leaves), is_causal=True).transpose(
+            1, 2
+        )
         out.backward(env.j2t_iso(sharded(cotangent(*inputs), env.mesh, P("fsdp"))))
     assert_close(env.t2j_iso([out, *(x.grad for x in leaves)]), expected(inputs, causal=True), "bfloat16")
 
@@ -54,7 +56,9 @@ def test_every_attention_of_a_transformer_arrives_at_the_dispatcher(monkeypatch,
 def padded_llama(length):
     transformers = pytest.importorskip("transformers")
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    model = transformers.LlamaModel(transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes))
+    model = transformers.LlamaModel(
+        transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
+    )
     mask = (torch.arange(length) < torch.tensor([[length], [length // 3]])).long()
     return model, torch.randint(50, (2, length)), mask
 
