@@ -16,6 +16,7 @@ from flaxbridge.checkpoint.saving import save_checkpoint
 from flaxbridge.checkpoint.state_dicts import pytree_to_state_dict, state_dict_to_pytree
 from flaxbridge.export.conversion import lower, weights_of
 from flaxbridge.export.program import Program
+from flaxbridge.interop import JittableModule
 
 
 def save(
@@ -44,6 +45,8 @@ def save(
         raise FileExistsError(
             f"{folder} exists and is not an empty folder. Remove it, or choose another path."
         )
+    if isinstance(module, JittableModule):
+        module = module._model
     if not isinstance(module, torch.export.ExportedProgram):
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
         module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
@@ -69,7 +72,7 @@ def save(
 def _serialize(exported: jax.export.Exported) -> bytearray:
     try:
         return exported.serialize(vjp_order=1)
-    except (ValueError, TypeError, NotImplementedError) as error:
+    except (ValueError, TypeError, NotImplementedError, jax.errors.InconclusiveDimensionOperation) as error:
         serialized = exported.serialize()
         warnings.warn(
             f"The program is saved without its gradient, which JAX can't derive: {error}", stacklevel=3

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -38,22 +38,34 @@ class Dimensions:
         self.guards = [g for g in guards if g.free_symbols and g.free_symbols <= self.examples.keys()]
 
     def symbolic_shapes(self) -> list[tuple[Size, ...]]:
+        bindings = self._symbolic_bindings()
+        return [tuple(_in_jax(size, bindings) for size in x.shape) for x in self.inputs.values()]
+
+    def _symbolic_bindings(self) -> dict[Expression, Size]:
         constraints = [f"{s} >= {low}" for s, (low, _) in self.ranges.items() if low > 1]
         constraints += [f"{s} <= {high}" for s, (_, high) in self.ranges.items() if high is not None]
-        names = ", ".join(map(str, self.ranges))
-        bindings = dict(
-            zip(
-                self.ranges,
-                jax.export.symbolic_shape(names, constraints=constraints + self.settled),
-                strict=True,
-            )
+        shape = jax.export.symbolic_shape(
+            ", ".join(map(str, self.ranges)), constraints=constraints + self.settled
         )
-        return [tuple(_in_jax(size, bindings) for size in x.shape) for x in self.inputs.values()]
+        return dict(zip(self.ranges, shape, strict=True))
+
+    def expect(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Lets JAX know that these tensors' sizes are not negative, which it can't tell of `batch * (length - 1)`."""
+        bindings = self._symbolic_bindings()
+        found = (
+            compat_torch.expression_of(n) for x in tensors for n in x.shape if isinstance(n, torch.SymInt)
+        )
+        for size in dict.fromkeys(found):
+            if size.free_symbols <= bindings.keys() and size.is_polynomial():
+                try:
+                    bool(expressions.size(size, bindings) >= 0)
+                except jax.errors.InconclusiveDimensionOperation as error:
+                    self.settle(error)
 
     def settle(self, error: BaseException | None) -> bool:
         """If JAX could not decide a comparison, makes the example's answer a constraint, and says so.
 
-        JAX can't even tell that `batch * (length - 1)` is not negative. It checks constraints at each call.
+        JAX checks the constraints at each call.
         """
         question = (
             _QUESTION.search(str(error))
@@ -67,9 +79,10 @@ class Dimensions:
         gap = sympy.sympify(f"({left}) - ({right})", examples)
         border = int(relation in (">", "<="))
         constraint = f"{left} >= {right} + {border}" if gap >= border else f"{left} + {1 - border} <= {right}"
-        is_new = constraint not in self.settled
+        if constraint in self.settled:
+            return False
         self.settled.append(constraint)
-        return is_new
+        return True
 
     def bindings_for(self, shapes: Sequence[tuple[Size, ...]]) -> dict[Expression, Size]:
         """Each symbol's value for inputs of these shapes. Raises if the program does not hold for them."""
@@ -189,6 +202,7 @@ class Sizes:
     def guarded(self, result: jax.Array) -> jax.Array:
         """A result that the exported program gives only for sizes that meet all conditions."""
         for condition, bindings in self.conditions:
-            names = ", ".join(f"{symbol} is {bindings[symbol]}" for symbol in condition.free_symbols)
-            result = sizes.guarded(result, expressions.value(condition, bindings), f"{condition} ({names})")
+            others = (s for s in condition.free_symbols if str(s) != str(bindings[s]))
+            text = str(condition) + "".join(f", with {s} = {bindings[s]}" for s in others)
+            result = sizes.guarded(result, expressions.value(condition, bindings), text)
         return result

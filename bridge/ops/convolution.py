@@ -13,6 +13,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge import compat_jax
+from flaxbridge.ops import sizes
 from flaxbridge.ops.matmul import biased_product_dtype
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -100,6 +101,16 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
     x, weight = cast(x, dtype), cast(weight, dtype)
     if not transposed:
         pads = [(p, p) for p in padding]
+        if max(stride) > 1 and sizes.symbolic(*x.shape[2:]):
+            # JAX can derive the gradient only if the last window ends where the padded input does.
+            reaches = (
+                d * (k - 1) + 1 - 2 * p for d, k, p in zip(dilation, weight.shape[2:], padding, strict=True)
+            )
+            unused = [
+                (n - r) - (n - r) // s * s for n, r, s in zip(x.shape[2:], reaches, stride, strict=True)
+            ]
+            ends = [(0, 0, 0)] * 2 + [(p, p - rest, 0) for p, rest in zip(padding, unused, strict=True)]
+            x, pads = lax.pad(x, jnp.zeros((), dtype), ends), [(0, 0)] * rank
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
     inputs, outputs, *kernel = weight.shape
     if rank == 3 and compat_jax.default_platform() == "cpu":

@@ -32,6 +32,10 @@ def _within(x: Array, dim: int, stop: Size) -> Array:
     return guarded(x, lax.le(jnp.asarray(stop), jnp.asarray(x.shape[dim])), f"{stop} <= {x.shape[dim]}")
 
 
+def _given_equal(x: Array, size: Size, other: Size) -> Array:
+    return x if size == other else guarded(x, lax.eq(jnp.asarray(size - other), 0), f"{size} == {other}")
+
+
 def respelled(x: Array, shape: Sequence[Size]) -> Array:
     """`x`, with its symbolic sizes written as `shape` writes them.
 
@@ -46,8 +50,7 @@ def respelled(x: Array, shape: Sequence[Size]) -> Array:
     if not symbolic(*gaps):
         return x
     for old, gap in zip(x.shape, gaps, strict=True):
-        if symbolic(gap):
-            x = guarded(x, lax.eq(jnp.asarray(gap), 0), f"{old} == {old + gap}")
+        x = _given_equal(x, old, old + gap)
     return lax.pad(x, jnp.zeros((), x.dtype), [(0, gap, 0) for gap in gaps])
 
 
@@ -71,6 +74,15 @@ def take_span(x: Array, dim: int, start: Size, count: Size, step: Size) -> Array
         x = _within(x, dim, stop)
         return jnp.take(x, jnp.asarray(start) + jnp.asarray(step) * jnp.arange(count), dim, mode="clip")
     return respelled(part, (*x.shape[:dim], count, *x.shape[dim + 1 :]))
+
+
+def take_slice(x: Array, dim: int, bounds: slice, count: Size) -> Array:
+    """A slice of which torch took the length to be `count`, perhaps only from the sizes of its example."""
+    length, start = x.shape[dim], position(bounds.start or 0, x.shape[dim])
+    to_the_end = bounds.stop is None or (not symbolic(bounds.stop) and bounds.stop >= 2**31 - 1)
+    stop = length if to_the_end else jax.core.min_dim(position(bounds.stop, length), length)
+    true_count = (jax.core.max_dim(stop - start, 0) + bounds.step - 1) // bounds.step
+    return take_span(_given_equal(x, true_count, count), dim, start, count, bounds.step)
 
 
 def put_span(x: Array, new: Array, dim: int, start: Size, step: Size) -> Array:

@@ -112,7 +112,7 @@ def _put_slice(base: Array, new: Array, dim: int, start: int | None, end: int | 
 def slice_(base: Array, dim: int, start: int | None, end: int | None, step: int, *, out: Out) -> Array:
     dim %= base.ndim
     if sizes.symbolic(base.shape[dim], start, end, step):
-        return sizes.take_span(base, dim, sizes.position(start or 0, base.shape[dim]), out.shape[dim], step)
+        return sizes.take_slice(base, dim, slice(start, end, step), out.shape[dim])
     return _take_range(base, dim, range(base.shape[dim])[start:end:step])
 
 
@@ -229,7 +229,8 @@ def split(x: torch.Tensor, size: int, dim: int) -> list[torch.Tensor]:
     if size < 0 or (size == 0 and length):
         raise RuntimeError(f"split expects a positive split_size for a dimension of {length}, but got {size}")
     parts = (length + size - 1) // size if length else 1
-    return [aten.slice.Tensor(x, dim, part * size, (part + 1) * size) for part in range(parts)]
+    starts = [part * size for part in range(parts)]
+    return [aten.slice.Tensor(x, dim, *span) for span in itertools.pairwise([*starts, None])]
 
 
 @decomposition(aten.unbind.int)

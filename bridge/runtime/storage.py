@@ -306,7 +306,7 @@ class View:
 
 
 def _flattening(shape: tuple[int, ...], order: list[int]) -> Step:
-    in_memory = [shape[dim] for dim in order]
+    in_memory = symbols.for_jax([shape[dim] for dim in order])
     return Step(
         lambda x: x.transpose(order).ravel(),
         lambda x, new: new.reshape(in_memory).transpose(np.argsort(order).tolist()),
@@ -316,9 +316,9 @@ def _flattening(shape: tuple[int, ...], order: list[int]) -> Step:
 def _striding(layout: Layout) -> Step:
     order = layout.memory_order()
     if order is None:
-        return Step(lambda flat: flat[views.strided_positions(*layout[:3])])
+        return Step(lambda flat: flat[views.strided_positions(*symbols.for_jax(layout[:3]))])
     flattening: Any = _flattening(layout.shape, order)
-    span = slice(layout.offset, layout.offset + math.prod(layout.shape))
+    span = slice(*symbols.for_jax((layout.offset, layout.offset + math.prod(layout.shape))))
     return Step(
         lambda flat: flattening.put(None, flat[span]),
         lambda flat, new: flat.at[span].set(flattening.get(new)),

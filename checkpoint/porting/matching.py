@@ -83,7 +83,9 @@ def _as_wrapped(
     """A layer that Flax holds under torch's own names, as `TorchToNNX` and `TorchToLinen` do, ports as it is."""
 
     def is_held(name: str) -> bool:
-        return any(place in flax.arrays for place in find(join(layer.name, name)))
+        # A function that renames need know only the names of standard layers, not those of their tensors.
+        places = [join(p, name) for p in find(layer.name)] if layer.kind else find(join(layer.name, name))
+        return any(place in flax.arrays for place in places)
 
     if not all(map(is_held, layer.tensors)) or (layer.kind and layer.tensors.keys() <= {"bias"}):
         return layer

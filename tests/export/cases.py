@@ -56,20 +56,21 @@ SEQUENCES = {
             x.amax(1),
             x.norm(dim=1),
             x.logsumexp(1),
-            x.prod(1),
             (x > 0).any(1),
             x.mean(),
         )
     ),
     "statistics": lambda: lambda x: (x.var(1), x.std((1, 2), correction=0), F.normalize(x, dim=1)),
     "extremes": lambda: lambda x: (*x.max(1), x.argmin(1), x.argmax()),
-    "scans": lambda: lambda x: (x.cumsum(1), x.cumprod(1), (x > 0).cumsum(1)),
+    "scans": lambda: lambda x: (x.cumsum(1), (x > 0).cumsum(1)),
+    "products": lambda: lambda x: (x.prod(1), x.cumprod(1)),
     "sort": lambda: lambda x: (*x.sort(1), *x.topk(2, -1)),
     "topk": lambda: lambda x: tuple(x.topk(2, 1)),
     "slices": lambda: (
         lambda x: (x[:, 1:], x[:, :-1], x[:, -1], x[0], x[:, ::2], x[:, -2:], x[:, :2], x[:, 1])
     ),
     "halves": lambda: lambda x: (x[:, : x.shape[1] // 2], x[:, x.shape[1] // 2 :]),
+    "chunks": lambda: lambda x: x.chunk(2, 1),
     "slice_writes": lambda: (
         lambda x: (
             written(x, lambda y: y[:, 1:].mul_(2)),
@@ -178,9 +179,13 @@ IMAGES = {
     "instance_norm": lambda: nn.InstanceNorm2d(4),
     "max_pool": lambda: nn.MaxPool2d(2),
     "padded_max_pool": lambda: nn.MaxPool2d(3, 2, 1),
-    "ceil_max_pool": lambda: nn.MaxPool2d(3, 2, ceil_mode=True),
+    # On even sizes, since torch 2.11 exports it for its example's parity only.
+    "ceil_max_pool": lambda: (
+        lambda x: F.max_pool2d(torch.cat([x, -x], 2).repeat(1, 1, 1, 2), 3, 2, ceil_mode=True)
+    ),
     "avg_pool": lambda: nn.AvgPool2d(3, 2, 1),
     "global_pool": lambda: nn.AdaptiveAvgPool2d(1),
+    "channels_last_pool": lambda: lambda x: F.adaptive_avg_pool1d(x.flatten(2).mT.contiguous().mT, 1),
     "adaptive_pool": lambda: nn.AdaptiveAvgPool2d(3),
     "adaptive_max_pool": lambda: nn.AdaptiveMaxPool2d(1),
     "nearest": lambda: nn.Upsample(scale_factor=2),

@@ -9,7 +9,19 @@ from torch.export import Dim
 from tests.export.checks import check_dynamic
 from tests.models.catalogue import ARCHITECTURES
 
-TEXT = ("llama", "gpt2", "mistral", "gemma2", "bloom", "opt", "roberta", "distilbert", "modernbert", "t5", "bart")
+TEXT = (
+    "llama",
+    "gpt2",
+    "mistral",
+    "gemma2",
+    "bloom",
+    "opt",
+    "roberta",
+    "distilbert",
+    "modernbert",
+    "t5",
+    "bart",
+)
 OTHERS = ("vit", "convnext", "swin", "resnet")
 
 
@@ -36,6 +48,8 @@ def test_torchs_result_at_other_sizes(name):
     model, inputs = case.build().eval(), case.inputs()
     if not getattr(model.config, "is_encoder_decoder", False):
         inputs.pop("labels", None)
-    example, *others = (tuple(resized(x, *sizes) for x in inputs.values()) for sizes in ((2, 8), (1, 6), (3, 13)))
+    example, *others = (
+        tuple(resized(x, *sizes) for x in inputs.values()) for sizes in ((2, 8), (1, 6), (3, 13))
+    )
     dynamic = tuple(dict.fromkeys(range(2 if x.ndim == 2 else 1), Dim.DYNAMIC) for x in example)
     check_dynamic(FirstOutput(model, list(inputs)).eval(), example, others, (dynamic,))

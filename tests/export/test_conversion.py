@@ -143,6 +143,17 @@ def test_avals_have_derived_dimensions_and_ranges():
                 call(weights, [*map(jnp.ones, sizes), jnp.ones(2, int)])
 
 
+def test_avals_carry_what_jax_cannot_infer():
+    program = exported(lambda x: x[:, 1:].flatten(), torch.ones(3, 4), ({0: Dim.DYNAMIC, 1: Dim.DYNAMIC},))
+    stablehlo = jax.export.export(jax.jit(exported_program_to_jax(program)[1]))([], extract_avals(program))
+    assert stablehlo.call([], [jnp.eye(3)])[0].tolist() == [0, 0, 1, 0, 0, 1]
+
+
+def test_an_operator_that_jax_cannot_run_on_a_dynamic_axis_is_named():
+    with pytest.raises(ExportError, match=r"(?s)aten\.logcumsumexp.*make it static"):
+        exported_program_to_stablehlo(exported(lambda x: x.logcumsumexp(0), torch.ones(3), BATCH))
+
+
 def test_a_branch_that_torch_took_on_a_size_is_checked():
     program = exported(lambda x: x + 1 if x.shape[0] % 2 else x - 1, torch.ones(3), ({0: Dim.AUTO},))
     stablehlo, fn = exported_program_to_stablehlo(program)[1], exported_program_to_jax(program)[1]

@@ -15,7 +15,7 @@ QUICK = (
         "slices",
         "slice_writes",
         "view_writes",
-        "splits",
+        "chunks",
         "sizes_as_numbers",
         "ranges",
         "topk",
@@ -31,7 +31,8 @@ def test_torchs_values_at_other_sizes(name):
         make, axes, shapes = SEQUENCES[name], (0, 1), [(3, 6, 4), (1, 5, 4), (2, 12, 4)]
     else:
         make, axes, shapes = IMAGES[name], (0, 2, 3), [(3, 4, 14, 18), (1, 4, 11, 13), (2, 4, 20, 8)]
+    gradient = FULL and name != "products"  # JAX can't derive a product along a dynamic axis.
     example, *others = ((torch.randn(shape),) for shape in (shapes if FULL else shapes[:2]))
     check_dynamic(
-        Function(make()).eval(), example, others, (dict.fromkeys(axes, Dim.DYNAMIC),), gradient=FULL
+        Function(make()).eval(), example, others, (dict.fromkeys(axes, Dim.DYNAMIC),), gradient=gradient
     )

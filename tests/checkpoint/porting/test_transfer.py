@@ -49,6 +49,12 @@ def test_every_form_of_a_linen_model(variables, form):
     assert_same_bits(port_to_torch(form(filled), TorchNet(), rename=NET_NAMES), model)
 
 
+def test_a_function_is_asked_only_about_layers_with_weights(variables):
+    model = randomized(TorchNet())
+    filled = port_to_flax(model, variables, rename=NET_NAMES.__getitem__)
+    assert_same_bits(port_to_torch(filled, TorchNet(), rename=NET_NAMES.__getitem__), model)
+
+
 def test_bare_parameters_boxes_and_nnx_states_keep_their_form():
     layer = nn.Linear(2, 2)
     module = linen.Dense(2, kernel_init=linen.with_partitioning(linen.initializers.ones, (None, "model")))
