@@ -286,6 +286,18 @@ def has_users_backward(node: Any) -> bool:
     )
 
 
+def hidden_from_dynamo(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.disable`, without importing Dynamo in a program that never uses it."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compile_is_watching():
+            return torch.compiler.disable(fn)(*args, **kwargs)
+        return fn(*args, **kwargs)
+
+    return call
+
+
 def dynamo_captures_rnns() -> Any:
     """A context in which an RNN stays in Dynamo's graph. By default it is a break, and runs in torch."""
     return torch._dynamo.config.patch(allow_rnn=True)
