@@ -1,11 +1,13 @@
 """What the bridge costs in Python on the CPU: a compiled call, an eager operator, and tracing.
 
-Each figure stands beside its peer's from the same run. Times are the process's CPU time, and calls are the
-minimum of interleaved rounds, so that a busy machine changes them little.
+Each figure stands beside its peer's from the same run. A call's time is the least of many short, interleaved
+rounds, and tracing's is the process's CPU time, so that a busy machine changes them little.
 
     python benchmarks/overhead.py [calls] [operators] [tracing]
 """
 
+import copy
+import functools
 import gc
 import sys
 import time
@@ -18,17 +20,18 @@ from torch import nn
 import flaxbridge as fb
 
 
-def cpu_seconds(fn, repeats=1):
-    start = time.process_time()
+def seconds(fn, repeats):
+    """The time of one call in a row of them, up to the last one's result."""
+    start = time.perf_counter()
     for _ in range(repeats):
         result = fn()
     jax.block_until_ready(result.jax() if isinstance(result, fb.Tensor) else result)
-    return (time.process_time() - start) / repeats
+    return (time.perf_counter() - start) / repeats
 
 
-def fastest(ours, peer, repeats, rounds=25):
+def fastest(ours, peer, repeats, rounds=400):
     ours(), peer()
-    times = [(cpu_seconds(ours, repeats), cpu_seconds(peer, repeats)) for _ in range(rounds)]
+    times = [(seconds(ours, repeats), seconds(peer, repeats)) for _ in range(rounds)]
     return map(min, zip(*times, strict=True))
 
 
@@ -40,10 +43,10 @@ def report(name, ours, peer, target, unit="us"):
 
 
 def calls():
-    """A module of 100 linear layers on "jax", beside `jax.jit` of the same function on the same arrays."""
-    env = fb.default_env()
-    jm = fb.JittableModule(env.to_xla(nn.Sequential(*(nn.Linear(8, 8) for _ in range(100)))))
-    x = env.to_xla(torch.randn(4, 8))
+    """A module of 100 linear layers, beside `jax.jit` of the same function on the same arrays."""
+    env, model = fb.default_env(), nn.Sequential(*(nn.Linear(8, 8) for _ in range(100)))
+    plain, jm = fb.JittableModule(model), fb.JittableModule(env.to_xla(copy.deepcopy(model)))
+    x = env.to_xla(plain_x := torch.randn(4, 8))
     params, array = env.t2j_iso((jm.params, x))
 
     @jax.jit
@@ -52,15 +55,15 @@ def calls():
             x = x @ params[f"{i}.weight"].T + params[f"{i}.bias"]
         return x
 
+    peer = functools.partial(by_hand, params, array)
     with torch.no_grad():
-        torch.testing.assert_close(jm(x).cpu(), env.j2t_copy(by_hand(params, array)))
-        report("call, 200 parameters", *fastest(lambda: jm(x), lambda: by_hand(params, array), 40), 2)
-        with env:
-            report("the same in `with env:`", *fastest(lambda: jm(x), lambda: by_hand(params, array), 40), 2)
-
-    with_pullback = jax.jit(lambda params, x: jax.vjp(lambda params: by_hand(params, x), params))
-    ours, peer = fastest(lambda: jm(x), lambda: with_pullback(params, array)[0], 10)
-    report("the same recording gradients, beside a jitted `jax.vjp`", ours, peer, 2)
+        torch.testing.assert_close(jm(x).cpu(), env.j2t_copy(peer()))
+        report('call, 200 parameters on "jax"', *fastest(lambda: jm(x), peer, 1), 2)
+        report("the same, five in a row", *fastest(lambda: jm(x), peer, 5), 2)
+        report("the same on plain CPU tensors", *fastest(lambda: plain(plain_x), peer, 1), "")
+    recording = jax.jit(lambda params, x: jax.vjp(lambda params: by_hand(params, x), params))
+    times = fastest(lambda: jm(x), lambda: recording(params, array)[0], 1)
+    report("the same recording gradients, beside a jitted `jax.vjp`", *times, "")
 
 
 def operators():
@@ -74,25 +77,27 @@ def operators():
             ("view, and reading it", lambda: x.view(4, 16).jax(), lambda: a.reshape(4, 16)),
             ("matmul", lambda: x @ y, lambda: a @ b),
         ):
-            report(f"eager {name}", *fastest(ours, peer, 300), 5)
+            report(f"eager {name}", *fastest(ours, peer, 20), 5)
 
 
 def tracing():
     """The gradient of a transformer at 48 layers, beside the same at 5."""
 
-    def seconds(depth, scanned):
+    def cpu_seconds(depth, scanned):
         layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(depth)]
         jm = fb.JittableModule(fb.train.ScannedModule(layers) if scanned else nn.Sequential(*layers))
         step = jax.jit(jax.grad(lambda params, x: jm.jax_call(params, {}, x)[0].sum()))
         arguments = jm.jax_state()[0], jnp.ones((2, 16, 32))
         gc.collect()
-        return cpu_seconds(
-            lambda: (step.lower(*arguments).compile() if scanned else step.trace(*arguments)) and 0
-        )
+        start = time.process_time()
+        traced = step.trace(*arguments)
+        if scanned:
+            traced.lower().compile()
+        return time.process_time() - start
 
     for name, scanned, target in (("tracing", False, 11), ("tracing and compiling `ScannedModule`", True, 1)):
-        seconds(2, scanned)  # Fills the caches of operators, which both depths share.
-        times = [(seconds(48, scanned), seconds(5, scanned)) for _ in range(3)]
+        cpu_seconds(2, scanned)  # Fills the caches of operators, which both depths share.
+        times = [(cpu_seconds(48, scanned), cpu_seconds(5, scanned)) for _ in range(3)]
         report(f"{name}, 48 layers beside 5", *map(min, zip(*times, strict=True)), target, "ms")
 
 

@@ -26,6 +26,7 @@ _OPAQUE = (
     *(types.ModuleType, types.FunctionType, types.MethodType),
     *(torch.nn.Module, torch.fx.Graph, torch.Tensor, jax.Array),
 )
+_DATA = torch.Tensor, jax.Array
 _exposed: set[type] = set()
 
 
@@ -57,7 +58,7 @@ def is_array(x: Any) -> bool:
 
 
 def is_data(x: Any) -> bool:
-    return isinstance(x, torch.Tensor | jax.Array)
+    return isinstance(x, _DATA)
 
 
 def is_torch_compatible_array(x: Any) -> bool:
@@ -70,7 +71,7 @@ def _attributes(obj: Any) -> dict[str, Any]:
     return found | getattr(obj, "__dict__", {})
 
 
-def _split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
+def split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
     """One level of a container, as `(context, children)`; None for anything else."""
     cls = type(obj)
     if cls in (tuple, list) or (
@@ -79,7 +80,7 @@ def _split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
         return None, obj
     if cls in (dict, collections.OrderedDict):
         return tuple(obj), obj.values()
-    if isinstance(obj, _OPAQUE):
+    if isinstance(obj, (_OPAQUE, _ATOMS)):
         return None
     if cls not in _exposed and compat_jax.is_pytree_node(cls):
         children, structure = jax.tree.flatten(obj, is_leaf=lambda x: x is not obj)
@@ -120,6 +121,8 @@ def _is_plain_object(obj: Any) -> bool:
 
 
 def _join(cls: Any, context: Any, children: list[Any]) -> Any:
+    if cls is tuple or cls is list:
+        return cls(children)
     if isinstance(context, jax.tree_util.PyTreeDef):
         return context.unflatten(children)
     if cls in (dict, collections.OrderedDict):
@@ -180,7 +183,7 @@ def _visit(obj: Any, is_leaf: IsLeaf, leaves: list[Any], seen: dict[int, Static]
         return Static(obj, (type(obj), obj))
     if id(obj) in seen:
         return seen[id(obj)]
-    if (parts := _split(obj)) is None:
+    if (parts := split(obj)) is None:
         return Static(obj, _freeze(obj))
     count, builtin = len(leaves), type(obj) in (tuple, list, dict)
     seen[id(obj)] = Static(obj, "cycle" if builtin else id(obj))
@@ -246,7 +249,7 @@ def _is_jax_leaf(x: Any) -> bool:
 
 
 def _flatten_for_jax(obj: Any) -> tuple[list[Any], Hashable]:
-    context, children = _split(obj) or (None, ())
+    context, children = split(obj) or (None, ())
     dynamic, statics = [], []
     for child in children:
         leaves, spec = flatten(child, _is_jax_leaf)
@@ -261,7 +264,7 @@ def _rebuild(cls: type, aux: Any, children: Iterable[Any]) -> Any:
 
 def update_in_place(old: Any, new: Any) -> Any:
     """Makes the mutable containers in `old` hold what those in `new` do. Returns what should stand for `old`."""
-    if old is new or type(old) is not type(new) or (parts := _split(old)) is None:
+    if old is new or type(old) is not type(new) or (parts := split(old)) is None:
         return new
     if isinstance(old, tuple):
         merged = [update_in_place(a, b) for a, b in zip(old, new, strict=False)]

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -15,7 +15,7 @@ import torch
 from flaxbridge import compat_jax, compat_torch, trees
 from flaxbridge.interop import retraces, staging
 from flaxbridge.interop.guards import Guard
-from flaxbridge.runtime import autograd, calls, errors, plans
+from flaxbridge.runtime import autograd, calls, errors, plans, writes
 from flaxbridge.runtime.context import Scope, context
 from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.leaves import upstream
@@ -46,7 +46,7 @@ class Input:
 
 
 @dataclasses.dataclass
-class _Program:
+class Program:
     staged: staging.Staged
     function: JaxFunction
     spec: trees.Spec
@@ -58,6 +58,26 @@ class _Program:
     lifted: list[torch.Tensor]
     """Weights that the code closes over. They are inputs, so that they get gradients and never go stale."""
     guard: Guard
+
+
+class Call(NamedTuple):
+    program: Program
+    inputs: list[Any]
+    device: torch.device | None
+    operands: Sequence[jax.Array] = ()
+    """The arrays of the first inputs, if they are at hand."""
+
+    def run(self, args: Any, kwargs: Any) -> Any:
+        program, inputs = self.program, self.inputs + self.program.lifted
+        if program.writes:
+            _check_unshared([i for i, _ in program.writes], inputs)
+        outputs = autograd.apply(program.function, program.staged.inputs(inputs), self.device, self.operands)
+        for i, j in program.writes:
+            writes.copy_result(inputs[i], outputs[j])
+        result, changed = trees.unflatten(program.spec, map((inputs + outputs).__getitem__, program.sources))
+        if changed is not None:
+            trees.update_in_place((args, kwargs), changed)
+        return result
 
 
 class Compiled:
@@ -82,27 +102,21 @@ class Compiled:
         self.donated = donated
         self.transform = transform
         self.modules = modules
-        self._programs: dict[Hashable, list[_Program]] = {}
+        self._programs: dict[Hashable, list[Program]] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        nested = compat_jax.current_trace() is not None
-        if nested and self.transform is None:
+        if self.transform is None and compat_jax.current_trace() is not None:
             with context.environment:
                 return self.fn(*args, **kwargs)
-        if compat_torch.needs_transformable_function():
-            raise NotImplementedError(
-                "torch.func and forward-mode AD can't go through a compiled call. Apply them inside it, or "
-                "use JAX's own transformations on JittableModule.jax_call."
-            )
-        leaves, spec = trees.flatten((args, kwargs))
-        if not self.keeps_arrays:
-            leaves = trees.map_once(_as_tensor, leaves)
-        inputs = list({id(x): x for x in leaves}.values())
-        position = {id(x): i for i, x in enumerate(inputs)}
-        pattern = tuple(position[id(x)] for x in leaves)
+        return self.prepare(args, kwargs).run(args, kwargs)
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        """Finds the program for these arguments, or traces it."""
+        nested = compat_jax.current_trace() is not None
+        inputs, spec, pattern = take_apart((args, kwargs), self.keeps_arrays)
         with compat_torch.no_torch_functions():
             device = staging.device_for(inputs)
-            key = spec, pattern, tuple(map(_signature, inputs)), _settings(device)
+            key = key_for(spec, pattern, inputs, device)
             # A program made inside another trace may hold that trace's values.
             variants = [] if nested else self._programs.pop(key, [])
             program = next((p for p in variants if p.guard.change() is None), None)
@@ -112,6 +126,7 @@ class Compiled:
                 del self._programs[next(iter(self._programs))]
         if program is None:
             donated = trees.flatten(self.donated(args, kwargs))[0] if self.donated else []
+            position = {id(x): i for i, x in enumerate(inputs)}
             options = {"donate_argnums": [position[id(x)] for x in donated if id(x) in position]}
             with autocast_as_on(device), autograd.placing(device):
                 program = self._trace(spec, pattern, inputs, [], self.jit_options | options)
@@ -120,10 +135,7 @@ class Compiled:
                 self._retraces.note(self.name_arguments(args, kwargs), stale)
             if program.guard.side_effect is None:
                 variants[:] = [program, *variants[: _MAX_VARIANTS - 1]]
-        result, changed = _run(program, inputs, device)
-        if changed is not None:
-            trees.update_in_place((args, kwargs), changed)
-        return result
+        return Call(program, inputs, device)
 
     def _trace(
         self,
@@ -132,7 +144,7 @@ class Compiled:
         inputs: list[Any],
         lifted: list[Any],
         options: dict[str, Any],
-    ) -> _Program:
+    ) -> Program:
         guard, grad = Guard(self.modules() if self.modules else ()), torch.is_grad_enabled()
         operands, found = [*inputs, *lifted], []
 
@@ -167,18 +179,37 @@ class Compiled:
             else outputs.dependencies,
             twice_differentiable=self.modules is not None or self.transform is not None,
         )
-        return _Program(staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard)
+        return Program(staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard)
+
+
+def take_apart(arguments: Any, keeps_arrays: bool = False) -> tuple[list[Any], trees.Spec, tuple[int, ...]]:
+    """The distinct tensors and arrays, the structure around them, and which of them stands at each leaf."""
+    if compat_torch.needs_transformable_function():
+        raise NotImplementedError(
+            "torch.func and forward-mode AD can't go through a compiled call. Apply them inside it, or "
+            "use JAX's own transformations on JittableModule.jax_call."
+        )
+    leaves, spec = trees.flatten(arguments)
+    distinct = {id(x): x for x in leaves}
+    position = dict(zip(distinct, itertools.count()))
+    inputs = list(distinct.values() if keeps_arrays else map(_as_tensor, distinct.values()))
+    return inputs, spec, tuple(map(position.__getitem__, map(id, leaves)))
+
+
+def key_for(spec: trees.Spec, pattern: Hashable, inputs: list[Any], device: torch.device | None) -> Hashable:
+    return spec, pattern, tuple(map(signature, inputs)), _settings(device)
 
 
 def _as_tensor(leaf: Any) -> Any:
     return Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
 
 
-def _signature(leaf: Any) -> Hashable:
+def signature(leaf: Any) -> Hashable:
     if not isinstance(leaf, torch.Tensor):
         return staging.abstract(leaf)
     kind = leaf.requires_grad, leaf.is_leaf, isinstance(leaf, torch.nn.Parameter)
-    return layout_of(leaf)._replace(offset=0), kind, isinstance(leaf, Tensor) and staging.abstract(leaf)
+    shape, strides, _, dtype = layout_of(leaf)
+    return shape, strides, dtype, kind, isinstance(leaf, Tensor) and staging.abstract(leaf)
 
 
 def _autocast_dtype(device: torch.device | None) -> torch.dtype | None:
@@ -262,18 +293,6 @@ class _Outputs:
         ends = upstream([start], self.reached) & self.reached.keys()
         self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))
         return self.reached[start]
-
-
-def _run(program: _Program, inputs: list[Any], device: torch.device | None) -> Any:
-    inputs = [*inputs, *program.lifted]
-    if program.writes:
-        _check_unshared([i for i, _ in program.writes], inputs)
-    outputs = autograd.apply(program.function, program.staged.inputs(inputs), device)
-    for i, j in program.writes:
-        with torch.set_grad_enabled(outputs[j].requires_grad):
-            inputs[i].copy_(outputs[j])
-    available = [*inputs, *outputs]
-    return trees.unflatten(program.spec, (available[i] for i in program.sources))
 
 
 def _check_unshared(written: list[int], inputs: list[Any]) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from flaxbridge import compat_torch, trees
+from flaxbridge.interop.snapshots import Namespaces, Snapshot
 from flaxbridge.runtime.tensor import Tensor, layout_of
 
 Attributes = dict[str, tuple[Any, list[torch.Tensor]]]
@@ -35,6 +36,27 @@ def _attributes(module: torch.nn.Module, memo: dict[int, Any]) -> Attributes:
     return found
 
 
+class _Untouched:
+    """Holds while nothing that `_attributes` reads has been assigned to or changed in place."""
+
+    def __init__(self, modules: list[torch.nn.Module]) -> None:
+        # A program that is no longer used must not keep the parameters and buffers alive.
+        slots = {id(d) for module in modules for d in compat_torch.module_slots(module)}
+        entries = [entry for module in modules for entry in vars(module).items()]
+
+        def is_bookkeeping(name: str, value: Any) -> bool:
+            return name in compat_torch.MODULE_INTERNALS and id(value) not in slots
+
+        self.namespaces = Namespaces(list(map(vars, modules)), is_bookkeeping)
+        self.contents = Snapshot(
+            [x for name, x in entries if is_bookkeeping(name, x) and isinstance(x, dict)],
+            [x for name, x in entries if name not in _IGNORED],
+        )
+
+    def holds(self) -> bool:
+        return self.namespaces.holds() and self.contents.holds()
+
+
 def _contents(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, Tensor):
         return tensor._view.storage, tensor._view.storage.version, tensor._layout
@@ -52,6 +74,8 @@ class Guard:
         self.slots: list[tuple[dict[str, Any], str, torch.Tensor]] = []
         self.side_effect: str | None = None
         """An attribute that the trace itself changed, which rules out running the program again."""
+        self.snapshot: _Untouched | None = None
+        """Of the modules, when they were last compared in full and found as traced."""
 
     def _living(self) -> Iterator[tuple[torch.nn.Module, Attributes]]:
         return ((module, before) for ref, before in self.modules.values() if (module := ref()) is not None)
@@ -95,15 +119,29 @@ class Guard:
 
     def change(self) -> str | None:
         """Something that is no longer as it was traced; None while the program holds."""
-        if any(_contents(tensor) != contents or tensor.requires_grad for tensor, contents in self.constants):
-            return "a tensor that the code closes over"
-        for slots, name, tensor in self.slots:
-            if name not in slots or slots[name] is not tensor:
-                return f"the tensor {name!r} of a module"
+        if (changed := self._changed_tensor()) is not None or (self.snapshot and self.snapshot.holds()):
+            return changed
         memo: dict[int, Any] = {}
         for module, before in self._living():
             if (changed := self._changed(id(module), _attributes(module, memo), before)) is not None:
                 return _label(module, changed)
+        modules = [module for module, _ in self._living()]
+        # A scripted module keeps its state in C++, where no snapshot reaches.
+        scripted = any(isinstance(module, torch.jit.ScriptModule) for module in modules)
+        self.snapshot = None if scripted else _Untouched(modules)
+        return None
+
+    def still_holds(self, snapshot: _Untouched) -> bool:
+        """Whether nothing has been touched since this snapshot of its own was taken."""
+        return snapshot is self.snapshot and snapshot.holds() and self._changed_tensor() is None
+
+    def _changed_tensor(self) -> str | None:
+        for tensor, contents in self.constants:
+            if _contents(tensor) != contents or tensor.requires_grad:
+                return "a tensor that the code closes over"
+        for slots, name, tensor in self.slots:
+            if name not in slots or slots[name] is not tensor:
+                return f"the tensor {name!r} of a module"
         return None
 
     def _changed(self, key: int, now: Attributes, before: Attributes) -> str | None:

@@ -14,6 +14,7 @@ from flaxbridge import arrays, compat_torch, dtypes, trees
 from flaxbridge.interop import module_state, retraces, transforms
 from flaxbridge.interop.compiled import Compiled, Input
 from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.interop.repeats import Repeats
 from flaxbridge.runtime import calls, errors, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
@@ -223,6 +224,7 @@ class CompiledMethods:
         """`capture` turns the function that would be traced into the one that is."""
         self.module, self.jit_options, self.capture = module, jit_options, capture
         self.carried: set[str] = set()
+        self.repeats = Repeats()
         self.compiled = Compiled(
             self.forward if capture is None else capture(self.forward),
             jit_options=jit_options,
@@ -243,9 +245,17 @@ class CompiledMethods:
             with context.environment:
                 return _bound(self.module, method)(*args, **kwargs)
         with module_state.lock:
-            state = ModuleState(self.module)
-            carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
-            result, tensors, attributes = self.compiled(method, state.tensors(), carried, args, kwargs)
+            carried: dict[str, Any] = {}
+            if not self.carried and (found := self.repeats.find((method, args, kwargs))):
+                call, state, given = found
+            else:
+                state = ModuleState(self.module)
+                given = state.tensors()
+                carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
+                call = self.compiled.prepare((method, given, carried, args, kwargs), {})
+                if not self.carried:
+                    self.repeats.remember((method, args, kwargs), state, call.program)
+            result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})
             for name, tensor in tensors.items():
                 state.assign(name, tensor)
             for name, value in attributes.items():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,26 +59,27 @@ def _wrap_results(
     return [_to_tensor(array, dtype, device) for array, dtype in zip(results, kinds, strict=True)]
 
 
-def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None = None) -> list[Any]:
-    """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors."""
+def apply(
+    function: JaxFunction,
+    inputs: Sequence[Any],
+    device: torch.device | None = None,
+    known: Sequence[Any] = (),
+) -> list[Any]:
+    """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors.
+
+    `known` has the arrays of the first inputs, where the caller has them at hand.
+    """
     if compat_torch.needs_transformable_function():
         return list(Transformable.apply(function, device, *inputs))
-    return _apply(function, inputs, device)
-
-
-def _apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None) -> list[Any]:
     with compat_torch.no_torch_functions():
-        tracked = torch.is_grad_enabled()
-        wanted = tuple(
-            tracked and isinstance(x, torch.Tensor) and x.requires_grad and function.depends_on(i)
-            for i, x in enumerate(inputs)
-        )
-        if any(wanted):
-            call = _Call(function, list(inputs), wanted, device)
-            tensors = iter(compat_torch.native_function_apply(_Node, call, *select(inputs, wanted)))
-            return [next(tensors) if result is None else result for result in call.take_results()]
-        operands = [_to_array(x, device) for x in inputs]
-        if context.blocks_gradient():
+        operands = [*known, *[_to_array(x, device) for x in inputs[len(known) :]]]
+        if torch.is_grad_enabled():
+            tracked = map(getattr, inputs, itertools.repeat("requires_grad"), itertools.repeat(False))
+            if any(wanted := function.reached(tuple(tracked))):
+                call = _Call(function, list(inputs), operands, wanted, device)
+                tensors = iter(compat_torch.native_function_apply(_Node, call, *select(inputs, wanted)))
+                return [next(tensors) if result is None else result for result in call.take_results()]
+        elif context.blocks_gradient():
             operands = [values.stop_gradient(x) for x in operands]
         with placing(device):
             return _wrap_results(function, function.forward(*operands), inputs, device)
@@ -93,16 +95,22 @@ class _Call:
     """One differentiable call, and what its backward pass needs."""
 
     def __init__(
-        self, function: JaxFunction, inputs: list[Any], wanted: Mask, device: torch.device | None
+        self,
+        function: JaxFunction,
+        inputs: list[Any],
+        operands: list[Any],
+        wanted: Mask,
+        device: torch.device | None,
     ) -> None:
         self.function, self.wanted, self.device = function, wanted, device
         self.inputs: list[Any] | None = inputs
+        self.operands = operands
         self.pullback: Any = None
         self.released = False
 
     def forward(self) -> tuple[torch.Tensor, ...]:
         function, inputs = self.function, self.inputs or []
-        operands = [_to_array(x, self.device) for x in inputs]
+        operands, self.operands = self.operands, []
         traced = compat_jax.current_trace() is not None
         self.generator_state = torch.get_rng_state() if traced else None
         with placing(self.device):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,9 +41,16 @@ class JaxFunction:
     def forward(self, *inputs: Any) -> Sequence[Any]:
         return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
 
-    def depends_on(self, position: int) -> bool:
-        reached = self.dependencies
-        return reached is None or position in self._cached("reached", lambda: frozenset().union(*reached))
+    def reached(self, tracked: Mask) -> Mask:
+        """Those of the inputs that require grad which some result's gradient reaches."""
+        if (dependencies := self.dependencies) is None:
+            return tracked
+
+        def find() -> Mask:
+            used = frozenset().union(*dependencies)
+            return tuple(here and i in used for i, here in enumerate(tracked))
+
+        return self._cached(("reached", tracked), find)
 
     def is_differentiable(self, index: int, result: Any, wanted: Mask) -> bool:
         if not jnp.issubdtype(result.dtype, jnp.inexact):
@@ -95,7 +103,7 @@ class JaxFunction:
 
 
 def select(items: Sequence[Any], mask: Sequence[bool]) -> list[Any]:
-    return [item for item, keep in zip(items, mask, strict=True) if keep]
+    return list(itertools.compress(items, mask))
 
 
 def conjugated(gradients: Sequence[Any]) -> list[Any]:

@@ -39,6 +39,27 @@ def write(target: torch.Tensor, result: torch.Tensor) -> None:
         copy_out(target, result)
 
 
+def copy_result(target: torch.Tensor, result: torch.Tensor) -> None:
+    """`copy_` of a new tensor like `target` that nothing else holds. On the "jax" device its array is adopted."""
+    with compat_torch.no_torch_functions():
+        tracked = result.requires_grad
+        whole = isinstance(target, Tensor) and target._view.parent is None and not target.is_inference()
+        if whole and not tracked and not context.tracing():
+            bridged(target)._view.write(value_of(result))
+            torch.autograd.graph.increment_version(target)
+            return
+    with torch.set_grad_enabled(tracked):
+        target.copy_(result)
+
+
+def _revive(target: torch.Tensor) -> None:
+    """A tensor whose array was donated may still be overwritten."""
+    if isinstance(target, Tensor) and target._view.parent is None and not context.tracing():
+        storage = target._view.storage
+        if storage.trace is None and (old := storage.value).is_deleted():
+            storage.value = jnp.zeros(old.shape, old.dtype, device=old.sharding if old.committed else None)
+
+
 def copy_out(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """`copy_` into a plain tensor."""
     if context.tracing():
@@ -60,6 +81,8 @@ def run_in_place(op: Any, args: Args, kwargs: Kwargs, compute: Callable[[], torc
         )
     if op is aten.copy_.default or torch.Tag.pointwise in op.tags:
         _check_no_partial_overlap(target, args[1:])
+    if op is aten.copy_.default:
+        _revive(target)
     result = compute()
     if (shape := layout_of(result).shape) != layout.shape:
         raise RuntimeError(

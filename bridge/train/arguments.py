@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge import arrays, compat_jax, dtypes, trees
-from flaxbridge.runtime import meshes
+from flaxbridge.runtime import meshes, writes
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor
 from flaxbridge.train import placement
@@ -190,10 +190,4 @@ def in_kind(array: jax.Array, like: Any, dtype: torch.dtype | None) -> Any:
 
 def overwrite(tensor: torch.Tensor, array: jax.Array) -> None:
     """Gives a tensor new values, as `copy_` does under `no_grad`. On the "jax" device nothing is copied."""
-    if isinstance(tensor, Tensor) and not context.tracing():
-        tensor._view.write(array)
-        if not tensor.is_inference():
-            torch.autograd.graph.increment_version(tensor)
-    else:
-        with torch.no_grad():
-            tensor.copy_(in_kind(array, tensor, tensor.dtype))
+    writes.copy_result(tensor, in_kind(array, tensor, tensor.dtype))
