@@ -22,6 +22,7 @@ from flaxbridge.runtime.environment import Environment
 from flaxbridge.runtime.tensor import Tensor, copy_to_array
 
 _MAX_PROGRAMS = 128
+_UNSEEN = object()
 
 
 class FlaxNNModule(torch.nn.Module):
@@ -245,11 +246,10 @@ class _Programs:
                     *(_autocast_dtype("cpu", inputs), _autocast_dtype("cuda", inputs)),
                     *[(x.shape, x.dtype, x.device, x.requires_grad) for x in inputs],
                 )
-                if (call := self._plain_calls.get(key, self)) is self:
+                if (call := self._plain_calls.get(key, _UNSEEN)) is _UNSEEN:
                     program, _, device = self._program(state, mode, method, args, kwargs)
-                    _remember(
-                        self._plain_calls, key, call := device and PlainCall.of(program, inputs, device)
-                    )
+                    call = None if device is None else PlainCall.of(program, inputs, device)
+                    _remember(self._plain_calls, key, call)
                 if isinstance(call, PlainCall):
                     return call(state, leaves, aliases)
         program, inputs, device = self._program(state, mode, method, args, kwargs)

@@ -66,15 +66,13 @@ class PlainCall:
         function = program.function
         self.outputs = [i for i, t in enumerate(types) if function.is_differentiable(i, t, self.wanted)]
         self.output_types = [types[i].to_tangent_aval() for i in self.outputs]
-        self.read_and_written: list[int] = []
         if self.outputs:
             self.passes = residuals.Passes(
                 lambda *x: function.forward_with_pullback(self.wanted, *x), examples
             )
         if self.outputs and program.written:
             closed = jax.make_jaxpr(lambda *x: function.fn(*x)[: -len(program.written)])(*examples)
-            used = compat_jax.used_inputs(closed.jaxpr)
-            self.read_and_written = [i for i in program.written if used[i]]
+            self.is_read = compat_jax.used_inputs(closed.jaxpr)
         # On CUDA even an unused input must reach the program: it may be the one that orders the streams.
         options: Any = {
             "keep_unused": True,
@@ -106,15 +104,15 @@ class PlainCall:
             program.write_back(state, results)
             return program.result(results)
         moving = [inputs[i] for i in self.moving]
-        for i in self.read_and_written:
-            inputs[i] = inputs[i].clone()
+        for i in program.written:
+            # A second gradient needs the value before this call, and later calls must not count as writes to it.
+            inputs[i] = inputs[i].clone() if self.is_read[i] else inputs[i].data
         for i in range(len(state), len(inputs)):
             if inputs[i].is_inference():  # Torch refuses to save one.
                 inputs[i] = inputs[i].clone()
-        if program.written:
-            program.write_back(state, results)
+        program.write_back(state, results)
         record = self, [results[i] for i in self.outputs], saved, inputs, seed
-        _apply_node(record, *moving)  # It ties those very tensors into torch's graph.
+        compat_torch.native_function_apply(_Node, record, *moving)  # It ties those tensors into the graph.
         return program.result(results)
 
     def gradients(self, ctx: Any, cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
@@ -179,7 +177,3 @@ class _Node(torch.autograd.Function):
         if not compat_torch.backward_keeps_graph():
             ctx.saved = None
         return None, *gradients
-
-
-def _apply_node(*args: Any) -> Any:
-    return compat_torch.native_function_apply(_Node, *args)

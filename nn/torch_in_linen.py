@@ -119,7 +119,8 @@ def _modes(
 
 
 def _flattened(variables: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:
-    arrays, homes = {}, {}
+    arrays: Arrays = {}
+    homes: dict[str, str] = {}
     for collection in torch_state.COLLECTIONS:
         found = traverse_util.flatten_dict(linen.meta.unbox(variables.get(collection, {})), sep=".")
         arrays |= found

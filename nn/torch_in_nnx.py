@@ -82,7 +82,7 @@ class TorchToNNX(Layer):
 
     def _nearest(self, name: str) -> Any:
         """The variable or layer with this name, or else its closest ancestor."""
-        node = self
+        node: Any = self
         for key in name.split("."):
             if not isinstance(child := vars(node).get(key), Layer | nnx.Variable):
                 break
@@ -100,13 +100,13 @@ class TorchToNNX(Layer):
         layers = {name: self._nearest(name) for name in self._torch.modes()}
         modes = {name: not getattr(layer, layer._flag) for name, layer in layers.items()}
         result, written, drew = self._torch.call(self._arrays(), key, modes, method, args, kwargs)
-        if drew and stream is None:
+        if drew and stream is not None:
+            stream()
+        elif drew:
             raise ValueError(
                 f"{self._torch} draws random numbers, but has no stream. Pass rngs=nnx.Rngs(0), or "
                 "nnx.Rngs(dropout=0), to TorchToNNX or to this call. For inference, call eval()."
             )
-        if drew:
-            stream()
         if added := [name for name in written if name not in self._names]:
             raise ValueError(f"{self._torch} got {', '.join(added)} after it was wrapped. Wrap it again.")
         for name, array in written.items():

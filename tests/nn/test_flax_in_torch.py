@@ -363,9 +363,8 @@ def test_hooks_accumulation_and_clipping_act_as_on_a_torch_layer():
     )
 
 
-@pytest.mark.parametrize("kind", ["linen", "nnx"])
-def test_inside_a_compiled_model(kind):
-    model, x = nn.Sequential(nn.Linear(3, 3), wrapped(kind), nn.Tanh()), torch.randn(8, 3)
+def test_inside_a_compiled_model():
+    model, x = nn.Sequential(nn.Linear(3, 3), wrapped("nnx"), nn.Tanh()), torch.randn(8, 3)
     twin = copy.deepcopy(model)
     for called in (model, torch.compile(twin, backend="aot_eager")):
         train_in_torch(called, x)

@@ -150,7 +150,8 @@ def test_saved_tensor_hooks_get_the_activations():
 
 def test_gradients_of_first_and_second_order(accuracy_mode):
     module, x = wrapped("linen").double(), torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(module, x) and torch.autograd.gradgradcheck(module, x)
+    assert torch.autograd.gradcheck(module, x)
+    assert torch.autograd.gradgradcheck(lambda x: module(x) + module(x * 2), x)
 
 
 def test_a_second_gradient_sees_the_mask_and_the_buffers_of_its_own_call():

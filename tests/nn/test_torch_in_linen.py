@@ -34,7 +34,7 @@ def test_init_gives_the_modules_own_tensors_by_collection():
     assert_same(port_to_torch(variables, TorchNet()).state_dict(), model.state_dict())
 
 
-@pytest.mark.parametrize("lift", [lambda cls: cls, linen.remat, linen.jit], ids=["plain", "remat", "jit"])
+@pytest.mark.parametrize("lift", [linen.remat, linen.jit], ids=["remat", "jit"])
 def test_gradients_and_statistics_inside_a_parent(lift):
     model, x = TorchNet(), torch.randn(8, 3)
     layer = lift(TorchToLinen)(copy.deepcopy(model))

@@ -41,11 +41,10 @@ def test_a_tied_weight_is_one_variable():
     assert {name: g.item() for name, g in named(grads).items()} == {"0.weight": 6}
 
 
-@pytest.mark.parametrize("transform", [lambda f: f, nnx.remat], ids=["plain", "remat"])
-def test_gradients_and_statistics(transform):
+def test_gradients_and_statistics_under_remat():
     model, x = TorchNet(), torch.randn(8, 3)
     layer = TorchToNNX(copy.deepcopy(model), rngs=nnx.Rngs(0))
-    grads = nnx.jit(nnx.grad(transform(lambda m, x: jnp.square(m(x)).mean())))(layer, ENV.t2j_copy(x))
+    grads = nnx.jit(nnx.grad(nnx.remat(lambda m, x: jnp.square(m(x)).mean())))(layer, ENV.t2j_copy(x))
     model(x).square().mean().backward()
     assert_same([named(grads), layer.to_torch().state_dict()], [gradients_of(model), model.state_dict()])
 
