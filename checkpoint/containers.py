@@ -5,10 +5,12 @@ A name from a file only ever picks from the tables here, so loading imports and 
 
 from __future__ import annotations
 
+import argparse
 import collections
 import copy
 import dataclasses
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,7 @@ from flaxbridge.checkpoint import values
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter, "frozen_dict": FrozenDict}
 _KIND_OF_CLASS = {cls: kind for kind, cls in (_SEQUENCES | _MAPPINGS).items()}
+_NAMESPACES: dict[str, Any] = {c.__name__: c for c in (argparse.Namespace, types.SimpleNamespace)}
 _FACTORIES = {None: None, "dict": dict, "list": list, "set": set, "int": int, "float": float}
 _PARTITIONED: dict[str, Any] = {c.__name__: c for c in (linen.Partitioned, linen.LogicallyPartitioned)}
 _VARIABLES: dict[str, Any] = {
@@ -145,6 +148,8 @@ def _object_parts(value: Any) -> Parts | None:
         return take_apart(value.state_dict())
     if isinstance(value, torch.Tensor | type):
         return None
+    if type(value) in _NAMESPACES.values():
+        return _parts("object", list(vars(value)), vars(value).values(), namespace=type(value).__name__)
     attributes = {"name": type(value).__name__}
     structure: Any
     entries, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
@@ -181,7 +186,7 @@ def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: di
         return _named_tuple(attributes["name"], tuple(keys))(*children)
     items = dict(zip(keys, children, strict=True))
     if kind == "object":
-        return items
+        return _NAMESPACES[attributes["namespace"]](**items) if "namespace" in attributes else items
     if kind == "nnx_state":
         return nnx.State(items)
     if kind == "default_dict":

@@ -3,15 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import struct
+import zipfile
+import zlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 # The keys and positions that lead from the root of a state to one entry.
 KeyPath = tuple[Any, ...]
+# What parsing raises on a file of the wrong form.
+_MALFORMED = (
+    *(ArithmeticError, AttributeError, EOFError, LookupError, RuntimeError, TypeError, ValueError),
+    *(struct.error, zipfile.BadZipFile, zlib.error),
+)
 
 
 class CheckpointError(ValueError):
     """A checkpoint is damaged, is in a format that this version can't read, or does not fit `like`."""
+
+
+def damaged(path: Path, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint {path} is damaged: {problem}. Copy it again from its source, or load another step."
+    )
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a reader's complaint, or its stumbling over nonsense, into an error that names the file."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except _MALFORMED as error:
+        reason = error if type(error) is ValueError else f"it is malformed ({type(error).__name__}: {error})"
+        raise CheckpointError(f"{path} is refused: {str(reason).rstrip('.')}.") from error
 
 
 def entry_name(path: KeyPath) -> str:

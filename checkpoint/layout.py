@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+Place = tuple[str, ...]
+_Keys = tuple[tuple[str, bool], ...]
 
 # Orbax joins keys with dots, makes paths of them and parses brackets and backslashes.
 _UNSAFE = re.compile(r"[^\w\- :@+=]")
 _LONGEST_NAME = 200
 _DEEPEST = 100
+_ARRAY = object()
 
 
 class Position(int):
@@ -36,8 +40,8 @@ class Layout:
     def __init__(self) -> None:
         self._root = _Branch()
 
-    def place(self, keys: Sequence[Any], leaf: Any) -> tuple[str, ...]:
-        """Puts `leaf` as near to `keys` as possible, and returns where."""
+    def place(self, keys: Sequence[Any]) -> Place:
+        """Puts an array as near to `keys` as possible, and returns where."""
         wanted = [name for key in keys for name in _names(key)][:_DEEPEST] or [("value", False)]
         branch, path = self._root, []
         for depth, (name, is_position) in enumerate(wanted, 1):
@@ -49,18 +53,18 @@ class Layout:
                 name = f"{name}~{branch.clashes}"
             branch.is_list = is_position and not taken and (branch.is_list or not branch.children)
             path.append(name)
-            branch = branch.children.setdefault(name, leaf if is_last else _Branch())
+            branch = branch.children.setdefault(name, _ARRAY if is_last else _Branch())
         return tuple(path)
 
-    def tree(self) -> Any:
-        """Dicts and lists of the leaves. In a list, None stands for an entry that holds no array."""
-        return _plain(self._root)
+    def entries(self) -> Iterator[tuple[_Keys, bool]]:
+        """Each leaf's keys, with whether each is in a list, and whether it is an array or a gap in a list."""
+        return _entries(self._root, ())
 
 
-def _plain(node: Any) -> Any:
+def _entries(node: Any, keys: _Keys) -> Iterator[tuple[_Keys, bool]]:
     if not isinstance(node, _Branch):
-        return node
-    children = {name: _plain(child) for name, child in node.children.items()}
-    if node.is_list:
-        return [children.get(str(index)) for index in range(max(map(int, children)) + 1)]
-    return children
+        yield keys, node is _ARRAY
+        return
+    names = map(str, range(max(map(int, node.children)) + 1)) if node.is_list else sorted(node.children)
+    for name in names:
+        yield from _entries(node.children.get(name), (*keys, (name, node.is_list)))

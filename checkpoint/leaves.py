@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,18 +12,9 @@ import torch
 
 from flaxbridge import arrays, compat_torch
 from flaxbridge.checkpoint import element_types, records
+from flaxbridge.checkpoint.file_arrays import FileArray
+from flaxbridge.checkpoint.records import Outgoing, Record, Traits
 from flaxbridge.runtime.tensor import Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Traits:
-    """What a leaf is beyond its elements. A random key's elements are its key data."""
-
-    origin: str
-    parameter: bool = False
-    requires_grad: bool = False
-    weak_type: bool = False
-    key_impl: str | None = None
 
 
 def is_array(value: Any) -> bool:
@@ -37,6 +28,8 @@ def is_key(value: Any) -> bool:
 
 
 def traits_of(leaf: Any) -> Traits:
+    if isinstance(leaf, FileArray):
+        return leaf.traits
     if isinstance(leaf, torch.Tensor):
         return Traits("torch", isinstance(leaf, torch.nn.Parameter), leaf.requires_grad)
     if isinstance(leaf, np.ndarray):
@@ -68,6 +61,8 @@ def check_savable(leaf: Any) -> None:
 
 def tie_key(leaf: Any) -> Hashable:
     """Equal for leaves that are the same view of the same memory, for as long as both are alive."""
+    if isinstance(leaf, FileArray):
+        return id(leaf.read)
     if isinstance(leaf, Tensor):
         return "bridge", leaf.alias_key()
     if isinstance(leaf, torch.Tensor):
@@ -80,34 +75,50 @@ def tie_key(leaf: Any) -> Hashable:
     return id(leaf)
 
 
-def to_host(leaf: Any, *, private: bool) -> tuple[records.Record, np.ndarray]:
-    """The leaf's record, as yet with no place, and the row-major array to store.
+def outgoing(leaf: Any, *, private: bool) -> Outgoing:
+    """The leaf's record, as yet with no place, and its pieces.
 
-    With `private`, no later write to the leaf, nor its donation to a jitted function, reaches that array.
+    With `private` they are fetched now, and no later write to the leaf, nor its donation, reaches them.
     """
-    if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
-        name, shape = element_types.name_of(leaf.dtype), tuple(leaf.shape)
-        host = _tensor_to_host(leaf, private)
+    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    name = leaf.dtype if isinstance(leaf, FileArray) else element_types.name_of(leaf.dtype)
+    record = Record(name, tuple(leaf.shape), name not in element_types.ORBAX_TYPES, None)
+    if not record.nbytes:
+        return Outgoing(record, (), {}, True)
+    leaf = leaf.jax() if isinstance(leaf, Tensor) else leaf
+    shape, shards, is_whole = record.shape, {(0,) * len(record.shape): leaf}, True
+    if isinstance(leaf, jax.Array):
+        shape, is_whole = leaf.sharding.shard_shape(leaf.shape), leaf.is_fully_addressable
+        shards = {
+            tuple(part.start or 0 for part in shard.index): shard.data
+            for shard in leaf.addressable_shards
+            if shard.replica_id == 0
+        }
+    byte_axis = record.stored_shape[len(shape) :]
+    pieces: dict[tuple[int, ...], Callable[[], np.ndarray]] = {}
+    for start, shard in shards.items():
+        fetch = functools.partial(_stored, shard, record, shape + byte_axis, private)
+        pieces[start + (0,) * len(byte_axis)] = functools.partial(np.asarray, fetch()) if private else fetch
+    chunk_shape = records.chunk_shape(shape + byte_axis, record.stored_dtype.itemsize)
+    return Outgoing(record, chunk_shape, pieces, is_whole)
+
+
+def _stored(shard: Any, record: Record, shape: tuple[int, ...], private: bool) -> np.ndarray:
+    """The row-major array to store."""
+    if isinstance(shard, FileArray):
+        host = shard.read()
+    elif isinstance(shard, torch.Tensor):
+        host = _tensor_to_host(shard, private)
     else:
-        host = _array_to_host(leaf, private)
-        name, shape = element_types.name_of(host.dtype), host.shape
-    record = records.Record(name, shape, name not in element_types.ORBAX_TYPES, None)
-    if name == "bool" and host.view(np.uint8).max(initial=0) > 1:
-        # Storage turns any other true byte into 1, which would then fail its checksum.
-        host = np.asarray(host.view(np.uint8) != 0)
-    return record, records.as_bytes(host).view(record.stored_dtype).reshape(record.stored_shape)
-
-
-def _array_to_host(leaf: Any, private: bool) -> np.ndarray:
-    dtype = None
-    if isinstance(leaf, Tensor):
+        on_accelerator = isinstance(shard, jax.Array) and all(d.platform != "cpu" for d in shard.devices())
         # With x64 off, a 64-bit tensor's array has only 32.
-        leaf, dtype = leaf.jax(), element_types.numpy_type(element_types.name_of(leaf.dtype))
-    elif is_key(leaf):
-        leaf = jax.random.key_data(leaf)
-    host = np.asarray(leaf)
-    on_accelerator = isinstance(leaf, jax.Array) and all(d.platform != "cpu" for d in leaf.devices())
-    return np.array(host, dtype, order="C", copy=True if private and not on_accelerator else None)
+        dtype = element_types.numpy_type(record.dtype)
+        host = np.array(np.asarray(shard), dtype, order="C", copy=(private and not on_accelerator) or None)
+    data = records.as_bytes(host)
+    if record.dtype == "bool" and data.max() > 1:
+        # Storage turns any other true byte into 1, which would then fail its checksum.
+        data = data != 0
+    return data.view(record.stored_dtype).reshape(shape)
 
 
 def _tensor_to_host(tensor: torch.Tensor, private: bool) -> np.ndarray:

@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
-import collections
-import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from flaxbridge.checkpoint import containers, element_types, leaves, placement, structure, values
+from flaxbridge.checkpoint import (
+    containers,
+    element_types,
+    key_matching,
+    leaves,
+    placement,
+    structure,
+    values,
+)
+from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import KeyPath, entry_name, naming
-from flaxbridge.checkpoint.manifest import MAX_DEPTH
+from flaxbridge.checkpoint.limits import MAX_DEPTH
 from flaxbridge.checkpoint.placement import Placer
-from flaxbridge.checkpoint.records import Record
+from flaxbridge.checkpoint.records import Box
 from flaxbridge.checkpoint.structure import SavedArray, SavedContainer
 
 # Makes one entry of the result, once the arrays have been read.
@@ -60,12 +67,29 @@ def _is_value(saved: Any) -> bool:
     return not isinstance(saved, SavedArray | SavedContainer)
 
 
+def _unboxed(saved: Any, held: Any) -> Any:
+    """Orbax and Flax's own serialization write a variable as `{"value": array}`."""
+    is_box = isinstance(saved, SavedContainer) and saved.keys == ["value"] and _is_array(held)
+    return saved.children[0] if is_box else saved
+
+
+def _dotted(saved: SavedContainer, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, child in _by_key(saved.keys, saved.children).items():
+        is_level = isinstance(child, SavedContainer) and child.children and child.kind not in containers.BOXES
+        if is_level and not str(key).endswith("_extra_state"):
+            yield from _dotted(child, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", child
+
+
 class Matcher:
     """`match` gives the plan for the result, which may be run only if `problems` is still empty."""
 
-    def __init__(self, records: list[Record], framework: str) -> None:
+    def __init__(self, contents: Contents, framework: str) -> None:
         self.problems: list[str] = []
-        self._records = records
+        # The leaves that other processes share, with the parts that this one needs.
+        self.local_boxes: dict[SavedArray, list[Box]] = {}
+        self._contents = contents
         self._framework = framework
 
     def match(self, saved: Any, like: Any, path: KeyPath = ()) -> Plan:
@@ -84,33 +108,48 @@ class Matcher:
                 else self._match_value(saved, like, path)
             )
         if parts.kind in containers.BOXES:
-            held = self.match(saved, parts.children[0], path)
+            held = self.match(_unboxed(saved, parts.children[0]), parts.children[0], path)
             return lambda placer: parts.refill([held(placer)])
+        if saved is None and parts.kind == "named_tuple" and not parts.children:
+            # Orbax writes optax's EmptyState as None.
+            return lambda placer: parts.refill([])
         if not isinstance(saved, SavedContainer):
             return self._differs(saved, like, path)
-        if isinstance(like, torch.nn.Module):
-            self._check_ties(saved, parts, path)
-        return self._match_container(saved, parts, path)
+        return self._match_container(saved, parts, path, isinstance(like, torch.nn.Module))
 
-    def _match_container(self, saved: SavedContainer, like: containers.Parts, path: KeyPath) -> Plan:
+    def _match_container(
+        self, saved: SavedContainer, like: containers.Parts, path: KeyPath, is_module: bool
+    ) -> Plan:
         are_sequences = saved.keys is None and like.keys is None
         if are_sequences and all(map(_is_value, saved.children)) and all(map(values.is_value, like.children)):
             # A list of plain values, such as a history of losses, is itself a value and may have grown.
             return lambda placer: like.refill(saved.children)
         found, wanted = _by_key(saved.keys, saved.children), _by_key(like.keys, like.children)
+        pairs = key_matching.pair(found, wanted)
+        is_state_dict = is_module or (like.kind == "ordered_dict" and "metadata" in like.attributes)
+        if is_state_dict and len(pairs) < len(wanted):
+            # Those who give a state dict to Orbax or Flax often nest it at its dots first.
+            entries = list(_dotted(saved, ""))
+            flat = dict(entries)
+            if len(flat) == len(entries) and len(more := key_matching.pair(flat, wanted)) > len(pairs):
+                found, pairs = flat, more
+        used = set(pairs.values())
+        if is_state_dict:
+            self._pair_ties(found, wanted, pairs, path, must_agree=is_module)
         plans = []
         for key, child in wanted.items():
-            if key in found:
-                plans.append(self.match(found[key], child, (*path, key)))
+            if key in pairs:
+                plans.append(self.match(found[pairs[key]], child, (*path, key)))
             else:
                 self._list_missing(child, (*path, key))
         for key, child in found.items():
-            if key not in wanted:
+            if key not in used:
                 self._list_extra(child, (*path, key))
         if saved.kind == like.kind == "ordered_dict" and "metadata" in saved.attributes:
-            # Layer versions describe the saved values, so they come from the checkpoint.
+            ours = like.attributes.get("metadata", {})
+            attributes = {"metadata": key_matching.layer_versions(saved.attributes["metadata"], ours, pairs)}
             return lambda placer: containers.build(
-                like.kind, like.keys, [p(placer) for p in plans], saved.attributes
+                like.kind, like.keys, [p(placer) for p in plans], attributes
             )
         return lambda placer: like.refill([plan(placer) for plan in plans])
 
@@ -120,6 +159,8 @@ class Matcher:
         if isinstance(saved, SavedArray):
             same_type = saved.dtype == target.dtype or {saved.dtype, target.dtype} in _SAME_INTEGERS
             if same_type and saved.shape == tuple(like.shape):
+                if (boxes := placement.local_boxes(target, saved.shape)) is not None:
+                    self.local_boxes[saved] = boxes
                 return lambda placer: placer.make(saved, target)
         elif isinstance(saved, _NUMBERS) and not like.shape and target.dtype in element_types.ORBAX_TYPES:
             # A step count starts as a Python number and becomes an array in the first jitted step.
@@ -136,21 +177,35 @@ class Matcher:
             return as_saved(saved, self._framework)
         return self._differs(saved, like, path)
 
-    def _check_ties(self, saved: SavedContainer, module: containers.Parts, path: KeyPath) -> None:
-        """`load_state_dict` would let the last of two different values for a tied weight win in silence."""
-        found = _by_key(saved.keys, saved.children)
-        tied: dict[Hashable, list[Any]] = collections.defaultdict(list)
-        for key, child in _by_key(module.keys, module.children).items():
-            if isinstance(child, torch.Tensor) and isinstance(found.get(key), SavedArray):
-                tied[leaves.tie_key(child)].append(key)
-        for first, *others in tied.values():
-            for other in others:
-                a, b = (dataclasses.replace(self._records[found[k].index], path=None) for k in (first, other))
-                if a != b:
+    def _pair_ties(
+        self,
+        found: dict[Any, Any],
+        wanted: dict[Any, Any],
+        pairs: dict[Any, Any],
+        path: KeyPath,
+        *,
+        must_agree: bool,
+    ) -> None:
+        """Gives every name of a state dict's tied weight its value: safetensors files keep only one of them.
+
+        With `must_agree` two values are a problem, since `load_state_dict` lets the last win in silence.
+        """
+        tensors = {key: leaves.tie_key(t) for key, t in wanted.items() if isinstance(t, torch.Tensor)}
+        firsts: dict[Hashable, Any] = {}
+        for key, tie in tensors.items():
+            if key in pairs and isinstance(found[pairs[key]], SavedArray):
+                first = firsts.setdefault(tie, key)
+                if must_agree and not self._are_equal(found[pairs[first]], found[pairs[key]]):
                     self.problems.append(
                         f"tied in like, but saved with different values: {entry_name((*path, first))} and "
-                        f"{entry_name((*path, other))}"
+                        f"{entry_name((*path, key))}"
                     )
+        for key, tie in tensors.items():
+            if tie in firsts:
+                pairs.setdefault(key, pairs[firsts[tie]])
+
+    def _are_equal(self, a: SavedArray, b: SavedArray) -> bool:
+        return a.index == b.index or np.array_equal(self._contents.read(a), self._contents.read(b))
 
     def _differs(self, saved: Any, like: Any, path: KeyPath) -> Plan:
         self.problems.append(

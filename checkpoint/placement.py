@@ -13,7 +13,7 @@ import torch
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.checkpoint import element_types, leaves
 from flaxbridge.checkpoint.errors import naming
-from flaxbridge.checkpoint.records import Record
+from flaxbridge.checkpoint.records import Box
 from flaxbridge.checkpoint.structure import SavedArray
 from flaxbridge.runtime.tensor import Tensor
 
@@ -64,22 +64,40 @@ def _sharding(leaf: Any) -> Any:
         return None
     sharding = leaf.sharding
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-        # `eval_shape` names no devices. A bare spec stands for the mesh that is set now.
-        return None if sharding.mesh.empty else sharding.spec
+        # `eval_shape` names no devices, and stands for the mesh that is set now.
+        if sharding.mesh.empty:
+            return None
+        mesh = jax.sharding.get_mesh()
+        if mesh.empty:
+            raise ValueError(
+                "Its sharding names a mesh but no devices. Load inside `with jax.set_mesh(mesh):`."
+            )
+        return jax.NamedSharding(mesh, sharding.spec)
     return sharding
 
 
-def allocate(record: Record) -> torch.Tensor:
-    """Bytes from torch's allocator, which are aligned so that torch, NumPy and JAX can all adopt them."""
-    with compat_torch.plain_torch():
-        return torch.empty(record.nbytes, dtype=torch.uint8)
+def _spans_processes(home: Any) -> bool:
+    return isinstance(home, jax.sharding.Sharding) and not home.is_fully_addressable
+
+
+def local_boxes(target: Target, shape: tuple[int, ...]) -> list[Box] | None:
+    """The parts of an array that this process will hold, or None for all of it."""
+    if not _spans_processes(target.home):
+        return None
+    return list(target.home.addressable_devices_indices_map(shape).values())
+
+
+def _put(host: np.ndarray, home: Any) -> jax.Array:
+    if _spans_processes(home):
+        # `device_put` would compare the whole array among the processes, and each has read only its part.
+        return jax.make_array_from_callback(host.shape, home, host.__getitem__, host.dtype)
+    return jax.device_put(host, home)
 
 
 class Placer:
     """Makes each stored array once for each form that is asked for, so that tied leaves are one object."""
 
-    def __init__(self, records: list[Record], buffers: dict[int, torch.Tensor]) -> None:
-        self._records = records
+    def __init__(self, buffers: dict[int, np.ndarray]) -> None:
         self._buffers = buffers
         self._made: dict[Hashable, Any] = {}
         self._adopted: set[int] = set()
@@ -96,21 +114,29 @@ class Placer:
         return self._made[key]
 
     def _convert(self, saved: SavedArray, target: Target) -> Any:
-        record, buffer = self._records[saved.index], self._buffers[saved.index]
-        with compat_torch.plain_torch():
+        source, buffer = saved.source, self._buffers[saved.index]
+        if saved.index in self._adopted:
             # A write to a tensor must not show in an array made from the same bytes.
-            buffer = buffer.clone() if saved.index in self._adopted else buffer
-            self._adopted.add(saved.index)
-            if target.library == "torch" and target.dtype == record.dtype:
-                tensor: Any = torch.empty(0, dtype=element_types.torch_type(record.dtype))
-                tensor.set_(buffer.untyped_storage(), 0, record.shape)
+            buffer = buffer.copy()
+        self._adopted.add(saved.index)
+        if target.library == "torch" and target.dtype == source.dtype:
+            tensor = as_tensor(buffer, source.dtype, source.shape)
+            with compat_torch.plain_torch():
                 return tensor if target.home is None else tensor.to(target.home)
-            host = buffer.numpy().view(np.dtype(element_types.numpy_type(record.dtype))).reshape(record.shape)
+        host = buffer.view(np.dtype(element_types.numpy_type(source.dtype))).reshape(source.shape)
         if saved.traits.key_impl is not None:
-            key = jax.random.wrap_key_data(jax.device_put(host), impl=saved.traits.key_impl)
-            return key if target.home is None else jax.device_put(key, target.home)
-        made = place(host if target.dtype == record.dtype else cast_exactly(host, target.dtype), target)
+            return jax.random.wrap_key_data(_put(host, target.home), impl=saved.traits.key_impl)
+        made = place(host if target.dtype == source.dtype else cast_exactly(host, target.dtype), target)
         return compat_jax.weakly_typed(made) if saved.traits.weak_type and target.library == "jax" else made
+
+
+def as_tensor(buffer: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
+    """A CPU tensor on the same memory."""
+    with compat_torch.plain_torch():
+        if not buffer.size:
+            return torch.empty(shape, dtype=element_types.torch_type(dtype))
+        tensor: Any = torch.empty(0, dtype=element_types.torch_type(dtype))
+        return tensor.set_(torch.from_numpy(buffer).untyped_storage(), 0, shape)
 
 
 def cast_exactly(host: np.ndarray, dtype: str) -> np.ndarray:
@@ -127,14 +153,14 @@ def place(host: np.ndarray, target: Target) -> Any:
     if target.library == "numpy":
         return host
     if target.library == "jax":
-        return jax.device_put(host, target.home)
+        return _put(host, target.home)
     dtype = dtypes.torch_dtype(host.dtype)
     with compat_torch.plain_torch():
         if target.library == "torch":
             return arrays.from_numpy(host).to(target.home or "cpu")
         if dtypes.is_narrowed(dtype):
             host = arrays.to_numpy(dtypes.narrow(arrays.from_numpy(host)))
-    return Tensor.wrap(jax.device_put(host, target.home), dtype)
+    return Tensor.wrap(_put(host, target.home), dtype)
 
 
 def with_autograd(leaf: Any, target: Target) -> Any:

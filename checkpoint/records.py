@@ -3,13 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 import zlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from flaxbridge.checkpoint import element_types
+
+# A range along each of an array's leading axes.
+Box = tuple[slice, ...]
+
+# Small enough to be checksummed while it is in the processor's cache, and to be read for one shard alone.
+CHUNK_BYTES = 8 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """What a leaf is beyond its elements. A random key's elements are its key data."""
+
+    origin: str
+    parameter: bool = False
+    requires_grad: bool = False
+    weak_type: bool = False
+    key_impl: str | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,9 +42,22 @@ class Block:
     stop: list[int]
     crc32: int
 
-    def cut_from(self, stored: np.ndarray) -> np.ndarray:
-        box: Any = (*map(slice, self.start, self.stop), ...)
-        return stored[box]
+    @classmethod
+    def of(cls, start: list[int], chunk: np.ndarray) -> Block:
+        return cls(start, [low + size for low, size in zip(start, chunk.shape, strict=True)], _crc32(chunk))
+
+    @property
+    def box(self) -> Box:
+        return tuple(map(slice, self.start, self.stop))
+
+    def matches(self, stored: np.ndarray) -> bool:
+        return _crc32(_cut(stored, self.box)) == self.crc32
+
+    def meets(self, box: Box) -> bool:
+        return all(
+            (part.start or 0) < high and (part.stop is None or low < part.stop)
+            for part, low, high in zip(box, self.start, self.stop, strict=False)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,12 +82,55 @@ class Record:
     def nbytes(self) -> int:
         return math.prod(self.shape) * element_types.item_size(self.dtype)
 
-    def with_checksums(self, stored: np.ndarray) -> Record:
-        whole = Block([0] * stored.ndim, list(stored.shape), _crc32(stored))
-        return dataclasses.replace(self, blocks=(whole,) if stored.size else ())
+    def is_covered(self) -> bool:
+        shape = self.stored_shape
+        return math.prod(shape) == sum(
+            math.prod(len(range(size)[part]) for size, part in zip(shape, block.box, strict=True))
+            for block in self.blocks
+        )
 
-    def matches(self, stored: np.ndarray) -> bool:
-        return all(_crc32(block.cut_from(stored)) == block.crc32 for block in self.blocks)
+
+@dataclasses.dataclass(frozen=True)
+class Outgoing:
+    """An array to be written. `pieces` fetches each shard that this process has to give, by where it starts.
+
+    Shards and chunks are boxes of the stored array, and a shard is a whole number of chunks.
+    """
+
+    record: Record
+    chunk_shape: tuple[int, ...]
+    pieces: dict[tuple[int, ...], Callable[[], np.ndarray]]
+    is_whole: bool
+
+    def at(self, place: tuple[str, ...]) -> Outgoing:
+        return dataclasses.replace(self, record=dataclasses.replace(self.record, path=place))
+
+
+def chunk_shape(shard: tuple[int, ...], item_size: int) -> tuple[int, ...]:
+    """Cuts a shard into equal runs of memory, of about `CHUNK_BYTES` where its sizes divide so."""
+    shape = list(shard)
+    for axis, size in enumerate(shard):
+        wanted = math.ceil(math.prod(shape) * item_size / CHUNK_BYTES)
+        if wanted < size:
+            counts = itertools.chain(range(max(wanted, 1), 16 * wanted), range(wanted, 1, -1))
+            shape[axis] //= next((count for count in counts if size % count == 0), 1)
+            break
+        shape[axis] = 1
+    return tuple(shape)
+
+
+def chunks(
+    start: tuple[int, ...], shard: np.ndarray, shape: tuple[int, ...]
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Where each chunk of a shard starts in the whole array, and its values."""
+    for corner in itertools.product(*map(range, itertools.repeat(0), shard.shape, shape)):
+        box = tuple(slice(low, low + size) for low, size in zip(corner, shape, strict=True))
+        yield [a + b for a, b in zip(start, corner, strict=True)], _cut(shard, box)
+
+
+def _cut(array: np.ndarray, box: Any) -> np.ndarray:
+    # The ellipsis keeps a 0-d array an array.
+    return array[(*box, ...)]
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:
@@ -81,11 +156,6 @@ def parse(written: dict[str, Any]) -> Record:
         raise ValueError(f"{path} is not a place for an array of shape {record.shape}")
     if not record.as_bytes and record.dtype not in element_types.ORBAX_TYPES:
         raise ValueError(f"Orbax can't hold {record.dtype}")
-    shape = record.stored_shape
-    covered = sum(
-        math.prod(len(range(size)[low:high]) for size, low, high in zip(shape, b.start, b.stop, strict=True))
-        for b in blocks
-    )
-    if covered != math.prod(shape):
+    if not record.is_covered():
         raise ValueError(f"the checksums of {path} do not cover it")
     return record

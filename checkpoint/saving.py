@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import operator
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import jax
-
 from flaxbridge.checkpoint import background, manifest, orbax_store, steps
-from flaxbridge.checkpoint.structure import Snapshot
-
-# Orbax numbers its operations in a global, so two at once would wait for each other's signals.
-_orbax_lock = threading.Lock()
+from flaxbridge.checkpoint.processes import Group
+from flaxbridge.checkpoint.snapshot import Snapshot
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -42,6 +37,8 @@ def save_checkpoint(
 ) -> background.PendingSave | None:
     """Saves `state` as an Orbax checkpoint in the folder `path/step`, which appears whole or not at all.
 
+    Under `jax.distributed`, every process calls it, and each writes its own shards.
+
     Args:
         state: Any nesting of tensors, arrays and Python values. A torch module, optimizer or scheduler
             stands for its `state_dict()`, and an NNX module for its `nnx.state`.
@@ -57,39 +54,55 @@ def save_checkpoint(
     """
     root, step = steps.absolute(path), whole_number("step", step, 0)
     keep = None if keep is None else whole_number("keep", keep, 1)
-    if jax.process_count() > 1:
-        raise NotImplementedError(
-            "save_checkpoint runs in a single JAX process. With several, save with Orbax itself."
-        )
-    background.wait_for(root)
-    if not overwrite:
-        steps.check_free(root, step)
-    snapshot = Snapshot(state, private=not wait)
-    manifest.check_size(snapshot.tree)
-    write = functools.partial(_write, snapshot, root, step, keep, overwrite)
+    snapshot: Snapshot
+
+    def prepare() -> dict[str, Any]:
+        nonlocal snapshot
+        background.wait_for(root)
+        if not overwrite:
+            steps.check_free(root, step)
+        snapshot = Snapshot(state, private=not wait)
+        return {"root": str(root), "step": step, "state": snapshot.summary()}
+
+    group = Group.everyone()
+    calls = group.gather(prepare)
+    if len({call["root"] for call in calls}) == group.count:
+        # Each process saves a state of its own.
+        group, calls = Group(), [calls[group.index]]
+    if len(places := {f"{call['root']}/{call['step']}" for call in calls}) > 1:
+        raise ValueError(f"The processes save to {sorted(places)}. Give all of them the same path and step.")
+    snapshot.divide([call["state"] for call in calls])
+    write = functools.partial(write_step, snapshot, root, step, group, keep=keep, overwrite=overwrite)
     if not wait:
         return background.start(root, step, write)
     write()
     return None
 
 
-def _write(snapshot: Snapshot, root: Path, step: int, keep: int | None, overwrite: bool) -> None:
-    with steps.workspace(root) as work, ThreadPoolExecutor() as pool:
+def write_step(
+    snapshot: Snapshot, root: Path, step: int, group: Group, *, keep: int | None = None, overwrite: bool
+) -> None:
+    """Every process writes its pieces into the first one's workspace, and the first makes a step of them."""
+    with contextlib.ExitStack() as stack:
+        work = root / group.in_first(lambda: stack.enter_context(steps.workspace(root)).name)
         folder = work / "checkpoint"
-        checked = [pool.submit(record.with_checksums, stored) for record, stored in snapshot.arrays]
-        with _orbax_lock, orbax_store.os_errors(), orbax_store.plainly_named(work) as alias:
-            _write_arrays(snapshot, alias / folder.name)
-        manifest.write(folder, snapshot.tree, [dataclasses.asdict(record.result()) for record in checked])
-        steps.publish(folder, root, step, overwrite=overwrite)
-        if keep is not None:
-            steps.prune(root, keep, step, work)
 
+        def write_share() -> list[Any]:
+            if not work.is_dir():
+                raise OSError(f"{root} is not the same folder in every process. Use a shared file system.")
+            return snapshot.write(folder, group.index)
 
-def _write_arrays(snapshot: Snapshot, folder: Path) -> None:
-    orbax_store.write(folder, snapshot.layout.tree())
-    orbax_store.link(folder, snapshot.links)
-    # Older steps may be deleted next, so Orbax's word that it succeeded is not enough.
-    expected = len(snapshot.links) + sum(record.path is not None for record, _ in snapshot.arrays)
-    found = orbax_store.Reader(folder).count()
-    if found < expected:
-        raise OSError(f"Orbax wrote only {found} of {expected} arrays to {folder}. Save to another path.")
+        def finish() -> None:
+            records = snapshot.records(shares)
+            # Older steps may be deleted next, so the word of each write is not enough.
+            expected = snapshot.count_chunks(records)
+            if (found := orbax_store.merge(folder, group.count, snapshot.links)) < expected:
+                raise OSError(f"Only {found} of {expected} chunks reached {folder}. Save to another path.")
+            orbax_store.write_metadata(folder, snapshot.layout)
+            manifest.write(folder, snapshot.tree, [dataclasses.asdict(record) for record in records])
+            steps.publish(folder, root, step, overwrite=overwrite)
+            if keep is not None:
+                steps.prune(root, keep, step, work)
+
+        shares = group.gather(write_share)
+        group.in_first(finish)

@@ -12,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from flaxbridge.checkpoint import manifest
-from flaxbridge.checkpoint.errors import CheckpointError
+from flaxbridge.checkpoint import manifest, orbax_store
 
 if sys.platform != "win32":
     import fcntl
@@ -22,7 +21,7 @@ if sys.platform != "win32":
 _REPLACED = ".replaced-"
 _WORKSPACE = ".saving-"
 _STEP = re.compile(rf"(?:{re.escape(_REPLACED)})?(0|[1-9][0-9]*)")
-_MARKS = (manifest.NAME, "_METADATA", "_CHECKPOINT_METADATA")
+_MARKS = (manifest.NAME, orbax_store.TREE_FILE, orbax_store.STEP_FILE)
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -30,10 +29,12 @@ def absolute(path: str | os.PathLike[str]) -> Path:
         raise ValueError(
             f"{path} is a URL, and checkpoints live in local folders. Mount it, or copy the files."
         )
-    return Path(path).expanduser().resolve()
+    path = Path(path).expanduser()
+    # In Hugging Face's cache an index is a link, and its shards lie beside the link.
+    return path.parent.resolve() / path.name if path.is_file() else path.resolve()
 
 
-def _is_checkpoint(folder: Path) -> bool:
+def is_orbax(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _MARKS)
 
 
@@ -42,34 +43,9 @@ def list_steps(root: Path) -> dict[int, Path]:
     found = {}
     # In sorted order a step comes after what it replaced, and so wins.
     for folder in sorted(root.iterdir()):
-        if (match := _STEP.fullmatch(folder.name)) and _is_checkpoint(folder):
+        if (match := _STEP.fullmatch(folder.name)) and is_orbax(folder):
             found[int(match[1])] = folder
     return dict(sorted(found.items()))
-
-
-def find(root: Path, step: int | None) -> Path:
-    """The folder of a step, or of the highest one. `root` may also be a step's own folder."""
-    if not root.exists():
-        raise FileNotFoundError(f"There is no checkpoint at {root}: the path does not exist.")
-    steps = list_steps(root) if root.is_dir() else {}
-    if step is None:
-        folder = steps[max(steps)] if steps and not _is_checkpoint(root) else root
-    elif step in steps:
-        folder = steps[step]
-    elif steps or (root / manifest.NAME).is_file():
-        choice = f"Its steps are {list(steps)}." if steps else "It is a single step, so leave `step` out."
-        raise FileNotFoundError(f"There is no step {step} in {root}. {choice}")
-    else:
-        folder = root
-    if (folder / manifest.NAME).is_file():
-        return folder
-    if folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir()):
-        raise FileNotFoundError(f"There is no checkpoint in {folder}.")
-    raise CheckpointError(
-        f"{folder} has no {manifest.NAME}, so it was not written by save_checkpoint or has lost that file. "
-        "Read other formats with their own library (torch.load, safetensors, Orbax) and pass the result to "
-        "save_checkpoint."
-    )
 
 
 def check_free(root: Path, step: int) -> None:
@@ -122,7 +98,7 @@ def workspace(root: Path) -> Iterator[Path]:
             _remove_workspace(folder)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     if sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -139,7 +115,7 @@ def _discard(folder: Path, work: Path) -> None:
 def publish(finished: Path, root: Path, step: int, *, overwrite: bool) -> None:
     """Makes a finished checkpoint, which lies in a workspace, the step."""
     for path in (*finished.rglob("*"), finished):
-        _sync(path)
+        sync(path)
     final, replaced = root / str(step), root / f"{_REPLACED}{step}"
     if not overwrite:
         check_free(root, step)
@@ -152,7 +128,7 @@ def publish(finished: Path, root: Path, step: int, *, overwrite: bool) -> None:
         if os.path.lexists(replaced) and not os.path.lexists(final):
             replaced.rename(final)
         raise
-    _sync(root)
+    sync(root)
     _discard(replaced, finished.parent)
 
 

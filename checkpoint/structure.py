@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -10,25 +11,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from flaxbridge.checkpoint import containers, leaves, orbax_store, values
+from flaxbridge.checkpoint import containers, leaves, values
 from flaxbridge.checkpoint.errors import KeyPath, entry_name, naming
-from flaxbridge.checkpoint.layout import Layout, Position
-from flaxbridge.checkpoint.manifest import MAX_DEPTH
-from flaxbridge.checkpoint.records import Record
+from flaxbridge.checkpoint.file_arrays import FileArray
+from flaxbridge.checkpoint.layout import Position
+from flaxbridge.checkpoint.limits import MAX_DEPTH, TOO_DEEP
+from flaxbridge.checkpoint.records import Traits
 
 
-class Snapshot:
-    """A state taken apart for saving. With `private`, it shares no memory that the caller can change."""
+class Encoded:
+    """A state, or what `parse` made of one, as a `tree` that refers to its distinct `arrays` by index."""
 
-    def __init__(self, state: Any, *, private: bool) -> None:
-        self.arrays: list[tuple[Record, np.ndarray]] = []
-        self.links: list[tuple[orbax_store.Place, orbax_store.Place]] = []
-        self.layout = Layout()
-        self._private = private
-        # The leaf is held too, or a temporary one's address could be given to the next and look like a tie.
-        self._seen: dict[Hashable, tuple[int, Any]] = {}
+    def __init__(self, state: Any) -> None:
+        # Held to the end, or a temporary leaf's address could be given to the next and look like a tie.
+        self.arrays: list[Any] = []
+        self.mentions: list[tuple[KeyPath, int]] = []
+        self._indices: dict[Hashable, int] = {}
         self.tree = self._encode(state, (), 0, allow_arrays=True)
-        self._seen.clear()
 
     def _encode(self, value: Any, path: KeyPath, depth: int, *, allow_arrays: bool) -> Any:
         if depth > MAX_DEPTH:
@@ -41,12 +40,14 @@ class Snapshot:
                 with naming(path):
                     return values.encode(value)
             return values.encode(value)
-        if leaves.is_array(value):
+        if isinstance(value, SavedArray):
+            value = dataclasses.replace(value.source, traits=value.traits)
+        if leaves.is_array(value) or isinstance(value, FileArray):
             with naming(path):
                 if not allow_arrays:
                     raise TypeError("An array can't be saved as a key or in a set. Use a list.")
                 return self._encode_array(value, path)
-        parts = containers.take_apart(value)
+        parts = value if isinstance(value, SavedContainer) else containers.take_apart(value)
         if parts is None or (parts.kind == "object" and not allow_arrays):
             raise TypeError(
                 f"{entry_name(path)} holds a {type(value).__qualname__}, which can't be saved without code "
@@ -54,7 +55,9 @@ class Snapshot:
             )
         return self._encode_parts(parts, path, depth + 1, allow_arrays and parts.kind not in containers.SETS)
 
-    def _encode_parts(self, parts: containers.Parts, path: KeyPath, depth: int, allow_arrays: bool) -> Any:
+    def _encode_parts(
+        self, parts: containers.Parts | SavedContainer, path: KeyPath, depth: int, allow_arrays: bool
+    ) -> Any:
         node: dict[str, Any] = {"type": parts.kind}
         if parts.attributes:
             node["attributes"] = {
@@ -70,31 +73,42 @@ class Snapshot:
             self._encode(child, child_path, depth, allow_arrays=allow_arrays)
             for child, child_path in zip(parts.children, paths, strict=True)
         ]
+        if parts.kind in containers.SETS:
+            # The order of a set of strings differs from process to process.
+            node["items"].sort(key=json.dumps)
         return node
 
     def _encode_array(self, leaf: Any, path: KeyPath) -> dict[str, Any]:
         leaves.check_savable(leaf)
-        key = leaves.tie_key(leaf)
-        if key in self._seen:
-            index = self._seen[key][0]
-            if (original := self.arrays[index][0].path) is not None:
-                self.links.append((original, self.layout.place(path, orbax_store.PLACEHOLDER)))
-        else:
-            index = len(self.arrays)
-            self._seen[key] = index, leaf
-            record, stored = leaves.to_host(leaf, private=self._private)
-            place = self.layout.place(path, stored) if stored.size else None
-            self.arrays.append((dataclasses.replace(record, path=place), stored))
+        index = self._indices.setdefault(leaves.tie_key(leaf), len(self.arrays))
+        if index == len(self.arrays):
+            self.arrays.append(leaf)
+        self.mentions.append((path, index))
         traits = dataclasses.asdict(leaves.traits_of(leaf))
         return {"type": "array", "index": index} | {name: value for name, value in traits.items() if value}
 
 
-@dataclasses.dataclass(frozen=True)
+def first_difference(ours: Any, theirs: Any, path: KeyPath = ()) -> KeyPath | None:
+    """The first entry at which two encoded trees part, or None."""
+    if ours == theirs:
+        return None
+    if all(isinstance(node, dict) and "items" in node for node in (ours, theirs)):
+        keys = [_plain(key, path, 0) for key in ours["keys"]] if "keys" in ours else None
+        paths = containers.child_paths(path, ours["type"], keys, len(ours["items"]))
+        if ours.get("keys") == theirs.get("keys"):
+            for child_path, a, b in zip(paths, ours["items"], theirs["items"], strict=False):
+                if a != b:
+                    return first_difference(a, b, child_path)
+    return path
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class SavedArray:
     """One mention of a stored array. Tied leaves share an `index`. Shape and dtype are the leaf's own."""
 
     index: int
-    traits: leaves.Traits
+    source: FileArray
+    traits: Traits
     path: KeyPath
     shape: tuple[int, ...]
     dtype: str
@@ -111,50 +125,45 @@ class SavedContainer:
     path: KeyPath
 
 
-def parse(node: Any, records: list[Record], path: KeyPath = (), depth: int = 0) -> Any:
+def parse(node: Any, arrays: list[FileArray], path: KeyPath = (), depth: int = 0) -> Any:
     """The manifest's `tree`, checked. What makes no sense raises here, before any array is read."""
     if depth > MAX_DEPTH:
-        raise ValueError(f"its nesting is past the limit of {MAX_DEPTH} levels")
+        raise ValueError(TOO_DEEP)
     if values.is_encoded(node):
         return values.decode(node)
     if node["type"] == "array":
-        return _parse_array(node, records, path)
-
-    def plain(child: Any) -> Any:
-        return build(parse(child, [], path, depth + 1), _no_array)
-
+        return _parse_array(node, arrays, path)
     kind, items = node["type"], node["items"]
     if kind in containers.SETS:
-        return containers.build(kind, None, [plain(item) for item in items], {})
-    keys = [plain(key) for key in node["keys"]] if "keys" in node else None
-    attributes = {name: plain(value) for name, value in node.get("attributes", {}).items()}
+        return containers.build(kind, None, [_plain(item, path, depth + 1) for item in items], {})
+    keys = [_plain(key, path, depth + 1) for key in node["keys"]] if "keys" in node else None
+    attributes = {name: _plain(value, path, depth + 1) for name, value in node.get("attributes", {}).items()}
     containers.build(kind, keys, [None] * len(items), attributes)
     paths = containers.child_paths(path, kind, keys, len(items))
-    children = [parse(item, records, p, depth + 1) for item, p in zip(items, paths, strict=True)]
+    children = [parse(item, arrays, p, depth + 1) for item, p in zip(items, paths, strict=True)]
     return SavedContainer(kind, keys, children, attributes, path)
 
 
-def _no_array(saved: SavedArray) -> Any:
-    raise ValueError(f"a key of {entry_name(saved.path)} is an array")
+def _plain(node: Any, path: KeyPath, depth: int) -> Any:
+    """A key, an attribute or a set's member, which can refer to no array."""
+    return build(parse(node, [], path, depth), lambda array: array)
 
 
-def _parse_array(node: dict[str, Any], records: list[Record], path: KeyPath) -> SavedArray:
+def _parse_array(node: dict[str, Any], arrays: list[FileArray], path: KeyPath) -> SavedArray:
     index = node["index"]
-    traits = leaves.Traits(
-        **{f.name: node[f.name] for f in dataclasses.fields(leaves.Traits) if f.name in node}
-    )
+    traits = Traits(**{f.name: node[f.name] for f in dataclasses.fields(Traits) if f.name in node})
     if (
         type(index) is not int
-        or not 0 <= index < len(records)
+        or not 0 <= index < len(arrays)
         or traits.origin not in ("torch", "jax", "numpy")
     ):
         raise ValueError(f"{entry_name(path)} refers to no array")
-    record = records[index]
+    source = arrays[index]
     if traits.key_impl is None:
-        return SavedArray(index, traits, path, record.shape, record.dtype)
-    data = jax.ShapeDtypeStruct(record.shape, record.stored_dtype)
+        return SavedArray(index, source, traits, path, source.shape, source.dtype)
+    data = jax.ShapeDtypeStruct(source.shape, source.dtype)
     key = jax.eval_shape(lambda bits: jax.random.wrap_key_data(bits, impl=traits.key_impl), data)
-    return SavedArray(index, traits, path, key.shape, str(key.dtype))
+    return SavedArray(index, source, traits, path, key.shape, str(key.dtype))
 
 
 def arrays_in(saved: Any) -> Iterator[SavedArray]:
@@ -163,6 +172,12 @@ def arrays_in(saved: Any) -> Iterator[SavedArray]:
     elif isinstance(saved, SavedContainer):
         for child in saved.children:
             yield from arrays_in(child)
+
+
+def map_arrays(saved: Any, change: Callable[[SavedArray], Any]) -> Any:
+    if isinstance(saved, SavedContainer):
+        return dataclasses.replace(saved, children=[map_arrays(child, change) for child in saved.children])
+    return change(saved) if isinstance(saved, SavedArray) else saved
 
 
 def build(saved: Any, make_array: Callable[[SavedArray], Any]) -> Any:

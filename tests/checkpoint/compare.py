@@ -45,3 +45,11 @@ def fingerprint(value):
 
 def assert_same(loaded, saved):
     assert fingerprint(loaded) == fingerprint(saved)
+
+
+def flip(file, position, bit=0):
+    with file.open("r+b") as stream:
+        stream.seek(position)
+        byte = stream.read(1)[0]
+        stream.seek(position)
+        stream.write(bytes([byte ^ 1 << bit]))

@@ -14,7 +14,7 @@ from flaxbridge.checkpoint import background, load_checkpoint, orbax_store, save
 def test_values_are_saved_as_they_were_at_the_call(tmp_path, monkeypatch):
     release, write = threading.Event(), orbax_store.write
     monkeypatch.setattr(background, "CAN_OUTLIVE_MAIN", True)
-    monkeypatch.setattr(orbax_store, "write", lambda *args: (release.wait(), write(*args)))
+    monkeypatch.setattr(orbax_store, "write", lambda *args: release.wait() and write(*args))
     shared = torch.ones(64)
     arrays = [torch.ones(64), np.ones(64), jnp.ones(64), jax.dlpack.from_dlpack(shared)]
     state = {"arrays": arrays, "history": [1]}
@@ -57,11 +57,11 @@ def test_a_failure_is_raised_by_the_handle_and_by_the_next_call(tmp_path):
     assert load_checkpoint(blocked / "run") == 1
 
 
-def test_the_program_waits_for_its_last_save_and_imports_orbax_late(tmp_path):
+def test_the_program_waits_for_its_last_save_and_imports_tensorstore_late(tmp_path):
     program = """
 import sys, numpy
 from flaxbridge.checkpoint import save_checkpoint
-assert "orbax.checkpoint" not in sys.modules
+assert "tensorstore" not in sys.modules
 save_checkpoint({"w": numpy.arange(3)}, sys.argv[1], 0, wait=False)
 """
     subprocess.run([sys.executable, "-c", program, tmp_path], check=True)

@@ -12,8 +12,8 @@ import pytest
 import torch
 from flax import nnx
 
-from flaxbridge.checkpoint import CheckpointError, load_checkpoint, manifest, save_checkpoint
-from tests.checkpoint.compare import assert_same
+from flaxbridge.checkpoint import CheckpointError, limits, load_checkpoint, manifest, records, save_checkpoint
+from tests.checkpoint.compare import assert_same, flip
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "version_1"
 
@@ -68,14 +68,6 @@ def rewrite(folder, change):
     (folder / manifest.NAME).write_text(json.dumps(document, indent=1))
 
 
-def flip(file, position, bit=0):
-    with file.open("r+b") as stream:
-        stream.seek(position)
-        byte = stream.read(1)[0]
-        stream.seek(position)
-        stream.write(bytes([byte ^ 1 << bit]))
-
-
 def test_100_flipped_bits_in_large_arrays_name_their_leaf(tmp_path):
     rng = random.Random(0)
     state = {name: np.frombuffer(rng.randbytes(2**20 + 8), np.float32) for name in ("first", "second")}
@@ -92,6 +84,19 @@ def test_100_flipped_bits_in_large_arrays_name_their_leaf(tmp_path):
                 load_checkpoint(tmp_path)
             flip(file, *where)
     assert_same(load_checkpoint(tmp_path), state)
+
+
+def test_100_flipped_bits_anywhere_in_the_files_are_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "CHUNK_BYTES", 2**16)
+    save_checkpoint({"large": torch.randn(601, 500), "tiny": jnp.ones(3), "small": np.ones(900)}, tmp_path, 0)
+    files, rng = sorted(file for file in tmp_path.rglob("*") if file.is_file()), random.Random(0)
+    for index in range(100):
+        file = files[index % len(files)]
+        where = rng.randrange(file.stat().st_size), rng.randrange(8)
+        flip(file, *where)
+        with pytest.raises(CheckpointError, match=rf"{file.name}|state\['large'\]|state\['small'\]"):
+            load_checkpoint(tmp_path)
+        flip(file, *where)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])
@@ -170,14 +175,14 @@ def test_limits_on_loading(folder):
     with pytest.raises(CheckpointError, match="limit of 100 levels"):
         load_checkpoint(folder)
     with file.open("wb") as stream:
-        stream.truncate(manifest.MAX_BYTES + 1)
-    with pytest.raises(CheckpointError, match=f"limit of {manifest.MAX_BYTES} bytes"):
+        stream.truncate(limits.MAX_BYTES + 1)
+    with pytest.raises(CheckpointError, match=f"limit of {limits.MAX_BYTES} bytes"):
         load_checkpoint(folder)
 
 
 def test_what_could_not_be_loaded_is_not_saved(round_trip, monkeypatch):
     brackets = ["\\", '\\"' + "[" * 1000]
     assert round_trip(brackets) == brackets
-    monkeypatch.setattr(manifest, "MAX_BYTES", 1000)
+    monkeypatch.setattr(limits, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="limited to 1000"):
         round_trip(brackets)

@@ -4,7 +4,6 @@ import pathlib
 import resource
 import shutil
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -89,19 +88,9 @@ def test_arguments(tmp_path):
         load(f"file://{tmp_path}")
 
 
-def test_several_processes_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(jax, "process_count", lambda: 2)
-    with pytest.raises(NotImplementedError, match="single JAX process"):
-        save(tmp_path, 0)
-
-
-def test_nothing_there_and_other_formats(tmp_path):
+def test_nothing_there(tmp_path):
     for path in (tmp_path, tmp_path / "absent"):
         with pytest.raises(FileNotFoundError, match="no checkpoint"):
-            load(path)
-    torch.save({}, tmp_path / "model.pt")
-    for path in (tmp_path, tmp_path / "model.pt"):
-        with pytest.raises(CheckpointError, match="not written by save_checkpoint"):
             load(path)
 
 
@@ -166,8 +155,12 @@ def test_a_kill_around_any_rename_leaves_a_whole_step(tmp_path, monkeypatch, ste
 
 def test_a_write_that_loses_arrays_is_not_published(tmp_path, monkeypatch):
     write = orbax_store.write
-    monkeypatch.setattr(orbax_store, "write", lambda folder, tree: write(folder, {"a": tree["a"]}))
-    with pytest.raises(OSError, match="only 1 of 2 arrays"):
+    monkeypatch.setattr(
+        orbax_store,
+        "write",
+        lambda at, n, arrays: write(at, n, arrays[:1]) + write(at / "lost", n, arrays[1:]),
+    )
+    with pytest.raises(OSError, match="Only 1 of 2 chunks"):
         save_checkpoint({"a": np.ones(1), "b": np.ones(1)}, tmp_path, 0)
     assert os.listdir(tmp_path) == []
 

@@ -1,0 +1,103 @@
+"""Copies a checkpoint into another format, one array at a time."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from flaxbridge.checkpoint import element_types, placement, saving, steps, structure
+from flaxbridge.checkpoint.contents import Contents
+from flaxbridge.checkpoint.errors import entry_name
+from flaxbridge.checkpoint.file_arrays import allocate
+from flaxbridge.checkpoint.formats import safetensors_files, torch_writer
+from flaxbridge.checkpoint.processes import Group
+from flaxbridge.checkpoint.snapshot import Snapshot
+from flaxbridge.checkpoint.structure import SavedArray, SavedContainer
+
+_CAST_ELEMENTS = 2**21
+
+
+def select(contents: Contents, name: str) -> Contents:
+    """The part of a checkpoint under one of its top keys."""
+    tree = contents.tree
+    entries = dict(zip(map(str, tree.keys), tree.children, strict=True)) if _has_keys(tree) else {}
+    if name not in entries:
+        raise ValueError(f"{contents.path} has no entry {name!r}. Its top keys are {list(entries)[:20]}.")
+    return dataclasses.replace(contents, tree=entries[name])
+
+
+def _has_keys(tree: Any) -> bool:
+    return isinstance(tree, SavedContainer) and tree.keys is not None
+
+
+def convert(
+    contents: Contents,
+    destination: Path,
+    target: str,
+    *,
+    step: int,
+    dtype: str | None,
+    overwrite: bool,
+    progress: Callable[[int], Any],
+) -> Path:
+    """Writes "orbax", "safetensors" or "torch", whole or not at all, and returns where.
+
+    `progress` is given the size of each array that has been read.
+    """
+    sources = {}
+    for index, (array, *_) in contents.mentions.items():
+        new_type = dtype if dtype is not None and _is_weight(array) else array.source.dtype
+        read = functools.partial(_read, contents, array, new_type, progress)
+        sources[index] = dataclasses.replace(array.source, dtype=new_type, read=read)
+    tree = structure.map_arrays(contents.tree, lambda a: dataclasses.replace(a, source=sources[a.index]))
+    if target == "orbax":
+        if not overwrite:
+            steps.check_free(destination, step)
+        saving.write_step(Snapshot(tree, private=False), destination, step, Group(), overwrite=overwrite)
+        return destination / str(step)
+    if destination.is_dir():
+        raise IsADirectoryError(f"{destination} is a folder. Give the name of a file.")
+    if os.path.lexists(destination) and not overwrite:
+        raise FileExistsError(f"{destination} already exists.")
+    with steps.workspace(destination.parent) as work:
+        file = work / "converted"
+        with file.open("wb") as stream:
+            if target == "torch":
+                torch_writer.write(tree, stream)
+            else:
+                safetensors_files.write(tree, stream, contents.notes)
+        steps.sync(file)
+        file.replace(destination)
+    steps.sync(destination.parent)
+    return destination
+
+
+def _is_weight(array: SavedArray) -> bool:
+    """Floats, except the step count of torch's optimizers, which bfloat16 could not count past 256."""
+    dtype = element_types.torch_type(array.dtype) if array.dtype in element_types.ORBAX_TYPES else None
+    is_count = not array.shape and array.path[-1:] == ("step",)
+    return dtype is not None and dtype.is_floating_point and not is_count
+
+
+def _read(contents: Contents, array: SavedArray, dtype: str, progress: Callable[[int], Any]) -> np.ndarray:
+    data = contents.read(array)
+    progress(data.nbytes)
+    if dtype == array.source.dtype:
+        return data
+    count = data.nbytes // element_types.item_size(array.dtype)
+    out = allocate(count * element_types.item_size(dtype))
+    old, new = placement.as_tensor(data, array.dtype, (count,)), placement.as_tensor(out, dtype, (count,))
+    for before, after in zip(old.split(_CAST_ELEMENTS), new.split(_CAST_ELEMENTS), strict=True):
+        after.copy_(before)
+        if (infinite := after.isinf()).any() and torch.isfinite(before.double()[infinite]).any():
+            raise OverflowError(
+                f"{entry_name(array.path)} has values too large for {dtype}. Choose a dtype with more range."
+            )
+    return out

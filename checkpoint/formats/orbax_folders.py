@@ -1,0 +1,165 @@
+"""Reads the Orbax checkpoints of other programs, torchax's and `flax.training.checkpoints`' among them.
+
+Orbax's own restore picks handlers by the names in a checkpoint and needs the devices that it was saved from.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from flaxbridge.checkpoint import contents, element_types, limits, manifest, orbax_store, steps
+from flaxbridge.checkpoint.contents import Contents
+from flaxbridge.checkpoint.errors import damaged
+from flaxbridge.checkpoint.file_arrays import FileArray, allocate
+from flaxbridge.checkpoint.formats import flax_msgpack, nesting
+from flaxbridge.checkpoint.records import Box, Traits
+
+# Chunks may be compressed or left out, so only this bounds what a small folder can ask for.
+MAX_ARRAY_BYTES = 2**40
+_EMPTY: dict[str, Any] = {
+    "None": lambda: None,
+    "NamedTuple": lambda: None,
+    "Dict": dict,
+    "List": list,
+    "Tuple": tuple,
+}
+# Older releases kept the tree, with its small values, in this msgpack file.
+_AGGREGATE = "checkpoint"
+_PLACEHOLDER = "PLACEHOLDER://"
+_DEEPEST_ITEM = 3
+
+
+def recognises(folder: Path) -> bool:
+    is_item_of_old_step = folder.name.isdigit() and any(map(_is_tree, folder.iterdir()))
+    return steps.is_orbax(folder) or _is_tree(folder) or is_item_of_old_step
+
+
+def _is_tree(folder: Path) -> bool:
+    if (folder / orbax_store.TREE_FILE).is_file():
+        return True
+    return (folder / _AGGREGATE).is_file() and _holds_arrays(folder)
+
+
+def _holds_arrays(folder: Path) -> bool:
+    return _is_ocdbt(folder) or any(folder.glob("*/.zarray")) or any(folder.glob("*/zarr.json"))
+
+
+def _is_ocdbt(folder: Path) -> bool:
+    return (folder / "manifest.ocdbt").is_file()
+
+
+def read(folder: Path) -> Contents:
+    state = _item(folder, 0)
+    if not _is_tree(folder) and isinstance(state, dict):
+        # The one tree of a manager's step, or of the v1 API, has a name that its user never gave.
+        names = [name for name in state if name != "metrics"]
+        if names == ["default"] or (len(names) == 1 and (folder / "orbax.checkpoint").is_file()):
+            state = state[names[0]]
+    return Contents(folder, "Orbax", contents.describe(state), has_checksums=False)
+
+
+def _item(folder: Path, depth: int) -> Any:
+    """A tree, a JSON value, or a dict of further items."""
+    if _is_tree(folder):
+        return _Tree(folder).state()
+    entries = sorted(e for e in folder.iterdir() if not e.name.startswith(("_", ".", "commit_success")))
+    if _holds_arrays(folder):
+        raise damaged(folder, f"the file {orbax_store.TREE_FILE} is missing")
+    if depth < _DEEPEST_ITEM and (items := [entry for entry in entries if entry.is_dir()]):
+        return {item.name: _item(item, depth + 1) for item in items}
+    if len(entries) == 1 and entries[0].is_file() and entries[0].suffix in ("", ".json"):
+        return limits.read_json(entries[0])
+    raise ValueError(
+        f"its item {folder.name!r} is neither a tree nor JSON, and only its own handler's code can read it. "
+        "Give the path of the item that you want"
+    )
+
+
+class _Tree:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        file = folder / orbax_store.TREE_FILE
+        self._metadata = metadata = limits.read_json(file) if file.is_file() else {}
+        if metadata.get("custom_metadata") == orbax_store.OUR_MARK:
+            raise damaged(folder, f"the file {manifest.NAME} is missing")
+        self._reader = orbax_store.Reader(
+            folder,
+            ocdbt=bool(metadata.get("use_ocdbt")) or _is_ocdbt(folder),
+            zarr3=bool(metadata.get("use_zarr3")),
+            dense=bool(metadata.get("store_array_data_equal_to_fill_value")),
+        )
+
+    def state(self) -> Any:
+        if (self._folder / _AGGREGATE).is_file():
+            return self._filled(flax_msgpack.read_state(self._folder / _AGGREGATE))
+        entries = []
+        for entry in self._metadata["tree_metadata"].values():
+            keys = entry["key_metadata"]
+            path = [int(k["key"]) if k["key_type"] == orbax_store.SEQUENCE_KEY else k["key"] for k in keys]
+            if len(path) > limits.MAX_DEPTH:
+                raise ValueError(limits.TOO_DEEP)
+            entries.append(
+                (path, self._leaf(".".join(map(str, path)), entry["value_metadata"]["value_type"]))
+            )
+        return nesting.nest(entries)
+
+    def _filled(self, node: Any) -> Any:
+        if isinstance(node, dict):
+            return {key: self._filled(child) for key, child in node.items()}
+        if isinstance(node, list | tuple):
+            return type(node)(map(self._filled, node))
+        is_stored_apart = isinstance(node, str) and node.startswith(_PLACEHOLDER)
+        return self._array(node.removeprefix(_PLACEHOLDER)) if is_stored_apart else node
+
+    def _leaf(self, name: str, kind: str) -> Any:
+        if kind in _EMPTY:
+            return _EMPTY[kind]()
+        if kind == "string":
+            # The name serves as a JSON pointer.
+            parts = [part.replace("~1", "/").replace("~0", "~") for part in name.split("/")]
+            return functools.reduce(lambda level, part: level[part], parts, self._strings)
+        array = self._array(name)
+        if kind == "scalar" and not array.shape:
+            return array.read().view(np.dtype(element_types.numpy_type(array.dtype))).item()
+        return array
+
+    @functools.cached_property
+    def _strings(self) -> Any:
+        return limits.read_json(self._existing("_strings.json"))
+
+    @functools.cached_property
+    def _key_generators(self) -> dict[str, str | None]:
+        """Which arrays are the data of random keys, and of which generator."""
+        files = sorted(self._folder.glob("array_metadatas/process_*"))[:1]
+        entries = [e["array_metadata"] for file in files for e in limits.read_json(file)["array_metadatas"]]
+        return {e["param_name"]: (e.get("ext_metadata") or {}).get("random_key_impl") for e in entries}
+
+    def _existing(self, name: str) -> Path:
+        if not (self._folder / name).is_file():
+            raise damaged(self._folder, f"the file {name} is missing")
+        return self._folder / name
+
+    def _array(self, name: str) -> FileArray:
+        limits.inside(self._folder, name.lstrip("/\\"))
+        try:
+            stored = self._reader.open([name])
+        except ValueError as error:
+            raise damaged(self._folder, f"the array {name!r} can't be opened ({error})") from error
+        fetch = functools.partial(self._read, stored)
+        traits = Traits("jax", key_impl=self._key_generators.get(name))
+        array = FileArray(element_types.name_of(stored.dtype.numpy_dtype), stored.shape, fetch, traits, fetch)
+        limits.check_size(f"the array {name!r}", array.nbytes, MAX_ARRAY_BYTES)
+        return array
+
+    def _read(self, stored: Any, boxes: Sequence[Box] | None = None) -> np.ndarray:
+        dtype = stored.dtype.numpy_dtype
+        buffer = allocate(stored.size * dtype.itemsize, zeroed=boxes is not None)
+        # Devices that hold the same part name it once each.
+        for box in [()] if boxes is None else {str(box): box for box in boxes}.values():
+            self._reader.read_into(stored, buffer.view(dtype).reshape(stored.shape), box)
+        return buffer

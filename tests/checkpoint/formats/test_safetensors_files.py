@@ -1,0 +1,84 @@
+import json
+import struct
+
+import pytest
+import safetensors.torch
+import torch
+
+from flaxbridge.checkpoint import CheckpointError, limits, load_checkpoint
+from tests.checkpoint.compare import assert_same
+from tests.checkpoint.test_leaves import every_bit_pattern
+
+DTYPES = [
+    *(
+        "bool",
+        "uint8",
+        "int8",
+        "uint16",
+        "int16",
+        "uint32",
+        "int32",
+        "uint64",
+        "int64",
+        "float16",
+        "bfloat16",
+    ),
+    *(
+        "float32",
+        "float64",
+        "complex64",
+        "float8_e4m3fn",
+        "float8_e5m2",
+        "float8_e8m0fnu",
+        "float4_e2m1fn_x2",
+    ),
+]
+
+
+def every_dtype():
+    state = {name: every_bit_pattern(getattr(torch, name)) for name in DTYPES}
+    return state | {"é.0": torch.tensor(1.0), "empty": torch.ones(0, 3)}
+
+
+@pytest.mark.parametrize("framework", ["jax", "torch"])
+def test_every_dtype_under_any_suffix(tmp_path, framework):
+    state = every_dtype()
+    safetensors.torch.save_file(state, tmp_path / "model.pt", {"note": "x"})
+    loaded = load_checkpoint(tmp_path / "model.pt", framework=framework)
+    assert_same(sorted(loaded.items()), sorted(state.items()))
+
+
+def write(file, header, data, length=0):
+    text = json.dumps(header).encode().ljust(length)
+    file.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return file
+
+
+@pytest.mark.parametrize("length", [0x80, 0x0280, 0x82, 0x7B])
+def test_a_length_that_looks_like_another_formats_mark(tmp_path, length):
+    header = {"w": {"dtype": "U8", "shape": [1], "data_offsets": [0, 1]}}
+    assert load_checkpoint(write(tmp_path / "file", header, b"\7", length))["w"].tolist() == [7]
+
+
+@pytest.mark.parametrize(
+    ("change", "size", "reason"),
+    [
+        ({}, 3, "cut short"),
+        ({}, 5, "after its last tensor"),
+        ({"shape": [2**50]}, 4, "its shape needs"),
+        ({"shape": [-2, -2]}, 4, "not the shape"),
+        ({"dtype": "O"}, 4, "unknown dtype"),
+        ({"data_offsets": [-4, 0]}, 4, "does not start"),
+    ],
+)
+def test_a_header_that_does_not_fit_its_file(tmp_path, change, size, reason):
+    header = {"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]} | change}
+    with pytest.raises(CheckpointError, match=f"weights is refused.*{reason}"):
+        load_checkpoint(write(tmp_path / "weights", header, bytes(size)))
+
+
+def test_limits(tmp_path):
+    for length, text, limit in ((2**60, b'{"', limits.MAX_BYTES), (10**5 + 5, b'{"a":' + b"[" * 10**5, 100)):
+        (tmp_path / "file").write_bytes(struct.pack("<Q", length) + text)
+        with pytest.raises(CheckpointError, match=f"limit of {limit}"):
+            load_checkpoint(tmp_path / "file")

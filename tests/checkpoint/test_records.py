@@ -1,0 +1,37 @@
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+import torch
+
+from flaxbridge.checkpoint import orbax_store, records
+from tests.checkpoint.compare import assert_same
+from tests.checkpoint.test_leaves import sharding
+
+
+@pytest.mark.parametrize(
+    ("shard", "chunk"),
+    [
+        ((), ()),
+        ((1, 8), (1, 8)),
+        ((4096, 2048), (1024, 2048)),
+        ((50257, 768), (1733, 768)),
+        ((2, 4096, 2048), (1, 1024, 2048)),
+        ((10_000_019,), (10_000_019,)),
+    ],
+)
+def test_chunks_divide_a_shard_evenly(shard, chunk):
+    assert records.chunk_shape(shard, 4) == chunk
+
+
+def test_arrays_of_many_chunks_and_batches(round_trip, tmp_path, monkeypatch):
+    monkeypatch.setattr(records, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(orbax_store, "_BATCH_BYTES", 256)
+    monkeypatch.setattr(orbax_store, "_BYTES_IN_FLIGHT", 512)
+    state = {str(shape[0]): torch.randn(shape) for shape in [(2, 3, 40), (37, 5), (97,), (12, 12)]}
+    state["sharded"] = jax.device_put(np.arange(288, dtype="f4").reshape(8, 36), sharding((2, 2), "x", "y"))
+    state["zeros"] = np.zeros(100)
+    assert_same(round_trip(state), state)
+    assert_same(ocp.StandardCheckpointer().restore(tmp_path / "0"), dict(sorted(state.items())))
+    as_bytes = [np.array(["a" * 40] * 3), jax.device_put(np.ones((8, 40), "int4"), sharding((4, 1), "x"))]
+    assert_same(round_trip(as_bytes), as_bytes)

@@ -1,0 +1,1 @@
+from tests.checkpoint.conftest import tied_model  # noqa: F401 - a fixture

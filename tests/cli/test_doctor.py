@@ -1,0 +1,61 @@
+import importlib
+import pathlib
+import re
+import tomllib
+
+import jax
+import pytest
+import torch
+
+from flaxbridge import kernels
+from flaxbridge.cli import doctor, main
+
+GOOD = {name: oldest for name, (_, oldest) in doctor.REQUIRED.items()}
+
+
+def test_a_healthy_installation(capsys):
+    status = main(["doctor"])
+    printed = capsys.readouterr().out
+    assert status == 0, printed
+    assert torch.__version__.partition("+")[0] in printed and jax.__version__ in printed
+    assert all(re.search(rf"{name} +works", printed) for name in ("reference", "blockwise"))
+    assert re.search(f"cudnn +{'works' if jax.default_backend() == 'gpu' else 'not here: '}", printed)
+
+
+def test_a_wrong_kernel_and_a_broken_import_are_problems(capsys, monkeypatch):
+    import_module = importlib.import_module
+    monkeypatch.setattr(kernels, "attention", lambda q, k, v, **_: v)
+    monkeypatch.setattr(
+        importlib, "import_module", lambda n, *a: import_module("absent" if n == "optax" else n, *a)
+    )
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert re.search("blockwise +FAILS", printed) and "differ from NumPy's" in printed
+    assert "Fix: pip install --upgrade --force-reinstall optax" in printed
+
+
+@pytest.mark.parametrize(
+    ("change", "fix"),
+    [
+        ({"torch": "2.9.1+cu128"}, "pip install 'torch>=2.11'"),
+        ({"jax": "0.11.0"}, "pip install 'jaxlib==0.11.0'"),
+        ({"jaxlib": "0.10.2", "jax-cuda13-plugin": "0.10.1"}, "pip install 'jax-cuda13-plugin==0.10.2'"),
+        ({"jax-cuda12-plugin": "0.10", "jax-cuda13-plugin": "0.10"}, "pip uninstall jax-cuda12-plugin"),
+    ],
+)
+def test_each_mismatch_of_versions_has_its_fix(change, fix):
+    (problem,) = doctor.version_problems(GOOD | change)
+    assert fix in problem
+
+
+def test_a_gpu_that_only_one_library_sees():
+    assert "jax[cuda13]" in next(doctor.device_problems("cpu", "13.0", None))
+    assert "torch's CUDA build" in next(doctor.device_problems("gpu", None, None))
+    assert not [*doctor.device_problems("cpu", "13.0", "cpu"), *doctor.device_problems("gpu", "13.0", None)]
+
+
+def test_the_oldest_releases_are_those_that_the_package_declares():
+    project = tomllib.loads((pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert {f"{name}>={oldest}" for name, oldest in GOOD.items() if name != "jaxlib"} <= {
+        *project["dependencies"]
+    }
