@@ -1,0 +1,207 @@
+"""Times saving and loading beside plain Orbax and torch.save, and measures the memory of `convert`.
+
+    python benchmarks/checkpoint.py --gb 1
+    python benchmarks/checkpoint.py --gb 10 --rounds 1
+
+The state is a transformer's weights, random and in float32, on the CPU. The peers take turns, each in a new
+process, and the best round counts. flaxbridge's times include its checksums and fsync, Orbax's only fsync,
+and torch's neither. Loads find the files in the page cache. It needs Linux, about twice `--gb` of memory, and
+as much free disk.
+"""
+
+import argparse
+import json
+import math
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+PEERS = ("flaxbridge", "orbax", "orbax-uncompressed", "torch")
+GB = 10**9
+
+
+def shapes(gb):
+    width = 2 ** round(math.log2(1024 * gb ** (1 / 3)))
+    layer = {
+        "qkv": (3 * width, width),
+        "out": (width, width),
+        "up": (4 * width, width),
+        "down": (width, 4 * width),
+    }
+    found, index = {"embedding": (min(50257, 50 * width), width)}, 0
+    while 4 * sum(map(math.prod, found.values())) < gb * GB - 24 * width**2:
+        for name, shape in layer.items():
+            found |= {f"layers.{index}.{name}.weight": shape, f"layers.{index}.{name}.bias": shape[:1]}
+        index += 1
+    return found
+
+
+def weights(gb):
+    """Each array is a stretch of one random block, repeated further apart than any compressor looks."""
+    block = np.random.default_rng(0).standard_normal(2**23, np.float32)
+    for index, (name, shape) in enumerate(shapes(gb).items()):
+        array = np.empty(math.prod(shape), np.float32)
+        for start in range(0, array.size, 2**22):
+            part = array[start : start + 2**22]
+            part[:] = block[index : index + part.size]
+        yield name, array.reshape(shape)
+
+
+def with_flaxbridge(path, options):
+    import jax
+    import torch
+
+    import flaxbridge as fb
+
+    return (
+        torch.from_numpy,
+        lambda state: fb.save_checkpoint(state, path(), 0),
+        lambda: jax.block_until_ready(fb.load_checkpoint(path())),
+    )
+
+
+def with_orbax(path, options):
+    import jax
+    import orbax.checkpoint as ocp
+
+    warnings.filterwarnings("ignore", "Sharding info not provided")
+    handler = ocp.PyTreeCheckpointHandler(
+        use_compression=options.peer == "orbax",
+        save_concurrent_gb=options.orbax_limit_gb,
+        restore_concurrent_gb=options.orbax_limit_gb,
+    )
+    checkpointer = ocp.Checkpointer(handler)
+    return (
+        lambda array: jax.device_put(array).block_until_ready(),
+        lambda state: checkpointer.save(path(), state),
+        lambda: jax.block_until_ready(checkpointer.restore(path())),
+    )
+
+
+def with_torch(path, options):
+    import torch
+
+    return torch.from_numpy, lambda state: torch.save(state, path()), lambda: torch.load(path())
+
+
+def status(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
+
+
+def measured(action, *arguments):
+    """The result, then seconds, CPU seconds, and the GB by which the peak of memory passed what was held."""
+    # A virtual machine hands idle memory back to its host, and whoever touches it next pays several-fold.
+    np.ones(2 * GB, np.uint8)
+    Path("/proc/self/clear_refs").write_text("5")
+    held, start, cpu = status("VmRSS"), time.perf_counter(), time.process_time()
+    result = action(*arguments)
+    return result, [time.perf_counter() - start, time.process_time() - cpu, (status("VmHWM") - held) / GB]
+
+
+def run_peer(options):
+    name = "warm-up"
+    setup = {"flaxbridge": with_flaxbridge, "torch": with_torch}.get(options.peer, with_orbax)
+    wrap, save, load = setup(lambda: options.folder / name, options)
+    save({"w": wrap(np.ones(2, np.float32))})
+    load()
+    name, state, samples = "state", {}, {}
+    for key, array in weights(options.gb):
+        state[key], samples[key] = wrap(array), array.ravel()[::9973].copy()
+    _, saving = measured(save, state)
+    del state, array
+    loaded, loading = measured(load)
+    assert all(np.array_equal(np.asarray(loaded[key]).ravel()[::9973], samples[key]) for key in samples)
+    print(json.dumps(saving + loading))
+
+
+def remove(path):
+    shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def convert(folder, options):
+    """Goes round the three formats. Each file is read by one conversion and written by another."""
+    largest = 4 * max(map(math.prod, shapes(options.gb).values())) / GB
+    lines, source = (
+        [f"convert, whose peak may be 1 GB plus twice {largest:.2f} GB: {1 + 2 * largest:.2f} GB"],
+        "state",
+    )
+    for target, flags in (("a.safetensors", ["--dtype", "bfloat16"]), ("b.pt", []), ("orbax", [])):
+        command = [
+            sys.executable,
+            "-m",
+            "flaxbridge",
+            "convert",
+            "-q",
+            str(folder / source),
+            str(folder / target),
+        ]
+        start = time.perf_counter()
+        _, code, usage = os.wait4(os.posix_spawn(sys.executable, command + flags, os.environ), 0)
+        assert code == 0
+        seconds, peak = time.perf_counter() - start, usage.ru_maxrss * 1024 / GB
+        lines.append(f"  {' '.join([source, '->', target, *flags]):42} {seconds:6.1f} s  peak {peak:.2f} GB")
+        remove(folder / source)
+        source = target
+    return lines
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--gb", type=float, default=1)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=["flaxbridge", "orbax", "torch"])
+    parser.add_argument("--folder", type=Path, help="where to write; by default the temporary folder")
+    parser.add_argument("--orbax-limit-gb", type=float, help="Orbax's own bound on bytes in flight")
+    parser.add_argument("--no-convert", action="store_true")
+    parser.add_argument("--peer", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GB
+    if options.orbax_limit_gb is None and 4 * options.gb > memory:
+        options.orbax_limit_gb = 2
+    if options.peer:
+        return run_peer(options)
+
+    sizes = [4 * math.prod(shape) for shape in shapes(options.gb).values()]
+    print(
+        f"{sum(sizes) / GB:.2f} GB in {len(sizes)} arrays; {os.cpu_count()} cores, {memory:.0f} GB of memory"
+    )
+    if options.orbax_limit_gb:
+        print(f"Orbax runs with save_concurrent_gb and restore_concurrent_gb of {options.orbax_limit_gb}")
+    rounds, conversions = {peer: [] for peer in options.peers}, []
+    for peer in options.peers * options.rounds:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            command = [
+                sys.executable,
+                __file__,
+                *sys.argv[1:],
+                "--peer",
+                peer,
+                "--folder",
+                os.path.abspath(folder),
+            ]
+            rounds[peer].append(
+                json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+            )
+            print(f"  {peer}: save {rounds[peer][-1][0]:.2f} s, load {rounds[peer][-1][3]:.2f} s", flush=True)
+            if peer == "flaxbridge" and not (conversions or options.no_convert):
+                conversions = convert(Path(folder), options)
+    print(
+        f"{'':20}"
+        + "".join(f"{h:>10}" for h in ("save s", "CPU s", "peak +GB", "load s", "CPU s", "peak +GB"))
+    )
+    for peer, results in rounds.items():
+        print(f"{peer:20}" + "".join(f"{figure:10.2f}" for figure in np.min(results, axis=0)))
+    print("\n".join(conversions))
+
+
+if __name__ == "__main__":
+    main()
