@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
-# These releases start no thread once the main one has ended, and Orbax needs several to finish a save.
+# These releases start no thread once the main one has ended, and a save needs several to finish.
 CAN_OUTLIVE_MAIN = not (3, 12, 0) <= sys.version_info[:3] < (3, 12, 3)
 
 
@@ -78,7 +78,7 @@ def _finish_at_exit() -> None:
 
 @functools.cache
 def _install_hooks() -> None:
-    # Thread pools, Orbax's among them, refuse work before `atexit` handlers run. This earlier hook is the
+    # Thread pools, a save's among them, refuse work before `atexit` handlers run. This earlier hook is the
     # one that shuts them down, last registered first, so theirs has to be registered before ours.
     import concurrent.futures.thread  # noqa: F401
 

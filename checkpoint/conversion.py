@@ -17,8 +17,6 @@ from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import entry_name
 from flaxbridge.checkpoint.file_arrays import allocate
 from flaxbridge.checkpoint.formats import safetensors_files, torch_writer
-from flaxbridge.checkpoint.processes import Group
-from flaxbridge.checkpoint.snapshot import Snapshot
 from flaxbridge.checkpoint.structure import SavedArray, SavedContainer
 
 _CAST_ELEMENTS = 2**21
@@ -58,9 +56,7 @@ def convert(
         sources[index] = dataclasses.replace(array.source, dtype=new_type, read=read)
     tree = structure.map_arrays(contents.tree, lambda a: dataclasses.replace(a, source=sources[a.index]))
     if target == "orbax":
-        if not overwrite:
-            steps.check_free(destination, step)
-        saving.write_step(Snapshot(tree, private=False), destination, step, Group(), overwrite=overwrite)
+        saving.save_alone(tree, destination, step, overwrite=overwrite)
         return destination / str(step)
     if destination.is_dir():
         raise IsADirectoryError(f"{destination} is a folder. Give the name of a file.")

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import torch
 
-from flaxbridge.checkpoint.saving import save_checkpoint
+from flaxbridge.checkpoint.saving import save_alone
 from flaxbridge.checkpoint.state_dicts import pytree_to_state_dict, state_dict_to_pytree
 from flaxbridge.export.conversion import lower, weights_of
 from flaxbridge.export.program import Program
@@ -64,7 +64,7 @@ def save(
         draft = Path(scratch, "export")
         draft.mkdir()
         (draft / "program.jax").write_bytes(serialized)
-        save_checkpoint(weights, draft / "weights", 0)
+        save_alone(weights, draft / "weights", 0)
         draft.replace(folder)
     return folder
 

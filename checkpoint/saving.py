@@ -72,15 +72,22 @@ def save_checkpoint(
     if len(places := {f"{call['root']}/{call['step']}" for call in calls}) > 1:
         raise ValueError(f"The processes save to {sorted(places)}. Give all of them the same path and step.")
     snapshot.divide([call["state"] for call in calls])
-    write = functools.partial(write_step, snapshot, root, step, group, keep=keep, overwrite=overwrite)
+    write = functools.partial(_write, snapshot, root, step, group, keep, overwrite)
     if not wait:
         return background.start(root, step, write)
     write()
     return None
 
 
-def write_step(
-    snapshot: Snapshot, root: Path, step: int, group: Group, *, keep: int | None = None, overwrite: bool
+def save_alone(state: Any, root: Path, step: int, *, overwrite: bool = False) -> None:
+    """Saves a state that this process holds whole, whatever other processes there are."""
+    if not overwrite:
+        steps.check_free(root, step)
+    _write(Snapshot(state, private=False), root, step, Group(), None, overwrite)
+
+
+def _write(
+    snapshot: Snapshot, root: Path, step: int, group: Group, keep: int | None, overwrite: bool
 ) -> None:
     """Every process writes its pieces into the first one's workspace, and the first makes a step of them."""
     with contextlib.ExitStack() as stack:
