@@ -31,7 +31,14 @@ from torch.nn.attention.varlen import varlen_attn
 import flaxbridge as fb
 from flaxbridge.kernels import attention, explain
 
-ROUNDS, SECONDS_PER_SAMPLE, MAX_ERROR = 7, 0.02, 2e-2
+ROUNDS, CALLS, MAX_ERROR = 7, 25, 2e-2
+# Seconds before each sample. The card slows its clock at its power limit, and no peer should inherit that.
+REST = 0.05
+SDPA_KERNELS = {
+    "torch cuDNN": SDPBackend.CUDNN_ATTENTION,
+    "torch flash": SDPBackend.FLASH_ATTENTION,
+    "torch efficient": SDPBackend.EFFICIENT_ATTENTION,
+}
 # Past this, plain attention takes tens of gigabytes and is no contender.
 MOST_PLAIN_SCORES = 2**28
 
@@ -81,13 +88,15 @@ def make_data(row: Row) -> dict[str, torch.Tensor]:
     return data
 
 
-def ours(row: Row, data: dict[str, Any], run: Callable[..., Any] = attention, **options: Any) -> Any:
+def ours(row: Row, data: dict[str, Any], entry: Callable[..., Any] = attention, **options: Any) -> Any:
     if row.extra == "ids":
         options |= {"q_segment_ids": data["ids"], "kv_segment_ids": data["ids"]}
     elif row.extra:
         options[row.extra] = data[row.extra]
     options |= {"causal": row.causal, "softcap": row.softcap, "window": (row.window, None)}
-    return run(data["q"], data["k"], data["v"], dropout_rate=row.dropout, dropout_key=data["key"], **options)
+    return entry(
+        data["q"], data["k"], data["v"], dropout_rate=row.dropout, dropout_key=data["key"], **options
+    )
 
 
 def jax_cudnn(row: Row, data: dict[str, Any]) -> jax.Array:
@@ -104,15 +113,14 @@ def plain_xla(row: Row, data: dict[str, Any]) -> jax.Array:
     return linen.dot_product_attention(q, k, v, mask=causal, **options)
 
 
-def torch_sdpa(backend: SDPBackend, row: Row, data: dict[str, torch.Tensor]) -> Callable[..., torch.Tensor]:
+def torch_sdpa(row: Row, data: dict[str, torch.Tensor]) -> Callable[..., torch.Tensor]:
     mask = data.get("mask")
     if mask is not None:
         mask = torch.where(mask, 0, -torch.inf).bfloat16()
 
     def attend(q: Any, k: Any, v: Any, bias: Any = mask) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            causal = row.causal and bias is None
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, row.dropout, causal)
+        causal = row.causal and bias is None
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, row.dropout, causal)
 
     return attend
 
@@ -173,11 +181,11 @@ def make_steps(row: Row) -> tuple[dict[str, Callable[[], Any]], str]:
     if math.prod(row.shape[:3]) * row.shape[1] <= MOST_PLAIN_SCORES:
         in_jax["plain XLA"] = plain_xla
     if not row.softcap:
-        in_torch["torch efficient"] = functools.partial(torch_sdpa, SDPBackend.EFFICIENT_ATTENTION)
-        if row.extra != "bias" and row.shape[3] <= 128:
-            in_torch["torch cuDNN"] = functools.partial(torch_sdpa, SDPBackend.CUDNN_ATTENTION)
+        in_torch["torch efficient"] = torch_sdpa
+        if row.extra != "bias" and row.shape[3] <= 128:  # It has no gradient for a bias, nor larger heads.
+            in_torch["torch cuDNN"] = torch_sdpa
         if not row.extra:
-            in_torch["torch flash"] = functools.partial(torch_sdpa, SDPBackend.FLASH_ATTENTION)
+            in_torch["torch flash"] = torch_sdpa
         if not row.dropout:
             in_jax["JAX cuDNN"] = jax_cudnn
     if row.extra == "ids":
@@ -189,26 +197,29 @@ def make_steps(row: Row) -> tuple[dict[str, Callable[[], Any]], str]:
     return steps, ours(row, arrays, explain).backend
 
 
-def milliseconds(step: Callable[[], Any], calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = step()
-    torch.cuda.synchronize() if isinstance(result[0], torch.Tensor) else jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls * 1e3
+def run(name: str, step: Callable[[], Any], calls: int) -> tuple[float, Any]:
+    """The milliseconds of one call, and its output."""
+    with sdpa_kernel(SDPA_KERNELS.get(name, SDPBackend.MATH)):
+        start = time.perf_counter()
+        for _ in range(calls):
+            result = step()
+        torch.cuda.synchronize() if isinstance(result[0], torch.Tensor) else jax.block_until_ready(result)
+        return (time.perf_counter() - start) / calls * 1e3, result[0]
 
 
 def measure(row: Row) -> tuple[dict[str, list[float]], str]:
     steps, backend = make_steps(row)
-    outputs = {name: fb.to_torch(step()[0]).float() for name, step in steps.items()}
+    outputs = {name: fb.to_torch(run(name, step, 3)[1]).float() for name, step in steps.items()}
     for name, out in outputs.items():
         error = (out - outputs["flaxbridge"]).norm() / out.norm()
         if not row.dropout and not error < MAX_ERROR:
             raise RuntimeError(f"{name} is {error:.1e} away from flaxbridge on {row}")
-    calls = {
-        name: math.ceil(1e3 * SECONDS_PER_SAMPLE / milliseconds(step, 3)) for name, step in steps.items()
-    }
-    rounds = [{name: milliseconds(step, calls[name]) for name, step in steps.items()} for _ in range(ROUNDS)]
-    return {name: [times[name] for times in rounds] for name in steps}, backend
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(ROUNDS):
+        for name, step in steps.items():
+            time.sleep(REST)
+            samples[name].append(run(name, step, CALLS)[0])
+    return samples, backend
 
 
 def report(row: Row, samples: dict[str, list[float]], backend: str) -> bool:

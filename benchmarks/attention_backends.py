@@ -37,8 +37,6 @@ CASES: list[Case] = [
     *(((8, length, length, 8, 64), "bfloat16", "default", False) for length in (64, 128, 256)),
     *(((8, length, length, 8, 64), "float32", "highest", False) for length in (128, 512)),
     ((8, 512, 512, 8, 64), "float32", "default", False),
-    ((8, 512, 512, 4, 256), "float32", "highest", False),
-    ((32, 1, 4096, 16, 128), "bfloat16", "default", False),
 ]
 
 

@@ -14,7 +14,7 @@ from flaxbridge.kernels.call import Call
 
 # The most scores on one device for which the reference is chosen. Beside the blockwise code the limit is memory: 128
 # or 512 MiB of float32. Beside a fused kernel it is where launching takes longer than computing.
-_SMALL_ON_CPU, _SMALL_ON_ACCELERATOR, _SMALL_BESIDE_A_KERNEL = 2**25, 2**27, 2**18
+_SMALL_ON_CPU, _SMALL_ON_ACCELERATOR, _SMALL_BESIDE_A_KERNEL = 2**25, 2**27, 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,9 +42,15 @@ def _slower_than_flash(call: Call, device: Any) -> str | None:
         return None
     if cudnn.needs_bias(call):
         return "it would read these options as a dense bias, and flash is faster with them"
-    if max(call.q.shape[3], call.v.shape[3]) <= 64 or min(call.score_shape[2:]) < 1024:
-        return "flash is faster at this length and head size"
-    return None
+    if call.q_lengths is not None or call.kv_lengths is not None:
+        return "it would copy the operands to clear their padding, which flash need not"
+    # cuDNN's inner loop is faster, and its backward pass has a larger fixed cost.
+    _, _, q_len, kv_len = call.score_shape
+    reach = min(q_len, kv_len) // (1 if call.highest is None else 2)
+    if call.lowest is not None:
+        reach = min(reach, 1 - call.lowest)
+    least = 1024 if max(call.q.shape[3], call.v.shape[3]) > 64 else 4096
+    return None if reach >= least else f"flash is faster where a query sees fewer than {least:,} keys"
 
 
 # In order of preference.

@@ -29,6 +29,8 @@ def test_the_choice_on_the_cpu():
         ((4, 4096, 16, 128), "bfloat16", {"causal": True}, "cudnn"),
         ((4, 4096, 16, 128), "bfloat16", {"mask": np.ones(4096, bool)}, "flash"),
         ((4, 4096, 16, 128), "bfloat16", {"softcap": 50.0}, "flash"),
+        ((4, 4096, 16, 128), "bfloat16", {"window": (255, 0)}, "flash"),
+        ((1, 8192, 32, 64), "bfloat16", {}, "cudnn"),
         ((4, 4096, 16, 128), "float32", {}, "flash"),
         ((16, 1024, 12, 64), "bfloat16", {"causal": True}, "flash"),
         ((16, 1024, 12, 512), "bfloat16", {}, "blockwise"),

@@ -81,6 +81,17 @@ def test_every_option_at_once_compiles_to_three_kernels_for_the_matrix_units(hop
     assert "1000x1000" not in text
 
 
+@pytest.mark.parametrize(("axes", "part"), [(("data", "model"), "1x64x2x32"), (("data", "seq"), "1x32x4x32")])
+def test_each_device_of_a_mesh_runs_the_kernel_on_its_part(hopper, axes, part):
+    mesh, x = make_mesh(AxisType.Explicit, **dict.fromkeys(axes, 2)), shaped(2, 64, 4, 32)
+    options = {"mask": np.tri(64, dtype=bool), "mesh": mesh, "backend": "ring" if "seq" in axes else "flash"}
+    with jax.set_mesh(mesh):
+        text = for_cuda(
+            lambda *xs: attention(*xs[:3], bias=xs[3], **options), x, x, x, shaped(64, 64), argnums=range(4)
+        )
+    assert [f"tensor<{part}xbf16>" in line for line in launches(text)] == [True] * 3
+
+
 def test_tiles_shrink_to_fit_a_smaller_gpu(monkeypatch):
     monkeypatch.setattr(nvidia, "compute_capability", lambda device: (8, 6))
     x = shaped(1, 128, 1, 256)

@@ -19,8 +19,8 @@ from flaxbridge.kernels.flash.visits import list_visits
 
 def forward(call: Call, capability: tuple[int, ...]) -> tuple[Array, tuple[Array, Array]]:
     """The same results as `blockwise.forward`."""
-    out = jax.ShapeDtypeStruct((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
-    out, peak, total = _run(programs.output, call, capability, [], [out, _per_row(call), _per_row(call)])
+    like_out = jax.ShapeDtypeStruct((*call.q.shape[:3], call.v.shape[3]), call.q.dtype)
+    out, peak, total = _run(programs.output, call, capability, [], [like_out, _per_row(call), _per_row(call)])
     return out, (peak, total)
 
 
@@ -34,7 +34,7 @@ def backward(
     capability: tuple[int, ...],
 ) -> tuple[Array, ...]:
     """The same results as `blockwise.backward`."""
-    d_q, d_k, d_v = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, call.k, call.v))
+    like_q, like_k, like_v = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (call.q, call.k, call.v))
     peak, total = statistics
     bias = call.bias if with_bias else None
     # A bias that is the same for every key of a row changes no weight, so its gradient stays zero.
@@ -45,10 +45,12 @@ def backward(
         call,
         capability,
         [d_out, peak, total, out, d_bias if moves else peak],
-        [d_q, _per_row(call), _per_row(call)],
+        [like_q, _per_row(call), _per_row(call)],
         with_bias=moves,
     )
-    d_k, d_v = _run(programs.key_gradients, call, capability, [d_out, peak, log_sums, centres], [d_k, d_v])
+    d_k, d_v = _run(
+        programs.key_gradients, call, capability, [d_out, peak, log_sums, centres], [like_k, like_v]
+    )
     return d_q, d_k, d_v, *([] if bias is None else [(updated[0] if moves else d_bias).astype(bias.dtype)])
 
 
