@@ -81,23 +81,37 @@ def operators():
 
 
 def tracing():
-    """The gradient of a transformer at 48 layers, beside the same at 5."""
+    """A transformer at 48 layers beside the same at 5. The caches of operators are warm, which favours the small."""
 
-    def cpu_seconds(depth, scanned):
+    def cpu_seconds(depth, stack, transform, finish):
         layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(depth)]
-        jm = fb.JittableModule(fb.train.ScannedModule(layers) if scanned else nn.Sequential(*layers))
-        step = jax.jit(jax.grad(lambda params, x: jm.jax_call(params, {}, x)[0].sum()))
+        jm = fb.JittableModule(stack(layers))
+        step = jax.jit(transform(lambda params, x: jm.jax_call(params, {}, x)[0].sum()))
         arguments = jm.jax_state()[0], jnp.ones((2, 16, 32))
         gc.collect()
         start = time.process_time()
-        traced = step.trace(*arguments)
-        if scanned:
-            traced.lower().compile()
+        finish(step.trace(*arguments))
         return time.process_time() - start
 
-    for name, scanned, target in (("tracing", False, 11), ("tracing and compiling `ScannedModule`", True, 1)):
-        cpu_seconds(2, scanned)  # Fills the caches of operators, which both depths share.
-        times = [(cpu_seconds(48, scanned), cpu_seconds(5, scanned)) for _ in range(3)]
+    def same(x):
+        return x
+
+    def in_turn(layers):
+        return nn.Sequential(*layers)
+
+    for name, target, *how in (
+        ("tracing", 11, in_turn, same, same),
+        ("tracing the gradient", "", in_turn, jax.grad, same),
+        (
+            "compiling a `ScannedModule`",
+            1,
+            fb.train.ScannedModule,
+            same,
+            lambda traced: traced.lower().compile(),
+        ),
+    ):
+        cpu_seconds(2, *how)
+        times = [(cpu_seconds(48, *how), cpu_seconds(5, *how)) for _ in range(5)]
         report(f"{name}, 48 layers beside 5", *map(min, zip(*times, strict=True)), target, "ms")
 
 

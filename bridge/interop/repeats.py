@@ -23,9 +23,10 @@ from flaxbridge.runtime.tensor import Tensor
 
 _MAX_KEYS = 128
 _MAX_VARIANTS = 8
-_requires_grad, _value, _aval, _shape, _dtype = map(
-    operator.attrgetter, ("requires_grad", "value", "aval", "shape", "dtype")
+_requires_grad, _value, _version, _shape, _dtype = map(
+    operator.attrgetter, ("requires_grad", "value", "version", "shape", "dtype")
 )
+_type = operator.attrgetter("aval", "sharding")
 
 
 def _slots_of(state: ModuleState) -> list[dict[str, Any]]:
@@ -59,23 +60,29 @@ class _Held:
 
 
 class _HeldOnJax(_Held):
-    """Whole tensors on the "jax" device. A view stands for its layout, and a type for its array's sharding."""
+    """Whole tensors on the "jax" device. A view stands for its tensor's layout."""
 
     def __init__(self, state: ModuleState) -> None:
         super().__init__(state)
+        for tensor in self.tensors:
+            tensor._view.storage.follow_x64()
         self.views = [t._view for t in self.tensors]
         self.storages = [view.storage for view in self.views]
-        self.types = [storage.value.aval for storage in self.storages]
+        self.versions = list(map(_version, self.storages))
+        self.types = [_type(storage.value) for storage in self.storages]
 
     def describe(self) -> Any:
-        return list(map(_requires_grad, self.tensors))
+        return dtypes.x64_enabled(), list(map(_requires_grad, self.tensors))
 
     def operands(self, device: torch.device | None) -> list[Any] | None:
         views = map(getattr, self.tensors, repeat("_view"), repeat(None))
         if super().operands(device) is None or list(views) != self.views:
             return None
-        values = list(map(_value, self.storages))
-        return values if list(map(_aval, values)) == self.types else None
+        values, versions = list(map(_value, self.storages)), list(map(_version, self.storages))
+        if versions != self.versions and list(map(_type, values)) != self.types:
+            return None
+        self.versions = versions
+        return values
 
 
 class _HeldOnHost(_Held):

@@ -28,6 +28,7 @@ from flaxbridge.runtime.tensor import Tensor, bridged, from_value, from_view, la
 # A number that changes with every call, such as Adam's step size, must not compile a program each time.
 _PROGRAMS_PER_SIGNATURE = 3
 _MAX_SIGNATURES = 8192
+_NUMBERS = int, float, complex
 _ON_REQUEST = frozenset({"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"})
 _READ_ONLY_THE_SHAPE = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.zero}
@@ -109,7 +110,10 @@ def _signature(op: Any, args: Args, kwargs: Kwargs) -> tuple[list[Hashable], lis
     scalars: list[Any] = []
     tensors: list[torch.Tensor] = []
     for slot, value in (*enumerate(args), *kwargs.items()):
-        if slot in slots and isinstance(value, int | float | complex):
+        if type(value) is Tensor:
+            shape.append(value._layout)
+            tensors.append(value)
+        elif slot in slots and isinstance(value, _NUMBERS):
             shape.append(type(value))
             scalars.append(value)
         else:

@@ -39,14 +39,23 @@ def write(target: torch.Tensor, result: torch.Tensor) -> None:
         copy_out(target, result)
 
 
+def can_adopt(target: torch.Tensor) -> bool:
+    whole = isinstance(target, Tensor) and target._view.parent is None
+    return whole and not target.is_inference() and not context.tracing()
+
+
+def adopt(target: Any, array: values.Value) -> None:
+    """Writes to a whole tensor as `copy_` does under `no_grad`, without the copy."""
+    target._view.write(array)
+    torch.autograd.graph.increment_version(target)
+
+
 def copy_result(target: torch.Tensor, result: torch.Tensor) -> None:
-    """`copy_` of a new tensor like `target` that nothing else holds. On the "jax" device its array is adopted."""
+    """`copy_` of a new tensor like `target` that nothing else holds."""
     with compat_torch.no_torch_functions():
         tracked = result.requires_grad
-        whole = isinstance(target, Tensor) and target._view.parent is None and not target.is_inference()
-        if whole and not tracked and not context.tracing():
-            bridged(target)._view.write(value_of(result))
-            torch.autograd.graph.increment_version(target)
+        if not tracked and can_adopt(target):
+            adopt(target, value_of(result))
             return
     with torch.set_grad_enabled(tracked):
         target.copy_(result)
@@ -54,7 +63,7 @@ def copy_result(target: torch.Tensor, result: torch.Tensor) -> None:
 
 def _revive(target: torch.Tensor) -> None:
     """A tensor whose array was donated may still be overwritten."""
-    if isinstance(target, Tensor) and target._view.parent is None and not context.tracing():
+    if isinstance(target, Tensor) and can_adopt(target):
         storage = target._view.storage
         if storage.trace is None and (old := storage.value).is_deleted():
             storage.value = jnp.zeros(old.shape, old.dtype, device=old.sharding if old.committed else None)

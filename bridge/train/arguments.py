@@ -84,11 +84,13 @@ class Arguments:
     def _place(self) -> None:
         homes: dict[Any, int] = {}
         for i, x in enumerate(self.arrays):
-            if isinstance(x, jax.Array) and x.is_deleted():
+            if not isinstance(x, jax.Array):
+                continue
+            if x.is_deleted():
                 raise ValueError(
                     f"{self._name(i)} was donated to an earlier step. Pass on what that step returned."
                 )
-            if isinstance(x, jax.Array) and x.committed:
+            if x.committed:
                 homes.setdefault(getattr(x.sharding, "mesh", x.sharding), i)
         found = [home for home in homes if isinstance(home, Mesh)]
         rivals = [home for home in found if homes[home] < self.weight_count] if found else list(homes)
@@ -167,9 +169,8 @@ class Arguments:
             array = jax.device_put(array, before.sharding)  # The same layout, which JAX spells differently.
         if not isinstance(leaf, torch.Tensor):
             return array
-        whole = isinstance(leaf, Tensor) and leaf._view.parent is None and leaf.is_leaf
-        if whole and not self.traced and array.dtype == before.dtype:
-            overwrite(leaf, array)
+        if leaf.is_leaf and writes.can_adopt(leaf) and array.dtype == before.dtype:
+            writes.adopt(leaf, array)
             return leaf
         return in_kind(array, leaf, leaf.dtype)
 
@@ -190,4 +191,8 @@ def in_kind(array: jax.Array, like: Any, dtype: torch.dtype | None) -> Any:
 
 def overwrite(tensor: torch.Tensor, array: jax.Array) -> None:
     """Gives a tensor new values, as `copy_` does under `no_grad`. On the "jax" device nothing is copied."""
-    writes.copy_result(tensor, in_kind(array, tensor, tensor.dtype))
+    if writes.can_adopt(tensor):
+        writes.adopt(tensor, array)
+    else:
+        with torch.no_grad():
+            tensor.copy_(in_kind(array, tensor, tensor.dtype))

@@ -30,8 +30,10 @@ def is_data(x: Any) -> bool:
 
 def source(leaf: Any) -> Any:
     """A leaf's values where they are: a JAX array, or a NumPy array that nobody else will write to."""
-    if isinstance(leaf, jax.Array | Tensor):
-        return array_of(leaf) if isinstance(leaf, Tensor) else leaf
+    if isinstance(leaf, Tensor):
+        return array_of(leaf)
+    if isinstance(leaf, jax.Array):
+        return leaf
     with compat_torch.plain_torch():
         tensor = leaf.detach() if isinstance(leaf, torch.Tensor) else arrays.from_numpy(np.asarray(leaf))
         arrays.check_readable(tensor)
