@@ -84,7 +84,7 @@ def choose(call: Call, device: Any, named: str | None, linear_memory: bool) -> E
 
     chosen, reasons = None, {}
     for name, backend in BACKENDS.items():
-        reason = backend.refusal(call, device)
+        reason = "the length is sharded" if call.ring and name != "ring" else backend.refusal(call, device)
         if linear_memory and name == "reference":
             reason = "it holds the whole score matrix, which this call rules out"
         if reason is None and named not in (None, name):

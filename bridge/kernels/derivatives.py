@@ -30,7 +30,8 @@ _INPUTS = ("q", "k", "v", "bias")
 
 def attend_with(forward: Forward, backward: Backward, call: Call) -> Array:
     """Run `forward`, with `backward` as its gradient. JAX must be able to differentiate both in turn."""
-    call = _varying_alike(call)
+    # Loop carries and branches then have one type, and JAX sums the gradient of a replicated operand.
+    call = varying_like(call, call)
 
     @jax.custom_jvp
     def attend(call: Call) -> Array:
@@ -87,23 +88,20 @@ def derived_like(kernel: Callable[..., Any], equivalent: Callable[..., Any]) -> 
     return wrapped
 
 
-def _varying_alike(call: Call) -> Call:
-    """Inside `shard_map`, mark every operand as varying over the same axes.
-
-    Loop carries and branches then have one type, and JAX sums the gradient of a replicated operand.
-    """
+def varying_like(arrays: Any, others: Any) -> Any:
+    """Inside `shard_map`, mark each of `arrays` as varying over every axis that one of `others` does."""
 
     def varying(array: Array) -> frozenset[Any]:
         return jax.typeof(array).manual_axis_type.varying
 
-    axes = frozenset().union(*map(varying, jax.tree.leaves(call)))
+    axes = frozenset().union(*map(varying, jax.tree.leaves(others)))
 
     def mark(array: Array) -> Array:
         missing = tuple(axes - varying(array))
-        # The sum is in float32: XLA's CPU compiler aborts on a bfloat16 one in a partly manual mesh.
+        # Its gradient is a sum, in float32: XLA's CPU compiler aborts on a bfloat16 one in a partly manual mesh.
         return jax.lax.pcast(_widen(array), missing, to="varying").astype(array.dtype) if missing else array
 
-    return jax.tree.map(mark, call)
+    return jax.tree.map(mark, arrays)
 
 
 def _widen(array: Array) -> Array:

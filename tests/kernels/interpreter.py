@@ -41,9 +41,4 @@ def launch(program, spec, tiling, copies, capability, inputs, outputs, updated=N
         return [x.numpy() for x in made + ([] if updated is None else [given[updated]])]
 
     shapes = [*outputs, *([] if updated is None else [inputs[updated]])]
-    results = jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes], *inputs)
-    varying = jax.typeof(inputs[0]).manual_axis_type.varying
-    return [
-        jax.lax.pcast(x, tuple(varying - jax.typeof(x).manual_axis_type.varying), to="varying")
-        for x in results
-    ]
+    return jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes], *inputs)

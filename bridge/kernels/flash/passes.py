@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from flaxbridge.kernels.call import Call
+from flaxbridge.kernels.derivatives import varying_like
 from flaxbridge.kernels.flash import launch, programs
 from flaxbridge.kernels.flash.spec import describe
 from flaxbridge.kernels.flash.tilings import choose_tiling, smaller
@@ -78,7 +79,8 @@ def _run(
         copies = math.prod((spec.batch, side.heads, side.tiles))
         try:
             updated = len(operands) - 1 if with_bias else None
-            return launch.launch(program, spec, tiling, copies, capability, operands, outputs, updated)
+            results = launch.launch(program, spec, tiling, copies, capability, operands, outputs, updated)
+            return varying_like(results, call)
         except launch.TooLargeError:
             if (shrunk := smaller(tiling)) is None:
                 raise
