@@ -34,7 +34,7 @@ conformance: $(INSTALLED)
 	-seq $(WORKERS) | xargs -P $(WORKERS) -I % $(BIN)/python -m tests.conformance -q --full \
 		--shard %/$(WORKERS) --json build/conformance/%.json
 	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
-	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py tests/test_amp.py
 
 # 100 kills and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
 crashes: $(INSTALLED)
@@ -45,6 +45,7 @@ crashes: $(INSTALLED)
 
 models: $(INSTALLED)
 	$(BIN)/python -m tests.models.table --workers $(WORKERS)
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/generation
 
 exports: $(INSTALLED)
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/export

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +23,8 @@ from flaxbridge.runtime.tensor import Tensor, layout_of
 def backend(module: GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None) -> Any:
     """What `torch.compile(backend="flaxbridge")` finds through the entry point. `options` go to `jax.jit`."""
     _check_plain(examples)
-    return _Graph(module, compiler_options(options)).run
+    own = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo reads its graph again afterwards.
+    return _Graph(own, compiler_options(options)).run
 
 
 def _check_plain(tree: Any) -> None:
@@ -55,11 +58,24 @@ def _root(node: Node) -> Node:
     return node
 
 
+def _lift_attributes(module: GraphModule) -> list[torch.Tensor]:
+    """Makes the tensors that a graph holds, such as an optimizer's, its first inputs, so that it may write them."""
+    held: list[torch.Tensor] = []
+    for node in module.graph.find_nodes(op="get_attr"):
+        if trees.is_tensor(tensor := operator.attrgetter(node.target)(module)):
+            with module.graph.inserting_before(None):
+                node.replace_all_uses_with(module.graph.placeholder(f"held_{node.name}"), propagate_meta=True)
+            module.graph.erase_node(node)
+            held.insert(0, tensor)
+    return held
+
+
 class _Graph:
     """One graph. Python goes on with its results, so they have torch's devices, strides and aliasing."""
 
     def __init__(self, module: GraphModule, jit_options: dict[str, Any]) -> None:
         self.module, graph = module, module.graph
+        self.held = _lift_attributes(module)
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
         self.numbers = {node for node in self.inputs if self._unwrap_number(node)}
         output = graph.output_node()
@@ -108,6 +124,7 @@ class _Graph:
         return results, strides, torch.is_grad_enabled()
 
     def run(self, *inputs: Any) -> Any:
+        inputs = (*self.held, *inputs)
         known = {n: x.item() if n in self.numbers else x for n, x in zip(self.inputs, inputs, strict=True)}
         grad = torch.is_grad_enabled()
         with torch.set_grad_enabled(grad or self.differentiable):  # The graph may switch grad mode on.

@@ -104,6 +104,7 @@ class Compiled:
         self.modules = modules
         self._programs: dict[Hashable, list[Program]] = {}
 
+    @compat_torch.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.transform is None and compat_jax.current_trace() is not None:
             with context.environment:

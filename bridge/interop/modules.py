@@ -240,6 +240,7 @@ class CompiledMethods:
         state = {"a parameter or buffer": tensors, "a tensor attribute": carried}
         return state | retraces.by_name(_bound(self.module, method), args, kwargs)
 
+    @compat_torch.hidden_from_dynamo
     def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if context.tracing():
             with context.environment:

@@ -195,6 +195,7 @@ class _Node(torch.autograd.Function):
             return call.forward()
 
     @staticmethod
+    @compat_torch.hidden_from_dynamo
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         with compat_torch.no_torch_functions():
             return None, *ctx.call.backward(gradients)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import flaxbridge as fb
 from flaxbridge.compilation import dynamo
 from tests.compare import assert_same, gradients_of
 
@@ -83,3 +84,23 @@ def test_state_crosses_a_graph_break(fn, graphs):
 
     assert_same(run(torch.compile(fn, backend="flaxbridge")), run(fn))
     assert len(graphs) == 2
+
+
+def test_a_whole_training_step_around_a_module_that_is_compiled_already(graphs):
+    def train(compile_step, compile_layer):
+        torch.manual_seed(0)
+        model, x = nn.Sequential(compile_layer(nn.Linear(3, 3)), nn.Linear(3, 3)), torch.randn(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+        @compile_step
+        def step(x):
+            loss = (model(x) - x).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss.item()
+
+        return torch.tensor([step(x), step(x)]), model.state_dict()
+
+    assert_same(train(torch.compile(backend="flaxbridge"), fb.compile), train(lambda f: f, lambda m: m))
+    assert graphs
