@@ -51,7 +51,10 @@ def save(
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
         module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     program = Program(module)
-    weights = state_dict_to_pytree(dict(zip(program.weights, weights_of(program), strict=True)))
+    # As NumPy arrays, since Orbax would restore JAX's only on the devices that they were saved from.
+    weights = state_dict_to_pytree(
+        dict(zip(program.weights, jax.device_get(weights_of(program)), strict=True))
+    )
 
     def call(weights: Any, inputs: Any) -> Any:
         named = pytree_to_state_dict(weights)

@@ -183,8 +183,8 @@ class Sizes:
             if not recorded.free_symbols <= self.values.keys():
                 return None
             value = recorded.xreplace(self.values)
-            is_symbolic = self.symbols is not None and getattr(value, "free_symbols", None)
-            self.translated[recorded] = self.symbols.torch.size(value) if is_symbolic else int(value)
+            symbols = self.symbols if getattr(value, "free_symbols", None) else None
+            self.translated[recorded] = int(value) if symbols is None else symbols.torch.size(value)
         return self.translated[recorded]
 
     def collect_guards(self) -> None:

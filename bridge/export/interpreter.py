@@ -132,8 +132,10 @@ def _never_called(*args: Any) -> Any:
 def _cond(predicate: Any, if_true: Graph, if_false: Graph, operands: Sequence[Any]) -> Any:
     if isinstance(predicate, torch.SymBool):
         predicate = Tensor.wrap(symbols.as_array(predicate))
-    branches = (_on_tensors(graph, operands) for graph in (if_true, if_false))
-    return control_flow.cond(_never_called, predicate, *branches, list(filter(trees.is_tensor, operands)))
+    if_true, if_false = _on_tensors(if_true, operands), _on_tensors(if_false, operands)
+    return control_flow.cond(
+        _never_called, predicate, if_true, if_false, list(filter(trees.is_tensor, operands))
+    )
 
 
 def _while_loop(test: Graph, body: Graph, carried: Sequence[Any], others: Sequence[Any]) -> Any:

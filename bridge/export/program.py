@@ -37,7 +37,8 @@ class Program:
         self.slots: list[tuple[bool, str]] = []
         """For each placeholder of the graph, whether it is a weight, and its name among those or the inputs."""
         self.first_names: dict[str, str] = {}
-        stored, seen = {**exported.constants, **exported.state_dict}, {}
+        stored: dict[Any, Any] = {**exported.constants, **exported.state_dict}
+        seen: dict[int, Any] = {}
         placeholders = exported.graph.find_nodes(op="placeholder")
         for spec, node in zip(exported.graph_signature.input_specs, placeholders, strict=True):
             if spec.kind in _WEIGHTS:

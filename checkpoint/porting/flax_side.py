@@ -82,7 +82,7 @@ def _placed(value: np.ndarray, old: Any) -> Any:
     value = np.array(value, order="C")
     if isinstance(old, np.ndarray):
         return value
-    sharding = old.sharding if getattr(old, "committed", True) else None
+    sharding: Any = old.sharding if getattr(old, "committed", True) else None
     is_abstract = isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh)
     return jax.device_put(value, sharding.spec if is_abstract else sharding)
 
@@ -218,7 +218,7 @@ class _Variables(FlaxSide):
     def filled(self, values: Mapping[str, np.ndarray]) -> Any:
         def fill(path: Any, old: Any) -> Any:
             name = self._name(path)
-            return _placed(values[name], old) if name in values else old
+            return _placed(values[name], old) if name and name in values else old
 
         return jax.tree.map_with_path(fill, self.variables)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[
     result, index = Matching(), flax.index()
     # A tied tensor or a shared variable is accounted for once any of its names is.
     seen_tensors: set[int] = set()
-    seen_arrays = set()
+    seen_arrays: set[Hashable] = set()
     sought: dict[str, torch.Tensor] = {}
 
     def find(name: str) -> list[str]:

@@ -74,6 +74,7 @@ def _convolution(ours: Any, theirs: Any) -> Iterator[Setting]:
     yield "padding_mode", ours.padding_mode, named.lower() if named in ("CIRCULAR", "REFLECT") else "zeros"
     # A reach is how far a kernel extends beyond one element. Paddings are compared as Flax would be given them.
     reaches = [(size - 1) * gap for size, gap in zip(ours.kernel_size, ours.dilation, strict=True)]
+    wanted: list[Any]
     if ours.transposed:
         sides = zip(reaches, ours.padding, ours.output_padding, strict=True)
         wanted = [(reach - cut, reach - cut + extra) for reach, cut, extra in sides]

@@ -75,7 +75,8 @@ def port_to_torch(
     if matching.leftovers and rename is not None:
         backward = match(layers, flax, names.inverse(rules, flax.names()))
         matching = min(matching, backward, key=lambda m: len(m.leftovers))
-    staged, tensors = _Staged(matching), {}
+    staged = _Staged(matching)
+    tensors: dict[str, torch.Tensor] = {}
     for layer, link in matching.links:
         own = {names.join(layer.name, name): layer.tensors[name] for name in link.tensors}
         tensors |= own

@@ -60,10 +60,9 @@ def test_resnet_and_bert_run_without_torch_at_three_sizes(tmp_path):
     expected = {}
     for build in resnet, bert:
         model, (example, *others), dynamic_shapes = build()
-        with torch.backends.cudnn.flags(allow_tf32=False):
-            folder = fb.export.save(
-                model.eval(), example, tmp_path / build.__name__, dynamic_shapes, platforms=["cpu"]
-            )
+        folder = fb.export.save(
+            model.eval(), example, tmp_path / build.__name__, dynamic_shapes, platforms=["cpu"]
+        )
         for i, inputs in enumerate(others):
             np.savez(folder / f"{i}.npz", *inputs)
             expected[folder / f"{i}.npy"] = model(*inputs)[0].detach()
@@ -75,8 +74,7 @@ def test_resnet_and_bert_run_without_torch_at_three_sizes(tmp_path):
     errors = {
         file: relative_error(torch.from_numpy(np.load(file)), wanted) for file, wanted in expected.items()
     }
-    print(errors)
-    assert len(errors) == 6 and max(errors.values()) < 1e-4
+    assert len(errors) == 6 and max(errors.values()) < 1e-4, errors
 
 
 def load(folder):
