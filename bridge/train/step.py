@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -144,7 +144,10 @@ class _Step:
         return array_of(loss), *structure.unflatten(form([jnp.copy(x) for x in leaves])), written
 
     def _loss(self, weights: Any, buffers: Any, args: Any, label: Any) -> torch.Tensor:
-        loss = self._loss_fn(self._model_fn(weights, buffers, args), label)
+        with _naming("model_fn", args=args):
+            result = self._model_fn(weights, buffers, args)
+        with _naming("loss_fn", result=result, label=label):
+            loss = self._loss_fn(result, label)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = (
                 f"{loss.dtype} of shape {tuple(loss.shape)}" if trees.is_tensor(loss) else type(loss).__name__
@@ -162,6 +165,18 @@ class _Step:
         (weights, gradients, loss), opt_state = tree.unflatten(operands)
         updates, opt_state = self._optimizer.update(gradients, opt_state, weights, value=loss)
         return optax.apply_updates(weights, updates), opt_state
+
+
+@contextlib.contextmanager
+def _naming(function: str, **arguments: Any) -> Iterator[None]:
+    """Torch's errors give the shapes of an operator's operands, but not the argument that they came from."""
+    try:
+        yield
+    except (RuntimeError, ValueError, IndexError) as error:
+        shapes = {name: [tuple(x.shape) for x in trees.flatten(tree)[0]] for name, tree in arguments.items()}
+        given = " and ".join(f"`{name}` with shapes {found}" for name, found in shapes.items())
+        error.add_note(f"The training step called `{function}` on {given}.")
+        raise
 
 
 def _check_state(optimizer: Any, weights: Any, opt_state: Any) -> None:

@@ -17,7 +17,7 @@ X = torch.linspace(-1, 1, 12).reshape(4, 3).square()
 def train(model, optimizer, steps, scheduler=None):
     def closure():
         optimizer.zero_grad()
-        (loss := (model(X.to(model.weight.dtype)) - 1).square().mean()).backward()
+        (loss := (model(X.to(model.weight)) - 1).square().mean()).backward()
         return loss
 
     for _ in range(steps):
@@ -126,3 +126,16 @@ def test_wrong_use_is_refused():
     adam.load_state_dict(sgd.state_dict())
     with pytest.raises(ValueError, match="same transformation"):
         train(model, adam, 1)
+
+
+@pytest.mark.gpu
+def test_cuda_parameters_and_their_state_stay_on_the_card():
+    model = nn.Linear(3, 2).cuda()
+    twin = copy.deepcopy(model)
+    ours = OptaxOptimizer(model.parameters(), optax.sgd, lr=0.1, momentum=0.9)
+    for layer, optimizer in ((model, ours), (twin, torch.optim.SGD(twin.parameters(), 0.1, momentum=0.9))):
+        train(layer, optimizer, 2)
+        optimizer.load_state_dict(optimizer.state_dict())
+        train(layer, optimizer, 2)
+    assert_same(model.state_dict(), twin.state_dict())
+    assert all(t.is_cuda for t in ours.state_dict()["state"][0].values())

@@ -107,6 +107,8 @@ def test_wrong_use_names_the_argument():
         step_for(jm, optimizer=torch.optim.SGD(model.parameters()))
     with pytest.raises(TypeError, match=r"`loss_fn`.*mean.*\(2, 3\)"):
         run(step_for(jm, lambda out, y: out))
+    with pytest.raises(RuntimeError, match=r"`model_fn` on `args` with shapes \[\(2, 5\)\]"):
+        run(x=torch.ones(2, 5))
     with pytest.raises(fb.TracedValueError, match=r"(?s)test_step.py.*torch.where"):
         run(step_for(jm, lambda out, y: out.sum() if out.sum() > 0 else out.mean()))
     with pytest.raises(fb.StateError, match="module's own parameters"):
