@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint typecheck conformance crashes models exports benchmark
+.PHONY: demo test lint typecheck conformance crashes models exports distributed benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -49,6 +49,9 @@ models: $(INSTALLED)
 
 exports: $(INSTALLED)
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/export
+
+distributed: $(INSTALLED)
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q tests/train/test_sharding.py
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/gpt2_step.py

@@ -49,14 +49,17 @@ class _Held:
     def is_of(self, state: ModuleState) -> bool:
         slots = _slots_of(state)
         same = list(state.modules) == list(self.state.modules) and identical(slots, self.slot_dicts)
-        return same and self.operands(None) is not None
+        return same and self.holds()
 
     def describe(self) -> Any:
         return [(t.device, compiled.signature(t)) for t in self.tensors]
 
-    def operands(self, device: torch.device | None) -> list[Any] | None:
-        """Arrays for the first so many tensors, or None if the state has changed."""
-        return [] if self.slots.holds() and self.describe() == self.facts else None
+    def holds(self) -> bool:
+        return self.slots.holds() and self.describe() == self.facts
+
+    def operands(self, device: torch.device | None) -> list[Any]:
+        """The tensors' arrays, or nothing if the call must make them itself."""
+        return []
 
 
 class _HeldOnJax(_Held):
@@ -74,15 +77,18 @@ class _HeldOnJax(_Held):
     def describe(self) -> Any:
         return dtypes.x64_enabled(), list(map(_requires_grad, self.tensors))
 
-    def operands(self, device: torch.device | None) -> list[Any] | None:
+    def holds(self) -> bool:
         views = map(getattr, self.tensors, repeat("_view"), repeat(None))
-        if super().operands(device) is None or list(views) != self.views:
-            return None
-        values, versions = list(map(_value, self.storages)), list(map(_version, self.storages))
-        if versions != self.versions and list(map(_type, values)) != self.types:
-            return None
+        if not super().holds() or list(views) != self.views:
+            return False
+        versions = list(map(_version, self.storages))
+        if versions != self.versions and list(map(_type, map(_value, self.storages))) != self.types:
+            return False
         self.versions = versions
-        return values
+        return True
+
+    def operands(self, device: torch.device | None) -> list[Any]:
+        return list(map(_value, self.storages))
 
 
 class _HeldOnHost(_Held):
@@ -97,9 +103,7 @@ class _HeldOnHost(_Held):
         getters = type, _requires_grad, _shape, _dtype, torch.Tensor.stride, torch.Tensor.data_ptr
         return dtypes.x64_enabled(), [list(map(get, self.tensors)) for get in getters]
 
-    def operands(self, device: torch.device | None) -> list[Any] | None:
-        if super().operands(device) is None:
-            return None
+    def operands(self, device: torch.device | None) -> list[Any]:
         if device is None or torch.is_grad_enabled():
             return []
         if self.aliases is None:
@@ -165,12 +169,12 @@ class Repeats:
         if (held := self._held) is None or compat_torch.needs_transformable_function():
             return None
         with compat_torch.no_torch_functions():
+            if not held.holds():
+                return None
             key, inputs, device = self._key(held, call)
             for known in self._known.get(key, ()):
                 if known.program.guard.still_holds(known.snapshot):
-                    if (operands := held.operands(device)) is None:
-                        return None
-                    ready = compiled.Call(known.program, held.tensors + inputs, device, operands)
+                    ready = compiled.Call(known.program, held.tensors + inputs, device, held.operands(device))
                     return ready, held.state, held.named
         return None
 

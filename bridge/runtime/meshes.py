@@ -49,7 +49,7 @@ def _call_with_auto_axes(fn: Callable[..., Any], *operands: Any) -> Any:
         except Exception:  # noqa: BLE001 - It has just run, so all that is missing is a sharding rule.
             specs = [_spec_from(operands, result.shape) for result in jax.tree.leaves(results)]
         shardings = [NamedSharding(mesh, spec) for spec in specs]
-        return jax.sharding.reshard(results, jax.tree.structure(results).unflatten(shardings))
+        return jax.sharding.reshard(results, jax.tree.unflatten(jax.tree.structure(results), shardings))
 
 
 _call_jitted = jax.jit(_call_with_auto_axes, static_argnums=0)

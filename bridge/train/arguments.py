@@ -25,7 +25,7 @@ class Arguments:
     def __init__(self, weights: Any, opt_state: Any, buffers: Any, args: Any, label: Any) -> None:
         self.weights, self.opt_state, self.buffers = weights, opt_state, buffers
         self.leaves, self._structure = jax.tree.flatten((weights, opt_state))
-        self.weight_count, self.carried_count = self._structure.children()[0].num_leaves, len(self.leaves)
+        self.weight_count, self.carried_count = len(jax.tree.leaves(weights)), len(self.leaves)
         self._specs, self._owners = [], []
         for owner, tree in (("buffers", buffers), ("args", args), ("label", label)):
             leaves, spec = trees.flatten(tree, placement.is_data)
@@ -93,7 +93,9 @@ class Arguments:
             if x.committed:
                 homes.setdefault(getattr(x.sharding, "mesh", x.sharding), i)
         found = [home for home in homes if isinstance(home, Mesh)]
-        rivals = [home for home in found if homes[home] < self.weight_count] if found else list(homes)
+        rivals: list[Any] = (
+            [home for home in found if homes[home] < self.weight_count] if found else list(homes)
+        )
         if len(rivals) > 1 and (found or len({frozenset(home.device_set) for home in rivals}) > 1):
             places = " and ".join(f"{self._name(homes[home])} is on {home}" for home in rivals)
             raise ValueError(f"{places}. Move them together with jax.device_put or shard_module.")
@@ -103,9 +105,9 @@ class Arguments:
             return
         self.mesh = mesh = found[0]
         strays = [i for i, x in enumerate(self.arrays) if _mesh_of(x) is not mesh and _mesh_of(x) != mesh]
-        if (i := placement.first_disagreement([self.arrays[i] for i in strays], mesh)) is not None:
+        if (odd := placement.first_disagreement([self.arrays[i] for i in strays], mesh)) is not None:
             raise ValueError(
-                f"{self._name(strays[i])} differs between the processes. Join their parts of a batch with "
+                f"{self._name(strays[odd])} differs between the processes. Join their parts of a batch with "
                 "flaxbridge.train.prefetch(loader, mesh), and place weights with shard_module."
             )
         for i in strays:
@@ -135,7 +137,7 @@ class Arguments:
 
     def as_arrays(self) -> list[Any]:
         others = map(jnp.asarray, self.arrays[self.carried_count :])
-        carried = self._structure.unflatten(self.arrays[: self.carried_count])
+        carried = jax.tree.unflatten(self._structure, self.arrays[: self.carried_count])
         return [*carried, *(trees.unflatten(spec, others) for spec in self._specs)]
 
     def _buffer_leaves(self) -> list[Any]:
@@ -159,7 +161,9 @@ class Arguments:
     def carried(self, weights: Any, opt_state: Any) -> tuple[Any, Any]:
         """The new weights and optimizer state, each leaf of the kind that was given."""
         new, structure = jax.tree.flatten((weights, opt_state))
-        weights, opt_state = structure.unflatten(map(self._successor, new, self.leaves, self.arrays))
+        weights, opt_state = jax.tree.unflatten(
+            structure, map(self._successor, new, self.leaves, self.arrays)
+        )
         if type(weights) is dict:  # JAX has sorted the names.
             weights = {name: weights[name] for name in self.weights}
         return weights, opt_state

@@ -212,7 +212,7 @@ class _Update:
 
     def _run(self, *operands: Any) -> Any:
         leaves, structure = jax.tree.flatten(operands)
-        return meshes.call(lambda *leaves: self._apply(*structure.unflatten(leaves)), *leaves)
+        return meshes.call(lambda *leaves: self._apply(*jax.tree.unflatten(structure, leaves)), *leaves)
 
     def _apply(self, params: Arrays, gradients: Arrays, state: Any, moving: Any, extra_args: Any) -> Any:
         leaves = (
@@ -224,7 +224,7 @@ class _Update:
         }
         updates, new = _make(self.transformation, self.fixed | moving).update(
             full,
-            self.structure.unflatten(leaves),
+            jax.tree.unflatten(self.structure, leaves),
             params,
             **{"grad": full, "value": None, "value_fn": _no_closure} | extra_args,
         )

@@ -151,9 +151,9 @@ class ScannedModule(torch.nn.Module):
         """One body stands for every layer, so reading what differs between them must fail."""
         with contextlib.ExitStack() as stack:
             for prefix, names in self._varying.items():
-                module = state.modules[prefix]
+                module: Any = state.modules[prefix]
                 stack.callback(setattr, module, "__class__", type(module))
-                module.__class__ = _hiding(type(module), tuple(names))
+                module.__class__ = _hiding(module.__class__, tuple(names))
             yield
 
 

@@ -116,7 +116,7 @@ class _Step:
     ) -> tuple[Any, Any, Any, dict[int, jax.Array]]:
         _check_state(self._optimizer, weights, opt_state)
         leaves, structure = jax.tree.flatten(weights)
-        tensors = structure.unflatten(map(Tensor.wrap, leaves, form.weight_dtypes))
+        tensors = jax.tree.unflatten(structure, map(Tensor.wrap, leaves, form.weight_dtypes))
         others, spec = trees.flatten((buffers, args, label), trees.is_array)
         others = [
             calls.wrap_argument(x, dtype) if calls.is_argument(x) else x
@@ -141,7 +141,8 @@ class _Step:
         updated = meshes.call(functools.partial(self._update, tree), *operands)
         leaves, structure = jax.tree.flatten(updated)
         # Copies, or a leaf that the update passes through would come back as the donated array itself.
-        return array_of(loss), *structure.unflatten(form([jnp.copy(x) for x in leaves])), written
+        weights, opt_state = jax.tree.unflatten(structure, form([jnp.copy(x) for x in leaves]))
+        return array_of(loss), weights, opt_state, written
 
     def _loss(self, weights: Any, buffers: Any, args: Any, label: Any) -> torch.Tensor:
         with _naming("model_fn", args=args):

@@ -49,6 +49,7 @@ def test_a_llama_trains_over_four_devices(losses, kind, parallel):
     assert len(report["traces"]) == 1
 
 
+@pytest.mark.skipif(not os.environ.get("FLAXBRIDGE_FULL"), reason="`make distributed` runs it")
 def test_a_llama_trains_over_two_processes(losses):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
