@@ -14,7 +14,7 @@ from flaxbridge.kernels.call import Call
 
 # The most scores on one device for which the reference is chosen. Beside the blockwise code the limit is memory: 128
 # or 512 MiB of float32. Beside a fused kernel it is where launching takes longer than computing.
-_SMALL_ON_CPU, _SMALL_ON_ACCELERATOR, _SMALL_BESIDE_A_KERNEL = 2**25, 2**27, 2**19
+_SMALL_ON_CPU, _SMALL_ON_ACCELERATOR, _SMALL_BESIDE_A_KERNEL = 2**25, 2**27, 2**18
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,9 +46,11 @@ def test_against_flax_and_float64(shape, device, causal):
     small = [*bf16[:2], bf16[2] / shape[1], bf16[3]]
 
     target, true = (results(name, causal, small)[0] for name in ("flax", "float64"))
-    if (distance := (target - true).abs().max()) > bound:
+    # A bound under one step of bfloat16 would ask for Flax's very rounding errors, which even the exact answer lacks.
+    distance, step = (target - true).abs().max(), 2 ** (true.abs().max().log2().floor() - 7)
+    if max(distance, step) > bound:
         print(
-            f"{shape}, {causal=}: Flax's bfloat16 is itself {distance:.1e} from float64, which is then the target"
+            f"{shape}, {causal=}: Flax is {distance:.2e} from float64 and a step is {step:.2e}: float64 is the target"
         )
         target = true
     flax_gradients = results("flax", causal, fp16)[1:]
