@@ -26,7 +26,7 @@ class Namespaces:
 
     def __init__(self, dicts: list[dict[str, Any]], is_loose: Callable[[str, Any], bool]) -> None:
         self._dicts, self._copies = dicts, [dict(d) for d in dicts]
-        strict = [(d, name, x) for d in dicts for name, x in d.items() if not is_loose(name, x)]
+        strict: list[Any] = [(d, name, x) for d in dicts for name, x in d.items() if not is_loose(name, x)]
         self._owners, self._names, self._values = ([entry[i] for entry in strict] for i in range(3))
 
     def holds(self) -> bool:
