@@ -18,6 +18,7 @@ from flaxbridge.checkpoint.errors import entry_name
 from flaxbridge.checkpoint.file_arrays import allocate
 from flaxbridge.checkpoint.formats import safetensors_files, torch_writer
 from flaxbridge.checkpoint.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.syncing import sync
 
 _CAST_ELEMENTS = 2**21
 
@@ -69,9 +70,9 @@ def convert(
                 torch_writer.write(tree, stream)
             else:
                 safetensors_files.write(tree, stream, contents.notes)
-        steps.sync(file)
+        sync(file)
         file.replace(destination)
-    steps.sync(destination.parent)
+    sync(destination.parent)
     return destination
 
 

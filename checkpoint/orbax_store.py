@@ -23,6 +23,7 @@ import numpy as np
 from flaxbridge.checkpoint import limits, records
 from flaxbridge.checkpoint.layout import Layout, Place
 from flaxbridge.checkpoint.records import Block, Box, Outgoing
+from flaxbridge.checkpoint.syncing import sync, sync_all
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
@@ -31,11 +32,12 @@ OUR_MARK = {"written_by": "flaxbridge"}
 SEQUENCE_KEY, DICT_KEY = 1, 2
 
 _HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+_VALUES = "values/"
 _DATABASE_OPTIONS = {
     "config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8, "manifest_kind": "single"},
     "assume_config": True,
     # Apart from the index, whose outdated nodes no checksum would cover in a large file.
-    "value_data_prefix": "values/",
+    "value_data_prefix": _VALUES,
 }
 _BATCH_BYTES = 64 * 2**20
 _BYTES_IN_FLIGHT = 192 * 2**20
@@ -109,7 +111,9 @@ class _Writer:
 
     def __init__(self, share: Path, pool: ThreadPoolExecutor) -> None:
         self._database = _database(share, **_DATABASE_OPTIONS)
-        self._context, self._pool = _context(), pool
+        # TensorStore would wait for the disk after each batch, where here the disk works beside the next.
+        self._context, self._share, self._pool = _context(file_io_sync=False), share, pool
+        self._syncs: dict[Path, Future[None]] = {}
         self._batch = _Batch()
         self._committing: collections.deque[_Batch] = collections.deque()
 
@@ -121,7 +125,7 @@ class _Writer:
         for start, fetch in array.pieces.items():
             blocks += self._add_piece(store, start, fetch(), array.chunk_shape)
             if self._batch.nbytes >= _BATCH_BYTES:
-                self.commit(_BYTES_IN_FLIGHT)
+                self._commit(_BYTES_IN_FLIGHT)
         return blocks
 
     def _create(self, array: Outgoing) -> Any:
@@ -157,12 +161,23 @@ class _Writer:
         self._batch.nbytes += piece.nbytes
         return blocks
 
-    def commit(self, bytes_to_leave: int = -1) -> None:
+    def _commit(self, bytes_to_leave: int) -> None:
         self._batch.transaction.commit_async()
         self._committing.append(self._batch)
         self._batch = _Batch()
         while self._committing and sum(batch.nbytes for batch in self._committing) > bytes_to_leave:
             self._committing.popleft().finish()
+            for file in self._share.glob(f"{_VALUES}*"):
+                # With another suffix, a file is still being written.
+                if not file.suffix and file not in self._syncs:
+                    self._syncs[file] = self._pool.submit(sync, file)
+
+    def finish(self) -> None:
+        self._commit(-1)
+        for synced in self._syncs.values():
+            synced.result()
+        if self._share.is_dir():
+            sync_all(self._share)
 
     def abandon(self) -> None:
         """Waits for what is being written, which would otherwise outlast the removal of its folder."""
@@ -177,7 +192,7 @@ def write(folder: Path, process: int, arrays: Iterable[Outgoing]) -> list[list[B
         writer = _Writer(_share(folder, process), pool)
         try:
             blocks = [writer.add(array) for array in arrays]
-            writer.commit()
+            writer.finish()
         finally:
             writer.abandon()
     return [[block.result() for block in array] for array in blocks]
@@ -186,11 +201,12 @@ def write(folder: Path, process: int, arrays: Iterable[Outgoing]) -> list[list[B
 def merge(folder: Path, processes: int, links: Sequence[tuple[Place, Place]]) -> int:
     """Joins the processes' databases, and returns how many chunks the result holds.
 
-    The second place of each link comes to show the array at the first. Only references are copied.
+    The second place of each link comes to show the array at the first. Only references are copied, and
+    the caller syncs them.
     """
     import tensorstore as ts
 
-    context = _context()
+    context = _context(file_io_sync=False)
     with _translated_errors(writing=True):
         joined = ts.KvStore.open(_database(folder, **_DATABASE_OPTIONS), context=context).result()
         with ts.Transaction(atomic=True) as transaction:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from flaxbridge.checkpoint import manifest, orbax_store
+from flaxbridge.checkpoint.syncing import sync, sync_all
 
 if sys.platform != "win32":
     import fcntl
@@ -98,15 +99,6 @@ def workspace(root: Path) -> Iterator[Path]:
             _remove_workspace(folder)
 
 
-def sync(path: Path) -> None:
-    if sys.platform != "win32":
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
 def _discard(folder: Path, work: Path) -> None:
     with contextlib.suppress(FileNotFoundError):
         folder.rename(work / uuid.uuid4().hex)
@@ -114,8 +106,7 @@ def _discard(folder: Path, work: Path) -> None:
 
 def publish(finished: Path, root: Path, step: int, *, overwrite: bool) -> None:
     """Makes a finished checkpoint, which lies in a workspace, the step."""
-    for path in (*finished.rglob("*"), finished):
-        sync(path)
+    sync_all(finished)
     final, replaced = root / str(step), root / f"{_REPLACED}{step}"
     if not overwrite:
         check_free(root, step)
