@@ -11,9 +11,12 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from flaxbridge import compat_jax
 from flaxbridge.ops.elementwise import widest
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
+
+_ALIGNMENT, _TILE, _WORTH_PADDING = 8, 64, 512
 
 # Torch's meta kernels for products accept mixed dtypes and addends that are too large, so these replace them.
 
@@ -69,7 +72,24 @@ def _matmul(a: Array, b: Array, dtype: Any) -> Array:
     if jnp.iscomplexobj(a):
         # XLA's complex products lose more digits than torch's.
         return jnp.matmul(widest(a), widest(b))
+    if _gains_by_padding(a, b):
+        inner, columns = ((0, -size % _TILE if size % _ALIGNMENT else 0) for size in b.shape)
+        padded = jnp.pad(a, ((0, 0), inner)), jnp.pad(b, (inner, columns))
+        return jnp.matmul(*padded, preferred_element_type=dtype)[:, : b.shape[1]]
     return jnp.matmul(a, b, preferred_element_type=dtype)
+
+
+def _gains_by_padding(a: Array, b: Array) -> bool:
+    """A GPU's matrix units load rows that are a multiple of 16 bytes, and others at half the speed or less.
+
+    GPT-2's vocabulary of 50,257 is such a size. Copying an operand pays only if the product is large every way.
+    """
+    sizes = (*a.shape, *b.shape)
+    if compat_jax.default_platform() != "gpu" or (a.ndim, b.ndim) != (2, 2) or a.dtype.itemsize != 2:
+        return False
+    if not jnp.issubdtype(a.dtype, jnp.floating) or any(map(jax.export.is_symbolic_dim, sizes)):
+        return False
+    return min(sizes) >= _WORTH_PADDING and any(size % _ALIGNMENT for size in b.shape)
 
 
 @lowering(aten.mm, meta=lambda *args: _product_meta(2, *args), precision="matmul")

@@ -1,7 +1,11 @@
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
 
+import flaxbridge as fb
+from flaxbridge import compat_jax
+from flaxbridge.interop import jax_view
 from tests.ops.layer_checks import (
     assert_like_torch,
     assert_raises_like_torch,
@@ -41,3 +45,21 @@ def test_bad_operands_raise(fn, tensors):
 def test_grouped_product_with_an_empty_group(a, b):
     offsets = torch.tensor([4, 4, 16], dtype=torch.int32)
     assert_like_torch(torch._grouped_mm, learned(*a), learned(*b), offsets)
+
+
+def test_a_gpus_large_odd_product_is_padded_and_keeps_its_values(monkeypatch):
+    monkeypatch.setattr(compat_jax, "default_platform", lambda: "gpu")
+    a, b = torch.randn(512, 515).half().requires_grad_(), torch.randn(515, 517).half().requires_grad_()
+    arrays = fb.default_env().t2j_copy([a, b])
+
+    @jax.jit
+    def run(*operands):
+        out, pull = jax.vjp(jax_view(torch.mm), *operands)
+        return out, *pull(out)
+
+    products = [line for line in run.lower(*arrays).as_text().splitlines() if "dot_general" in line]
+    assert len(products) == 3 and all("576x576" in line for line in products)
+
+    out = a.float() @ b.float()
+    for got, wanted in zip(run(*arrays), [out, *torch.autograd.grad(out, [a, b], out)], strict=True):
+        assert (fb.to_torch(got).cpu().float() - wanted).norm() < 2e-3 * wanted.float().norm()
