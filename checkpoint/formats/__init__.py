@@ -24,20 +24,12 @@ _KNOWN = (
     "Hugging Face"
 )
 # Among several checkpoints in a folder, those that Hugging Face's libraries would load, in their order.
-_WEIGHTS = [
-    name + index
-    for name in (
-        *("model.safetensors", "pytorch_model.bin", "diffusion_pytorch_model.safetensors"),
-        *(
-            "diffusion_pytorch_model.bin",
-            "adapter_model.safetensors",
-            "adapter_model.bin",
-            "flax_model.msgpack",
-        ),
-    )
-    for index in ("", ".index.json")
-]
-_NUMBERED = re.compile(r"(?P<prefix>\D*)(?P<step>[0-9]+)(\.[a-z]+)*")
+_WHOLE_WEIGHTS = (
+    *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
+    *("diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin", "flax_model.msgpack"),
+)
+_WEIGHTS = [name + index for name in _WHOLE_WEIGHTS for index in ("", ".index.json")]
+_NUMBERED = re.compile(r"(?P<prefix>(?:[^\d.]\D*)?)(?P<step>[0-9]+)(?P<suffix>(\.[a-z]+)*)")
 _STEP_PREFIX = re.compile(r"(checkpoint|ckpt|step|global_step|epoch|iter)?[-_=]?")
 _SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\b")
 
@@ -55,22 +47,24 @@ def _is_one_checkpoint(folder: Path) -> bool:
 
 
 def _named_steps(root: Path, known: set[Path]) -> dict[int, Path]:
-    series: dict[str, dict[int, Path]] = {}
-    for entry in sorted({*root.iterdir()} - known):
-        if (
-            entry.name.startswith(".")
-            or "-tmp" in entry.name
-            or not (match := _NUMBERED.fullmatch(entry.name))
-        ):
-            continue
-        if steps.is_orbax(entry) or (_STEP_PREFIX.fullmatch(match["prefix"]) and _may_be_step(entry, match)):
-            series.setdefault(match["prefix"], {})[int(match["step"])] = entry
+    """Empty unless the names form one series: a folder of models and their optimizers forms two."""
+    series: dict[tuple[str, str], dict[int, Path]] = {}
+    for entry in {*root.iterdir()} - known:
+        if (match := _NUMBERED.fullmatch(entry.name)) and _is_step(entry, match["prefix"]):
+            series.setdefault((match["prefix"], match["suffix"]), {})[int(match["step"])] = entry
     return dict(sorted(series.popitem()[1].items())) if len(series) == 1 else {}
 
 
-def _may_be_step(entry: Path, match: re.Match[str]) -> bool:
+def _is_step(entry: Path, prefix: str) -> bool:
+    if not _STEP_PREFIX.fullmatch(prefix):
+        # Orbax's manager takes any prefix, and puts this after it.
+        return prefix.endswith("_") and steps.is_orbax(entry)
     # Files with a bare number are shards as often as they are steps.
-    return any(entry.iterdir()) if entry.is_dir() else bool(match["prefix"] and _file_reader(entry))
+    return (
+        any(entry.iterdir())
+        if entry.is_dir()
+        else bool(prefix) and _file_reader(entry) not in (None, _open_index)
+    )
 
 
 def find(root: Path, step: int | None) -> Path:

@@ -32,7 +32,17 @@ def test_a_trainers_folder_gives_its_finished_model_or_else_its_last_step(tmp_pa
     assert [load_checkpoint(tmp_path, step)["n"] for step in (None, 500)] == [0, 500]
 
 
-@pytest.mark.parametrize("names", [("best.pt", "last.pt"), ("rank_0/w", "rank_1/w"), ("0.pt", "1.pt")])
+def test_numbered_files_are_steps_and_their_notes_are_not(tmp_path):
+    for step in (9, 10):
+        put(tmp_path / f"step_{step}.pt", step)
+        (tmp_path / f"step_{step + 1}.json").write_text("{}")
+    assert [load_checkpoint(tmp_path, step)["n"] for step in (None, 9)] == [10, 9]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("step_1.pt", "step_1.optim.pt"), ("best.pt", "last.pt"), ("rank_0/w", "rank_1/w"), ("0.pt", "1.pt")],
+)
 def test_a_choice_is_left_to_the_user(tmp_path, names):
     for name in names:
         put(tmp_path / name, 0)
