@@ -53,7 +53,8 @@ def inline_cpu_device() -> Any:
 
     JAX's own hand each program to a worker thread, which doubles the cost of a small one that is waited for.
     """
-    return xla_client.make_cpu_client(asynchronous=False, num_devices=1).local_devices()[0]
+    client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
+    return client.local_devices()[0]
 
 
 # The DLPack capsule of an array on one device, once it is computed. A third of the time of `__dlpack__`.

@@ -366,7 +366,7 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
         if len(pairs) == 1:
             pairs[0][0].copy_(pairs[0][1])
         else:
-            torch._foreach_copy_(*zip(*pairs, strict=True))
+            torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
 
 
 def is_builtin_function(fn: Any) -> bool:

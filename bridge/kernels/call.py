@@ -135,6 +135,7 @@ def make_call(
         q, scale = (q * scale).astype(q.dtype), 1.0
 
     lowest, highest = _band(causal, window, q_len, kv_len)
+    row_draws, column_draws = _dropout_draws(dropout_key, *shape) if dropout_rate else (None, None)
     return Call(
         q,
         k,
@@ -145,7 +146,8 @@ def make_call(
         _integers("kv_lengths", kv_lengths, "(batch,)", (batch,)),
         _integers("q_segment_ids", q_segment_ids, "(batch, q_len)", (batch, q_len)),
         _integers("kv_segment_ids", kv_segment_ids, "(batch, kv_len)", (batch, kv_len)),
-        *(_dropout_draws(dropout_key, *shape) if dropout_rate else (None, None)),
+        row_draws,
+        column_draws,
         lowest=lowest,
         highest=highest,
         scale=1 / math.sqrt(max(head_dim, 1)) if scale is None else _number("scale", scale),

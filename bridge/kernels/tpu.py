@@ -69,7 +69,7 @@ def _splash(call: Call, interpret: bool) -> Array:
     block_q, block_kv = (
         next(n for n in (_LARGEST_BLOCK, 256, _LANES) if size % n == 0) for size in (rows, columns)
     )
-    band = splash.FullMask((rows, columns))
+    band: Any = splash.FullMask((rows, columns))
     if call.lowest is not None or call.highest is not None:
         band = splash.LocalMask(
             (rows, columns), (None if call.lowest is None else -call.lowest, call.highest), 0

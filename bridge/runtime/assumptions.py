@@ -78,7 +78,7 @@ def _cov(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
 
 
-HANDLERS = {
+HANDLERS: dict[Any, Any] = {
     **dict.fromkeys(compat_torch.IS_ALL_TRUE, _is_all_true),
     F.gaussian_nll_loss: _gaussian_nll_loss,
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),

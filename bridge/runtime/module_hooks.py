@@ -37,7 +37,8 @@ class _Node:
         """`tensors` in their places, with None or `others` between them."""
         others, given = others or (None,) * self.count, dict(zip(self.places, tensors, strict=True))
         items = [given.get(i, x) for i, x in enumerate(others)]
-        return tuple(items) if type(others) is tuple else type(others)(*items)
+        kind: Any = type(others)
+        return tuple(items) if kind is tuple else kind(*items)
 
     def run(self, hooks: Any, module: Any, gradients: list[Tensor], *more: Any) -> list[Any]:
         current = self.spread(gradients)

@@ -27,7 +27,13 @@ _TYPES = {
     "int64": "i64",
 }
 # KiB of shared memory for one program, by compute capability. Other GPUs have at least 99.
-_SHARED_MEMORY = {(8, 0): 163, (8, 7): 163, (9, 0): 227, (10, 0): 227, (10, 3): 227}
+_SHARED_MEMORY: dict[tuple[int, ...], int] = {
+    (8, 0): 163,
+    (8, 7): 163,
+    (9, 0): 227,
+    (10, 0): 227,
+    (10, 3): 227,
+}
 
 
 class TooLargeError(ValueError):
@@ -48,7 +54,7 @@ def launch(
 
     Returns the outputs, and after them the input at index `updated`, which the program may write to.
     """
-    types = tuple(_TYPES[array.dtype.name] for array in (*inputs, *outputs))
+    types = tuple(_TYPES[array.dtype.name] for arrays in (inputs, outputs) for array in arrays)
     kernel = _compile(program, spec, tiling, capability, types)
     ptx, needs = kernel.asm["ptx"], kernel.metadata
     if needs.shared > (limit := 1024 * _SHARED_MEMORY.get(capability, 99)):
