@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import jax
@@ -143,7 +144,22 @@ def randperm(n: int, *, key: jax.Array, out: Result) -> jax.Array:
 # Coin flips
 
 
+def _hashed_positions(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Random bits for dropout's masks, with about a sixth of the arithmetic of JAX's own."""
+    bits = jnp.zeros(shape, jnp.uint32)
+    for axis, size in enumerate(shape):
+        bits = bits * np.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
+    for word in jax.random.bits(key, (2,), jnp.uint32):
+        # A bijection in which each input bit reaches every output bit, with MurmurHash3's constants.
+        bits ^= word
+        bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+        bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits
+
+
 def _flips(p: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    if not isinstance(p, jax.Array) and all(isinstance(n, int) for n in shape) and math.prod(shape) <= 2**32:
+        return jnp.ones(shape, bool) if p == 1 else _hashed_positions(key, shape) < np.uint32(int(p * 2**32))
     dtype = np.dtype("float64" if isinstance(p, jax.Array) and p.dtype == np.float64 else "float32")
     return jax.random.uniform(key, shape, dtype) < cast(p, dtype)
 

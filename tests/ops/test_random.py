@@ -71,3 +71,14 @@ def test_dropout_keeps_its_share_and_backward_uses_its_mask(env, dropout, p):
 )
 def test_errors(fn):
     assert_raises_as_torch(fn, torch.ones(3))
+
+
+def test_dropouts_masks_are_independent_along_each_axis_and_between_calls(env):
+    ones = torch.ones(16, 256, 256, device="jax")
+    first, second = ((torch.nn.functional.dropout(ones, 0.25) > 0).cpu().double() for _ in range(2))
+    assert abs(first.mean() - 0.75) < 0.002
+    shifted = [first.roll(step, axis) for axis in range(3) for step in (1, 2, 8)]
+    for other in [second, first.mT, first.flip(2), *shifted]:
+        assert abs(torch.corrcoef(torch.stack([first.flatten(), other.flatten()]))[0, 1]) < 0.01
+    for axis in (1, 2):
+        assert first.mean(axis).std() == pytest.approx((0.25 * 0.75 / 256) ** 0.5, rel=0.05)
