@@ -1,6 +1,7 @@
 """Runs torch's operator database on the bridge: `python -m tests.conformance --help`."""
 
 import argparse
+import dataclasses
 import multiprocessing
 import re
 import sys
@@ -10,7 +11,7 @@ import jax
 import torch
 
 import tests.conftest  # noqa: F401  (sets XLA's flags for quick compiles)
-from tests.conformance import checks, known_failures, results, samples, support_table
+from tests.conformance import checks, known_failures, record, results, samples, support_table
 from tests.conformance.results import Key, Outcome
 
 # A fresh worker gives back the memory of the programs compiled so far.
@@ -34,7 +35,7 @@ def parse_arguments():
     add("--timeout", type=float, default=1800, help="seconds after which a check counts as a crash")
     add("--json", metavar="FILE", help="write the outcomes here")
     add("--merge", nargs="+", metavar="FILE", help="read outcomes instead of running")
-    add("--write-docs", action="store_true", help="rewrite the support table in docs/operators.md")
+    add("--write-docs", action="store_true", help="update record.csv and the tables in docs/operators.md")
     add("-q", "--quiet", action="store_true", help="print only entries that fail")
     add("-v", "--verbose", action="store_true", help="print every failing sample with its traceback")
     options = parser.parse_args()
@@ -127,7 +128,11 @@ def run(options, settings):
     worker, outcomes = Worker(options), {}
     for count, name in enumerate(options.names, 1):
         found = {key: worker.run(key) for key in planned(name, options)}
-        found = {key: outcome for key, outcome in found.items() if outcome.samples}
+        found = {
+            key: dataclasses.replace(outcome, limit=options.max_samples)
+            for key, outcome in found.items()
+            if outcome.samples
+        }
         report(name, found, options.quiet)
         outcomes.update(found)
         if count % ENTRIES_A_WORKER == 0:
@@ -146,12 +151,12 @@ def main():
         for name in options.names:
             report(name, {key: o for key, o in outcomes.items() if key.name == name}, options.quiet)
     else:
-        settings = [{"torch": torch.__version__, "jax": jax.__version__, "max_samples": options.max_samples}]
+        settings = [f"torch {torch.__version__} and jax {jax.__version__}"]
         outcomes = run(options, settings)
     if options.json:
         results.save(options.json, outcomes, settings)
     if options.write_docs:
-        support_table.write(outcomes, settings)
+        support_table.write(*record.update(outcomes, settings))
     failing = {key.name for key, outcome in outcomes.items() if outcome.failed}
     new = {key.name for key, outcome in outcomes.items() if is_surprise(key, outcome)}
     ran = {key.name for key in outcomes}

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 CHECKS = ("eager", "jit", "backward", "jax_grad", "variants", "errors")
 DTYPES = ("float32", "bfloat16", "int64", "bool", "complex64")
+SETTINGS = [(dtype, mode) for dtype in DTYPES for mode in ("accuracy", "default")]
 # From best to worst.
 STATUSES = ("passes", "raises", "crashes", "wrong value")
 
@@ -27,6 +28,8 @@ class Outcome:
     by_float64: int = 0
     status: str = "passes"
     message: str = ""
+    limit: int | None = None
+    """The most samples that the run would take."""
 
     def fail(self, status, message):
         self.failed += 1

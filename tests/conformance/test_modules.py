@@ -1,11 +1,13 @@
 """Torch's `module_db` on the bridge: outputs, buffers and gradients, eager and compiled.
 
-A seeded slice runs by default. With `FLAXBRIDGE_FULL=1`, every sample of every module runs in both modes.
+A seeded slice runs by default. With `FLAXBRIDGE_FULL=1`, every sample of every module runs in both modes;
+`FLAXBRIDGE_SAMPLES=8` then takes a seeded choice of at most that many, for training and for evaluation.
 """
 
 import copy
 import os
 import random
+import sys
 
 import jax
 import pytest
@@ -19,6 +21,7 @@ from tests.conformance.checks import numeric_mode
 from tests.conformance.comparison import Tolerance, in_double, require_same_types, to_host
 
 FULL = os.environ.get("FLAXBRIDGE_FULL") == "1"
+SAMPLES = int(os.environ.get("FLAXBRIDGE_SAMPLES", sys.maxsize if FULL else 1))
 MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}
 
@@ -159,7 +162,7 @@ def test_module_matches_torch(name, way, mode):
             samples = info.module_inputs_func(info, "cpu", torch.float32, True, training)
             samples = [(n, sample) for n, sample in enumerate(samples) if sample.forward_input is not None]
             assert samples
-            for number, sample in samples if FULL else random.Random(name).sample(samples, 1):
+            for number, sample in random.Random(name).sample(samples, min(SAMPLES, len(samples))):
                 try:
                     check(*build(info, sample, training), way)
                 except Exception as error:
