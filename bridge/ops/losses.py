@@ -116,7 +116,13 @@ def _check_multilabel(x: Array, target: Array, reduction: int) -> None:
     check_range(target, -1, x.shape[-1] if x.ndim else 1, lambda _: error)
 
 
-@lowering(aten.multilabel_margin_loss_forward, check=_check_multilabel)
+def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
+    # Torch's meta kernel gives a lone sample's loss a batch dimension.
+    loss, is_target = aten.multilabel_margin_loss_forward(x, target, reduction)
+    return loss if x.ndim > 1 else loss.new_empty(()), is_target
+
+
+@lowering(aten.multilabel_margin_loss_forward, check=_check_multilabel, meta=_multilabel_meta)
 def multilabel_margin_loss(x: Array, target: Array, reduction: int) -> tuple[Array, Array]:
     scores, labels = jnp.atleast_2d(widen(x)), jnp.atleast_2d(target)
     listed = jnp.cumsum(labels < 0, 1) == 0

@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -24,8 +25,16 @@ def _shifted(x: Array, dim: int) -> Array:
 
 @lowering(aten._softmax)
 def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    weights = jnp.exp(_shifted(x, dim))
-    return weights / _sum(weights, dim)
+    def normalize(shifted: Array) -> Array:
+        weights = jnp.exp(shifted)
+        return weights / _sum(weights, dim)
+
+    def tangent(t: Array, y: Array, _: Array) -> Array:
+        # Its transpose is torch's formula, which loses fewer digits than the quotient rule near 1.
+        weighted = y * t
+        return weighted - y * _sum(weighted, dim)
+
+    return with_tangents(normalize, tangent)(_shifted(x, dim))
 
 
 @lowering(aten._log_softmax)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import (
     assert_like_torch,
     assert_raises_like_torch,
@@ -54,3 +55,8 @@ def test_kinks_and_large_values(loss):
     assert_like_torch(
         lambda *args: loss(*args, reduction="none"), x.requires_grad_(), target.requires_grad_()
     )
+
+
+def test_multilabel_margin_loss_of_one_sample():
+    x, target = torch.randn(4, requires_grad=True), torch.tensor([2, 0, -1, 1])
+    assert_conforms(F.multilabel_margin_loss, x, target, reduction="none")
