@@ -72,6 +72,9 @@ def cast(x: Any, dtype: Any) -> jax.Array:
         return x
     if dtype == np.bool_:
         return x != 0
+    if x.dtype == np.bool_ and jnp.issubdtype(dtype, jnp.inexact):
+        # XLA turns a product with a converted mask into a selection, where NaN times 0 is 0.
+        x = x.astype(jnp.uint8)
     if jnp.iscomplexobj(x) and not jnp.issubdtype(dtype, jnp.complexfloating):
         x = x.real
     if jnp.issubdtype(x.dtype, jnp.floating) and jnp.issubdtype(dtype, jnp.integer) and dtype.itemsize < 4:

@@ -42,6 +42,8 @@ HANDLERS = {
     **dict.fromkeys((torch.linalg.svd, torch.svd, torch.Tensor.svd, torch.linalg.eigh), _in_double),
     **dict.fromkeys((torch.svd_lowrank, torch.pca_lowrank), _in_double),
     **dict.fromkeys((torch.linalg.householder_product, torch.orgqr, torch.Tensor.orgqr), _in_double),
+    # Torch's backward looks for a complex64 maximum among norms that it took in float64.
+    **dict.fromkeys((torch.renorm, torch.Tensor.renorm), _in_double),
     **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
     **dict.fromkeys((torch.ldexp, torch.Tensor.ldexp), _power),
 }

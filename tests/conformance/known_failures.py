@@ -7,6 +7,7 @@ GRADIENTS = "backward jax_grad"
 TRACED = "jit jax_grad"
 EVERY_CHECK = f"{VALUES} {GRADIENTS}"
 VALUE_SHAPED = "The result's shape depends on values, which a trace does not know."
+NEEDS_FLOAT64 = "Accuracy mode computes it in float64, and passes."
 
 
 class Known(NamedTuple):
@@ -39,11 +40,26 @@ KNOWN = [
         "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
     ),
     Known(
-        "linalg.pinv.hermitian",
-        "eager jit backward jax_grad variants",
-        "In the default mode, float32 rounding on one sample is about twice torch's own.",
+        "linalg.pinv.hermitian special.hermite_polynomial_he",
+        EVERY_CHECK,
+        f"Rounding, to 4 times the tolerance. {NEEDS_FLOAT64}",
         dtypes="float32",
         modes="default",
+        status="wrong value",
+    ),
+    Known(
+        "pow ldexp grid_sampler_2d linalg.householder_product",
+        GRADIENTS,
+        f"The gradient magnifies rounding on one to three samples. {NEEDS_FLOAT64}",
+        dtypes="float32",
+        modes="default",
+        status="wrong value",
+    ),
+    Known(
+        "matrix_exp",
+        EVERY_CHECK,
+        "Torch's own bfloat16 result is NaN or garbage, even for the identity. This one is its float64 answer.",
+        dtypes="bfloat16",
         status="wrong value",
     ),
     Known(
@@ -57,7 +73,7 @@ KNOWN = [
     Known(
         "renorm",
         GRADIENTS,
-        "Torch's gradient of the complex maximum norm is NaN, where this one is finite.",
+        "Torch's gradient of the complex maximum norm is NaN. This one is its complex128 answer.",
         dtypes="complex64",
         status="wrong value",
     ),

@@ -61,7 +61,9 @@ def _by_float64(cells):
     rows = ([*setting, _names(key for key in keys if key[1:3] == setting)] for setting in SETTINGS)
     table = _table(["dtype", "mode", "entries"], (row for row in rows if row[2]))
     unrecorded = sum(cell.verdict == record.UNRECORDED for cell in cells.values())
-    caveat = f"\n\nFor {unrecorded:,} of the {len(cells):,} checks, the record does not say whether the rule was needed."
+    caveat = (
+        f"\n\nFor {unrecorded:,} of {len(cells):,} checks, it is not on record whether the rule was needed."
+    )
     return table + caveat * bool(unrecorded)
 
 

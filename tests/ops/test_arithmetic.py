@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.conformance.one_call import assert_conforms
 from tests.ops.edge_cases import (
     EXTREMES,
     KINKS,
@@ -82,3 +83,8 @@ def test_booleans_add_but_do_not_subtract():
 def test_a_number_beyond_narrowed_integers_raises(env):
     with pytest.raises(OverflowError, match="enable_accuracy_mode"):
         torch.tensor([1]).to("jax") * 2**40
+
+
+def test_a_mask_does_not_hide_nan():
+    x, mask = torch.tensor([torch.inf, torch.nan, -1, 2]), torch.tensor([False, False, False, True])
+    assert_conforms(lambda x, mask: (x * mask, mask.float() * x, x.bfloat16() * mask), x, mask)

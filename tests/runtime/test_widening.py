@@ -18,3 +18,12 @@ def test_accuracy_mode_gives_float32_with_the_gradient_of_float64(fn, accuracy_m
         result.sum().backward()
     assert result.dtype == torch.float32
     torch.testing.assert_close(x.grad.cpu(), exact.grad.float(), rtol=3e-7, atol=0)
+
+
+def test_renorm_finds_a_complex_maximum(accuracy_mode):
+    exact = torch.randn(3, 4, dtype=torch.complex64).cdouble().requires_grad_()
+    exact.renorm(torch.inf, 0, 0.5).real.sum().backward()
+    with fb.default_env():
+        x = exact.detach().cfloat().to("jax").requires_grad_()
+        x.renorm(torch.inf, 0, 0.5).real.sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), exact.grad.cfloat())
