@@ -10,34 +10,27 @@ import collections
 import copy
 import dataclasses
 import functools
+import importlib
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import torch
-from flax import linen, nnx
-from flax.core import FrozenDict
 
 from flaxbridge.checkpoint import values
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
-_MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter, "frozen_dict": FrozenDict}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "counter": collections.Counter}
 _KIND_OF_CLASS = {cls: kind for kind, cls in (_SEQUENCES | _MAPPINGS).items()}
 _NAMESPACES: dict[str, Any] = {c.__name__: c for c in (argparse.Namespace, types.SimpleNamespace)}
 _FACTORIES = {None: None, "dict": dict, "list": list, "set": set, "int": int, "float": float}
-_PARTITIONED: dict[str, Any] = {c.__name__: c for c in (linen.Partitioned, linen.LogicallyPartitioned)}
-_VARIABLES: dict[str, Any] = {
-    name: getattr(nnx, name)
-    for name in (
-        *("Variable", "Param", "LoRAParam", "BatchStat", "Cache", "Intermediate", "Perturbation"),
-        *("RngState", "RngKey", "RngCount", "OptState", "OptArray", "OptVariable"),
-    )
-}
 
 # A box holds one value and adds no level to paths. A set's members have no paths at all.
 BOXES = frozenset(("nnx_variable", "partitioned"))
 SETS = frozenset(("set", "frozenset"))
+_FLAX_KINDS = BOXES | {"frozen_dict", "nnx_state"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,44 +96,21 @@ def _standard_parts(value: Any) -> Parts | None:
     return None
 
 
+def _flax() -> Any:
+    return importlib.import_module("flaxbridge.checkpoint.flax_containers")
+
+
 def _flax_parts(value: Any) -> Parts | None:
-    if isinstance(value, nnx.State):
-        return _parts("nnx_state", list(value), value.raw_mapping.values())
-    if isinstance(value, nnx.Variable):
-        return _variable_parts(value)
-    if isinstance(value, nnx.Pytree):
-        graph, state = nnx.split(value)
-        parts = take_apart(state)
-        assert parts is not None
-        return dataclasses.replace(parts, refill=lambda new: nnx.merge(graph, parts.refill(new)))
-    if type(value) in _PARTITIONED.values():
-        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "value"}
-        attributes = {"name": type(value).__name__, **_plain_metadata(fields)}
-        return Parts("partitioned", None, [value.value], lambda new: value.replace_boxed(*new), attributes)
-    return None
+    # No value can be one of Flax's containers before Flax is imported.
+    return _flax().take_apart(value) if "flax" in sys.modules else None
 
 
-def _variable_parts(variable: Any) -> Parts:
-    cls = variable.var_type
-    base = next(c for c in cls.__mro__ if c in _VARIABLES.values())
-    attributes = {"name": cls.__name__, "base": base.__name__, **_plain_metadata(variable.get_metadata())}
-    # The raw value, since the variable's hooks will be applied to it again after loading.
-    held = variable.get_raw_value()
-    held = held[...] if isinstance(held, jax.Ref) else held
-    return Parts("nnx_variable", None, [held], lambda new: variable.replace(*new), attributes)
-
-
-def _plain_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
-    """Hooks and meshes are part of the program rather than of its state, so only their names are kept."""
-    kept = {name: value for name, value in metadata.items() if _is_plain(value)}
-    return {"metadata": kept, "omitted": [name for name in metadata if name not in kept]}
-
-
-def _is_plain(value: Any) -> bool:
-    parts = _standard_parts(value)
-    if parts is None:
+def is_plain(value: Any) -> bool:
+    """True of Python values, and of containers of them that hold no variable or module."""
+    parts = _standard_parts(value) or _flax_parts(value)
+    if parts is None or parts.kind in _FLAX_KINDS - {"frozen_dict"}:
         return values.is_value(value)
-    return all(map(_is_plain, [*(parts.keys or ()), *parts.children]))
+    return all(map(is_plain, [*(parts.keys or ()), *parts.children]))
 
 
 def _object_parts(value: Any) -> Parts | None:
@@ -180,6 +150,8 @@ def _pytree_key(key: Any) -> Any:
 
 def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: dict[str, Any]) -> Any:
     """The container that a manifest describes, with a stand-in for any class of the user's."""
+    if kind in _FLAX_KINDS:
+        return _flax().build(kind, keys, children, attributes)
     if keys is None:
         return _build_unkeyed(kind, children, attributes)
     if kind == "named_tuple":
@@ -187,8 +159,6 @@ def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: di
     items = dict(zip(keys, children, strict=True))
     if kind == "object":
         return _NAMESPACES[attributes["namespace"]](**items) if "namespace" in attributes else items
-    if kind == "nnx_state":
-        return nnx.State(items)
     if kind == "default_dict":
         return collections.defaultdict(_FACTORIES[attributes["factory"]], items)
     if kind == "ordered_dict":
@@ -204,16 +174,7 @@ def _build_unkeyed(kind: str, children: list[Any], attributes: dict[str, Any]) -
         return collections.deque(children, attributes["maxlen"])
     if kind == "partition_spec":
         return jax.sharding.PartitionSpec(*children)
-    if kind not in BOXES:
-        return _SEQUENCES[kind](children)
-    (held,) = children
-    if kind == "partitioned":
-        return _PARTITIONED[attributes["name"]](held, **attributes["metadata"])
-    # The entries that every variable must have differ between Flax releases.
-    metadata = nnx.Variable(0).get_metadata() | attributes["metadata"]
-    if metadata.get("ref") and isinstance(held, jax.Array):
-        held = jax.new_ref(held)
-    return _variable_class(attributes["name"], attributes["base"]).from_metadata(held, metadata)
+    return _SEQUENCES[kind](children)
 
 
 # Stand-ins are cached, because JAX compares the classes of two trees by identity.
@@ -222,9 +183,3 @@ def _named_tuple(name: str, fields: tuple[str, ...]) -> Any:
     cls: Any = collections.namedtuple("Restored", fields, rename=True)  # type: ignore[misc]
     cls.__name__ = cls.__qualname__ = name
     return cls
-
-
-@functools.cache
-def _variable_class(name: str, base: str) -> Any:
-    parent = _VARIABLES[base]
-    return parent if name == base else type(parent)(name, (parent,), {"__module__": __name__})

@@ -1,0 +1,84 @@
+"""Flax's own containers, for `containers`. This file loads only once one of them is saved or loaded."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+from flax import linen, nnx
+from flax.core import FrozenDict
+
+from flaxbridge.checkpoint import containers
+from flaxbridge.checkpoint.containers import Parts
+
+_MAPPINGS: dict[str, Any] = {"frozen_dict": FrozenDict, "nnx_state": nnx.State}
+_PARTITIONED: dict[str, Any] = {c.__name__: c for c in (linen.Partitioned, linen.LogicallyPartitioned)}
+_VARIABLES: dict[str, Any] = {
+    name: getattr(nnx, name)
+    for name in (
+        *("Variable", "Param", "LoRAParam", "BatchStat", "Cache", "Intermediate", "Perturbation"),
+        *("RngState", "RngKey", "RngCount", "OptState", "OptArray", "OptVariable"),
+    )
+}
+
+
+def take_apart(value: Any) -> Parts | None:
+    if type(value) is FrozenDict:
+        return _mapping_parts("frozen_dict", value)
+    if isinstance(value, nnx.State):
+        return _mapping_parts("nnx_state", value.raw_mapping)
+    if isinstance(value, nnx.Variable):
+        return _variable_parts(value)
+    if isinstance(value, nnx.Pytree):
+        graph, state = nnx.split(value)
+        parts = containers.take_apart(state)
+        assert parts is not None
+        return dataclasses.replace(parts, refill=lambda new: nnx.merge(graph, parts.refill(new)))
+    if type(value) in _PARTITIONED.values():
+        fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "value"}
+        attributes = {"name": type(value).__name__, **_plain_metadata(fields)}
+        return Parts("partitioned", None, [value.value], lambda new: value.replace_boxed(*new), attributes)
+    return None
+
+
+def _mapping_parts(kind: str, mapping: Any) -> Parts:
+    keys = list(mapping)
+    return Parts(kind, keys, list(mapping.values()), lambda new: build(kind, keys, new, {}))
+
+
+def _variable_parts(variable: Any) -> Parts:
+    cls = variable.var_type
+    base = next(c for c in cls.__mro__ if c in _VARIABLES.values())
+    attributes = {"name": cls.__name__, "base": base.__name__, **_plain_metadata(variable.get_metadata())}
+    # The raw value, since the variable's hooks will be applied to it again after loading.
+    held = variable.get_raw_value()
+    held = held[...] if isinstance(held, jax.Ref) else held
+    return Parts("nnx_variable", None, [held], lambda new: variable.replace(*new), attributes)
+
+
+def _plain_metadata(metadata: dict[str, Any]) -> dict[str, Any]:
+    """Hooks and meshes are part of the program rather than of its state, so only their names are kept."""
+    kept = {name: value for name, value in metadata.items() if containers.is_plain(value)}
+    return {"metadata": kept, "omitted": [name for name in metadata if name not in kept]}
+
+
+def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: dict[str, Any]) -> Any:
+    if keys is not None:
+        return _MAPPINGS[kind](dict(zip(keys, children, strict=True)))
+    (held,) = children
+    if kind == "partitioned":
+        return _PARTITIONED[attributes["name"]](held, **attributes["metadata"])
+    # The entries that every variable must have differ between Flax releases.
+    metadata = nnx.Variable(0).get_metadata() | attributes["metadata"]
+    if metadata.get("ref") and isinstance(held, jax.Array):
+        held = jax.new_ref(held)
+    return _variable_class(attributes["name"], attributes["base"]).from_metadata(held, metadata)
+
+
+# Cached, because JAX compares the classes of two trees by identity.
+@functools.cache
+def _variable_class(name: str, base: str) -> Any:
+    parent = _VARIABLES[base]
+    return parent if name == base else type(parent)(name, (parent,), {"__module__": __name__})
