@@ -7,8 +7,10 @@ only for those who use them.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from flaxbridge import versions
+
 if TYPE_CHECKING:
-    from flaxbridge import amp, checkpoint, export, flax, interop, kernels, nn, train
+    from flaxbridge import amp, checkpoint, export, flax, interop, kernels, nn, tensor, train
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
     from flaxbridge.compilation import CompileOptions, compile
     from flaxbridge.crossings import to_jax, to_torch
@@ -58,13 +60,14 @@ __all__ = [
     "load_checkpoint",
     "nn",
     "save_checkpoint",
+    "tensor",
     "to_jax",
     "to_torch",
     "train",
     "verify",
 ]
 
-_SUBMODULES = ("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "train")
+_SUBMODULES = ("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "tensor", "train")
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "compilation": ("CompileOptions", "compile"),
@@ -81,6 +84,9 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    versions.require("jax")
+    if name != "kernels":
+        versions.require("torch")
     if name in _SUBMODULES:
         return importlib.import_module(f"{__name__}.{name}")
     home = next((home for home, names in _HOMES.items() if name in names), "runtime.environment")

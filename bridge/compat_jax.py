@@ -6,6 +6,11 @@ import functools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from flaxbridge import versions
+
+versions.require("jax")  # First, since an older release may lack what is imported next.
+
+# ruff: noqa: E402
 from jax._src import config, core, tree_util, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, xla_client

@@ -13,6 +13,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from flaxbridge import versions
+
+versions.require("torch")
+
 _C: Any = torch._C
 _Key = _C.DispatchKey
 

@@ -1,8 +1,10 @@
-"""Importing changes nothing, and imports point one way."""
+"""The package is whole and declares what it needs, importing changes nothing, and imports point one way."""
 
 import ast
+import re
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -11,15 +13,16 @@ import flaxbridge as fb
 
 ROOT = Path(__file__).parent.parent
 FOLDERS = {"bridge": (), "nn": ("nn",), "checkpoint": ("checkpoint",)}
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 LAYERS = [
-    {"compat_jax", "compat_torch", "dtypes", "arrays", "gpu_memory", "trees"},
+    {"compat_jax", "compat_torch", "dtypes", "arrays", "gpu_memory", "trees", "versions"},
     {"kernels"},
     {"ops"},
     {"runtime"},
     {"interop", "crossings", "amp"},
     {"train", "export"},
     {"nn", "checkpoint", "compilation", "generation", "verification"},
-    {"__init__", "__main__", "cli", "flax"},
+    {"__init__", "__main__", "cli", "flax", "tensor"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = {
@@ -69,6 +72,54 @@ def test_private_modules_are_imported_in_one_place(library):
 def test_every_public_name_loads():
     assert all(getattr(fb, name) is not None for name in fb.__all__)
     assert fb.flax.FlaxNNModule is fb.nn.FlaxNNModule is fb.FlaxNNModule
+
+
+def test_every_subpackage_is_in_the_wheel():
+    found = {
+        ".".join(("flaxbridge", *prefix, *path.parent.relative_to(ROOT / folder).parts))
+        for folder, prefix in FOLDERS.items()
+        for path in (ROOT / folder).rglob("*.py")
+    }
+    assert found == set(PROJECT["tool"]["setuptools"]["packages"])
+
+
+def test_every_imported_library_is_declared():
+    imported = {name.partition(".")[0] for path in SOURCES for name in imports_of(path)}
+    declared = {re.match(r"[\w-]+", line)[0] for line in PROJECT["project"]["dependencies"]}
+    # These two are imported only for a model of the first, and for a GPU kernel that checks for the second.
+    assert imported - declared - sys.stdlib_module_names == {"flaxbridge", "transformers", "triton"}
+
+
+def test_an_old_torch_or_jax_is_refused_with_the_fix():
+    run(
+        """
+import jax, pytest, torch, flaxbridge
+
+for library, old, fix in ((jax, "0.9.2", "jax>=0.10"), (torch, "2.9.1+cu128", "torch>=2.11")):
+    current, library.__version__ = library.__version__, old
+    for use in ("flaxbridge.default_env", "from flaxbridge.interop import jax_jit", "import flaxbridge.checkpoint"):
+        with pytest.raises(ImportError, match=f"pip install '{fix}'"):
+            exec(use)
+    library.__version__ = current
+"""
+    )
+
+
+def test_checkpoints_load_flax_only_for_its_own_containers(tmp_path):
+    from flax.core import FrozenDict
+
+    fb.save_checkpoint(FrozenDict(rate=0.5), tmp_path, 0)
+    run(
+        f"""
+import sys, torch, flaxbridge.checkpoint as checkpoint
+
+model = torch.nn.Linear(2, 2)
+checkpoint.save_checkpoint(model, {str(tmp_path)!r}, 1)
+model.load_state_dict(checkpoint.load_checkpoint({str(tmp_path)!r}, like=model))
+assert not {{"flax", "orbax", "optax"}} & set(sys.modules)
+assert type(checkpoint.load_checkpoint({str(tmp_path)!r}, 0)) is sys.modules["flax"].core.FrozenDict
+"""
+    )
 
 
 def test_the_kernels_need_no_torch():

@@ -7,23 +7,13 @@ import functools
 import importlib
 import os
 import platform
-import re
 from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
 import flaxbridge
+from flaxbridge.versions import OLDEST, release
 
-# Each package, the module that shows whether it works, and its oldest supported release.
-REQUIRED = {
-    "torch": ("torch", "2.11"),
-    "jax": ("jax", "0.10"),
-    "jaxlib": ("jaxlib", "0.10"),
-    "flax": ("flax", "0.12.8"),
-    "optax": ("optax", "0.2.8"),
-    "tensorstore": ("tensorstore", "0.1.84"),
-    "numpy": ("numpy", "2.0"),
-}
 _CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 _OPTIONAL = ("orbax-checkpoint", *_CUDA_PLUGINS, "libtpu", "triton", "transformers")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
@@ -41,10 +31,10 @@ def doctor() -> int:
     ).items():
         _row(name, version)
     problems += version_problems(versions)
-    for name, (module, _) in REQUIRED.items():
+    for name in OLDEST:
         if name in versions:
-            with _noting(problems, f"`import {module}`", f"pip install --upgrade --force-reinstall {name}"):
-                importlib.import_module(module)
+            with _noting(problems, f"`import {name}`", f"pip install --upgrade --force-reinstall {name}"):
+                importlib.import_module(name)
     fix = "Check the driver and JAX_PLATFORMS, and install JAX's build for this hardware"
     with _noting(problems, "Finding the devices", fix):
         problems += _show_devices(preallocates)
@@ -70,19 +60,15 @@ def _noting(problems: list[str], action: str, fix: str) -> Iterator[None]:
 
 def _versions() -> dict[str, str]:
     found = {}
-    for name in (*REQUIRED, *_OPTIONAL):
+    for name in (*OLDEST, *_OPTIONAL):
         with contextlib.suppress(metadata.PackageNotFoundError):
             found[name] = metadata.version(name)
     return found
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:3]))
-
-
 def version_problems(versions: dict[str, str]) -> Iterator[str]:
-    for name, (_, oldest) in REQUIRED.items():
-        if name not in versions or _release(versions[name]) < _release(oldest):
+    for name, oldest in OLDEST.items():
+        if name not in versions or release(versions[name]) < release(oldest):
             state = f"{versions[name]} is older than {oldest}" if name in versions else "is not installed"
             yield f"{name} {state}.\n    Fix: pip install '{name}>={oldest}'"
     plugins = [name for name in _CUDA_PLUGINS if name in versions]
@@ -91,9 +77,9 @@ def version_problems(versions: dict[str, str]) -> Iterator[str]:
     for name, leader in (("jaxlib", "jax"), *((plugin, "jaxlib") for plugin in plugins)):
         # jax may be a patch release ahead of jaxlib, but a plugin is built for one jaxlib.
         parts = 2 if name == "jaxlib" else 3
-        if {name, leader} <= versions.keys() and _release(versions[name])[:parts] != _release(
-            versions[leader]
-        )[:parts]:
+        if {name, leader} <= versions.keys() and release(versions[name])[:parts] != release(versions[leader])[
+            :parts
+        ]:
             yield (
                 f"{name} {versions[name]} does not match {leader} {versions[leader]}.\n"
                 f"    Fix: pip install '{name}=={versions[leader]}'"

@@ -9,8 +9,7 @@ import torch
 
 from flaxbridge import kernels
 from flaxbridge.cli import doctor, main
-
-GOOD = {name: oldest for name, (_, oldest) in doctor.REQUIRED.items()}
+from flaxbridge.versions import OLDEST
 
 
 def test_a_healthy_installation(capsys):
@@ -44,7 +43,7 @@ def test_a_wrong_kernel_and_a_broken_import_are_problems(capsys, monkeypatch):
     ],
 )
 def test_each_mismatch_of_versions_has_its_fix(change, fix):
-    (problem,) = doctor.version_problems(GOOD | change)
+    (problem,) = doctor.version_problems(OLDEST | change)
     assert fix in problem
 
 
@@ -56,6 +55,6 @@ def test_a_gpu_that_only_one_library_sees():
 
 def test_the_oldest_releases_are_those_that_the_package_declares():
     project = tomllib.loads((pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert {f"{name}>={oldest}" for name, oldest in GOOD.items() if name != "jaxlib"} <= {
+    assert {f"{name}>={oldest}" for name, oldest in OLDEST.items() if name != "jaxlib"} <= {
         *project["dependencies"]
     }
