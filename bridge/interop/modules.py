@@ -47,7 +47,8 @@ def _register_buffers_as_pytree() -> None:
 class JittableModule(torch.nn.Module):
     """A torch module, compiled by JAX, that also offers its forward pass as a pure JAX function.
 
-    The module may be on the CPU, on CUDA or on "jax". It is shared, not copied.
+    The module may be on the CPU, on CUDA or on "jax". It is shared, not copied, and its attributes can be
+    read and set through the wrapper.
 
     Args:
         m: the module.
@@ -69,10 +70,7 @@ class JittableModule(torch.nn.Module):
             raise TypeError(
                 f"JittableModule takes a torch.nn.Module, not {type(m).__name__}. For a function, use jax_jit."
             )
-        if not dedup_parameters:
-            raise ValueError(
-                "dedup_parameters=False would untie shared weights. Untie them in the model instead."
-            )
+        _check_ties_kept(dedup_parameters)
         self._model = m
         self.training = m.training
         self._calls = CompiledMethods(m, transforms.compiler_options(extra_jit_args))
@@ -84,7 +82,7 @@ class JittableModule(torch.nn.Module):
     def make_jitted(self, key: str) -> None:
         """Adds the module's method `key` to this object, compiled like `forward`."""
         _bound(self._model, key)
-        setattr(self, key, functools.partial(self._calls, key))
+        vars(self)[key] = functools.partial(self._calls, key)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The module's own state dict, so that it loads with and without the wrapper."""
@@ -93,12 +91,23 @@ class JittableModule(torch.nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.load_state_dict(*args, **kwargs)
 
+    def _delegates(self, name: str) -> bool:
+        """Public names that the wrapper lacks are the module's: its `config`, a layer, an uncompiled method."""
+        if name.startswith("_") or hasattr(type(self), name) or name in vars(self):
+            return False
+        return hasattr(vars(self).get("_modules", {}).get("_model"), name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name) if self._delegates(name) else super().__getattr__(name)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("params", "buffers"):
             state = ModuleState(self._model)
             with context.environment:
                 for key, tensor in state.checked(value).items():
                     state.entries[key].tensor.data = tensor
+        elif self._delegates(name):
+            setattr(self._model, name, value)
         else:
             super().__setattr__(name, value)
 
@@ -180,6 +189,13 @@ class JittableModule(torch.nn.Module):
         with torch.no_grad():
             for name, source in sources.items():
                 state.entries[name].tensor.copy_(source)
+
+
+def _check_ties_kept(dedup_parameters: bool) -> None:
+    if not dedup_parameters:
+        raise ValueError(
+            "dedup_parameters=False would untie shared weights. Untie them in the model instead."
+        )
 
 
 def _add_model_prefix(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
@@ -308,7 +324,9 @@ def _call_purely(
     return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
 
 
-def extract_jax(mod: torch.nn.Module, env: Environment | None = None) -> tuple[Arrays, Callable[..., Any]]:
+def extract_jax(
+    mod: torch.nn.Module, env: Environment | None = None, *, dedup_parameters: bool = True
+) -> tuple[Arrays, Callable[..., Any]]:
     """A module's parameters and buffers as one dict of arrays, and its forward pass as a pure JAX function.
 
     The function is `fn(states, args, kwargs=None, *, rng=None)`. It raises if the module writes a buffer.
@@ -317,6 +335,7 @@ def extract_jax(mod: torch.nn.Module, env: Environment | None = None) -> tuple[A
         states, fn = extract_jax(model.eval())
         out = jax.jit(fn)(states, (x,))
     """
+    _check_ties_kept(dedup_parameters)
     module = mod._model if isinstance(mod, JittableModule) else mod
     with env or context.environment:
         states = _copies(ModuleState(module).tensors())

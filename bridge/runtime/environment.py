@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -106,7 +107,7 @@ class Environment:
 
     def manual_seed(self, key: int) -> None:
         """Seeds torch's CPU generator, from which eager draws and compiled calls take their keys."""
-        torch.default_generator.manual_seed(key)
+        torch.default_generator.manual_seed(operator.index(key))
 
     def override_op_definition(self, op: Any, impl: Callable[..., Any], is_view_op: bool = False) -> None:
         """Runs `impl` in place of an ATen operator, a `torch.library` operator or a torch function.
@@ -205,6 +206,7 @@ def enable_globally() -> Environment:
 
 
 def disable_globally() -> None:
+    """Undoes `enable_globally()`. Tensors that are on the "jax" device keep working."""
     index, context.global_entry = context.global_entry, None
     if index is None:
         return

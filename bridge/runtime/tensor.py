@@ -182,6 +182,11 @@ class Tensor(torch.Tensor):
         # As a plain tensor, so that the file opens with weights_only=True and without flaxbridge.
         return _plain_twin(self, to_host(self)).__reduce_ex__(protocol)
 
+    # Last, since its name hides the module from the rest of the class body.
+    def torch(self) -> torch.Tensor:
+        """The values as a plain CPU tensor, outside the autograd graph."""
+        return self.detach().cpu()
+
 
 def from_view(view: View, layout: Layout) -> Tensor:
     root = view.storage.layout
