@@ -91,3 +91,12 @@ def test_a_training_step_that_the_program_jits_itself():
         F.mse_loss(model(x), y).backward()
         reference.step()
     torch.testing.assert_close({name: w.cpu() for name, w in weights.items()}, dict(model.named_parameters()))
+
+
+@pytest.mark.parametrize("transformation", [jax.jit, jax.remat, jax.vmap])
+def test_a_viewed_transformation_gives_a_torch_function(transformation):
+    x = torch.arange(3.0, device="jax", requires_grad=True)
+    interop.torch_view(transformation)(torch.sin)(x).sum().backward()
+    torch.testing.assert_close(x.grad.cpu(), torch.arange(3.0).cos())
+    slope = interop.torch_view(jax.grad)(lambda x: x.sin().sum())
+    torch.testing.assert_close(slope(x.detach()).cpu(), torch.arange(3.0).cos())

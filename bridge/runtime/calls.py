@@ -134,18 +134,19 @@ def call_jax(jax_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a JAX function on tensors and gives tensors on the "jax" device back.
 
     `backward()` goes through it. A dtype or a function among the arguments is passed through `jax_view`,
-    unless it is JAX's own.
+    unless it is JAX's own. What a transformation makes of that function comes back as a torch function.
 
     Example:
         call_jax(jnp.einsum, "ij,jk->ik", a, b)
     """
-    args, kwargs = _direct(
-        args,
-        kwargs,
-        lambda x: isinstance(x, torch.dtype) or _is_foreign(x, ("jax", "jaxlib", "flax", "optax")),
-        _for_jax,
-    )
-    return call_with_autograd(jax_func, args, kwargs, twice_differentiable=False)
+    transforms = any(map(_is_torch_code, (*args, *kwargs.values())))
+    args, kwargs = _direct(args, kwargs, lambda x: isinstance(x, torch.dtype) or _is_torch_code(x), _for_jax)
+    result = call_with_autograd(jax_func, args, kwargs, twice_differentiable=False)
+    return _adapted(call_jax, result) if transforms and _is_function(result) else result
+
+
+def _is_torch_code(x: Any) -> bool:
+    return _is_foreign(x, ("jax", "jaxlib", "flax", "optax"))
 
 
 def _is_foreign(x: Any, libraries: tuple[str, ...]) -> bool:
