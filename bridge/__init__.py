@@ -79,11 +79,14 @@ _HOMES = {
     "runtime.tensor": ("Tensor",),
     "verification": ("verify",),
 }
+# The counterparts of top-level names, which people look for beside them.
+_ELSEWHERE = {"checkpoint": ("port_to_flax", "port_to_torch"), "nn": ("TorchToLinen", "TorchToNNX")}
 
 
 def __getattr__(name: str) -> Any:
     if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        hints = [f". Use {__name__}.{home}.{name}" for home, names in _ELSEWHERE.items() if name in names]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{''.join(hints)}")
     versions.require("jax")
     if name != "kernels":
         versions.require("torch")

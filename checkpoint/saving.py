@@ -52,6 +52,11 @@ def save_checkpoint(
     Example:
         save_checkpoint({"model": model, "optimizer": optimizer, "epoch": 2}, "run", 100, keep=3)
     """
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise TypeError(
+            f"`path` must be a folder's name, not a {type(path).__name__}. The state comes first: "
+            "save_checkpoint(state, path, step)."
+        )
     root, step = steps.absolute(path), whole_number("step", step, 0)
     keep = None if keep is None else whole_number("keep", keep, 1)
     snapshot: Snapshot

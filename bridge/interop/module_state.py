@@ -67,7 +67,8 @@ class ModuleState:
         for group in groups:
             if not isinstance(group, Mapping):
                 raise TypeError(
-                    f"Parameters and buffers come as dicts by name, not as {type(group).__name__}."
+                    f"Parameters and buffers come as dicts by name, not as {type(group).__name__}. Pass both "
+                    "before the inputs, as in jax_call(params, buffers, x), even if one is {}."
                 )
             for given, value in group.items():
                 if (name := self.first_name.get(given)) is None:

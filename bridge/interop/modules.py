@@ -68,7 +68,8 @@ class JittableModule(torch.nn.Module):
         super().__init__()
         if not isinstance(m, torch.nn.Module):
             raise TypeError(
-                f"JittableModule takes a torch.nn.Module, not {type(m).__name__}. For a function, use jax_jit."
+                f"JittableModule takes a torch.nn.Module, not {type(m).__name__}. For a function, use jax_jit, "
+                "and for a Flax module, FlaxNNModule."
             )
         _check_ties_kept(dedup_parameters)
         self._model = m
@@ -259,8 +260,7 @@ class CompiledMethods:
     @compat_torch.hidden_from_dynamo
     def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if context.tracing():
-            with context.environment:
-                return _bound(self.module, method)(*args, **kwargs)
+            return self._inline(method, args, kwargs)
         with module_state.lock:
             carried: dict[str, Any] = {}
             if not self.carried and (found := self.repeats.find((method, args, kwargs))):
@@ -279,6 +279,18 @@ class CompiledMethods:
                 owner, key = state.owner_of(name)
                 vars(owner)[key] = value
         return result
+
+    def _inline(self, method: str, args: Any, kwargs: Any) -> Any:
+        try:
+            with context.environment:
+                return _bound(self.module, method)(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if trees.flatten((args, kwargs), trees.is_array)[0]:
+                error.add_note(
+                    "The module was called on JAX arrays. Under JAX's transformations, use its pure form: "
+                    "`params, buffers = jm.jax_state()`, then `out, buffers = jm.jax_call(params, buffers, x)`."
+                )
+            raise
 
     def forward(self, method: str, tensors: Any, carried: dict[str, Any], args: Any, kwargs: Any) -> Any:
         state = ModuleState(self.module)
