@@ -55,6 +55,8 @@ distributed: $(INSTALLED)
 
 benchmark: $(INSTALLED)
 	$(BIN)/python benchmarks/gpt2_step.py
+	$(BIN)/python benchmarks/flax_in_torch_step.py
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/flax_call_overhead.py
 
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flaxbridge needs Python 3.11 or later: make PYTHON=python3.12")'
