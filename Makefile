@@ -54,7 +54,7 @@ distributed: $(INSTALLED)
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q tests/train/test_sharding.py
 
 benchmark: $(INSTALLED)
-	$(BIN)/python benchmarks/gpt2_step.py
+	$(BIN)/python benchmarks/training_steps.py
 	$(BIN)/python benchmarks/flax_in_torch_step.py
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/flax_call_overhead.py
 

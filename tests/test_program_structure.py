@@ -1,0 +1,47 @@
+"""What makes a training step fast shows in its compiled program, so these tests time nothing."""
+
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import flaxbridge as fb
+
+BATCH, LENGTH, HEADS, WIDTH, VOCABULARY = 4, 384, 8, 512, 5003
+
+
+@pytest.fixture(scope="module")
+def buffers_of_a_step():
+    """The dtype and shape of everything that a GPT-2 step with dropout writes to the card's memory."""
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": VOCABULARY, "n_positions": LENGTH, "n_embd": WIDTH, "n_head": HEADS}
+    config = transformers.GPT2Config(n_layer=1, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
+    jm = fb.JittableModule(transformers.GPT2LMHeadModel(config).bfloat16().train())
+    params, buffers = jm.jax_state()
+
+    def loss(params, ids, key):
+        return jm.jax_call(params, buffers, ids, labels=ids, rng=key)[0].loss
+
+    ids = jnp.zeros((BATCH, LENGTH), jnp.int32)
+    text = jax.jit(jax.grad(loss)).lower(params, ids, jax.random.key(0)).compile().as_text()
+    results = re.findall(r" = (.*?) (?:fusion|custom-call|copy)\(", text[text.index("ENTRY") :])
+    found = re.findall(r"(\w+)\[([\d,]+)\]", " ".join(results))
+    return [(dtype, tuple(map(int, shape.split(",")))) for dtype, shape in found]
+
+
+@pytest.mark.gpu
+def test_no_score_matrix(buffers_of_a_step):
+    assert buffers_of_a_step
+    assert not [s for _, s in buffers_of_a_step if s.count(LENGTH) >= 2 and math.prod(s) >= HEADS * LENGTH**2]
+
+
+@pytest.mark.gpu
+def test_the_logits_are_only_ever_aligned_and_in_half_precision(buffers_of_a_step):
+    logits = {
+        (dtype, s[-1])
+        for dtype, s in buffers_of_a_step
+        if math.prod(s) >= BATCH * LENGTH * VOCABULARY and len(s) > 1
+    }
+    assert logits == {("bf16", 5056)}
