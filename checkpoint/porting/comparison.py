@@ -118,10 +118,15 @@ def _judge(pairs: list[tuple[_Call, _Call]], tolerance: float | None) -> Compari
             if math.isinf(error):
                 shapes = [[x.shape for x in call.outputs] for call in (ours, theirs)]
                 notes.append(f"Torch gives the shapes {shapes[0]}, and Flax {shapes[1]}.")
-            inputs_differ = (
-                ours.inputs and theirs.inputs and _error(ours.inputs[:1], theirs.inputs) > tolerance
-            )
-            if inputs_differ or (not first and len(pairs) > 1):
+            # An error that begins within the tolerance can grow past it in a layer that is sound.
+            notable = min(tolerance, error / 4)
+            older = next((name for name, e in errors.items() if name != first and e > notable), None)
+            inputs_differ = ours.inputs and theirs.inputs and _error(ours.inputs[:1], theirs.inputs) > notable
+            if older is not None:
+                notes.append(
+                    f"It was already {errors[older]:.2g} at {older}. Pass a lower tolerance to look there."
+                )
+            elif inputs_differ or (not first and len(pairs) > 1):
                 notes.append(f"The cause lies in the code between {previous} and there.")
             else:
                 notes.append("Its inputs agree, so the cause is its weights or its settings.")

@@ -67,3 +67,19 @@ def test_a_recurrent_layer_that_takes_time_first():
 def test_variables_alone_cannot_run(ported):
     with pytest.raises(TypeError, match=r"module\.bind"):
         compare_layers(*ported)
+
+
+def test_an_error_that_creeps_past_the_bound_is_not_blamed_on_a_sound_layer():
+    model = nn.Sequential(nn.Linear(1, 1), nn.Identity(), nn.Linear(1, 1), nn.Linear(1, 1))
+    for layer, bias in (model[0], 0.0), (model[2], 0.0), (model[3], -0.5):
+        layer.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.tensor([bias])})
+    first, *rest = (nnx.Linear(1, 1, rngs=nnx.Rngs(0)) for _ in range(3))
+    other = port_to_flax(model, nnx.Sequential(first, lambda x: x * 1.00007, *rest))
+
+    result = compare_layers(model, other, torch.ones(1, 1))  # The last bias doubles the relative error.
+    assert result.layer == "3" and "already 7e-05 at 2" in str(result) and "its weights" not in str(result)
+    assert "between 0 and there" in str(compare_layers(model, other, torch.ones(1, 1), tolerance=1e-5))
+
+    model[2].bias.data -= 0.5
+    result = compare_layers(model, port_to_flax(model, other), torch.ones(1, 1))
+    assert result.layer == "2" and "between 0 and there" in str(result)
