@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint typecheck conformance crashes models exports distributed benchmark
+.PHONY: demo test lint installed-copy typecheck docs package conformance crashes models exports distributed benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -23,11 +23,22 @@ lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 
-# Three folders make one package, which mypy can only see in an installed copy.
-typecheck: $(INSTALLED)
+# Three folders make one package, which mypy and the API reference can only see in an installed copy.
+installed-copy: $(INSTALLED)
 	rm -rf build/site build/lib
 	$(BIN)/python -m pip install -q --no-deps --no-build-isolation --target build/site .
+
+typecheck: installed-copy
 	MYPYPATH=build/site $(BIN)/mypy -p flaxbridge
+
+docs: installed-copy
+	$(BIN)/python -m pip install -q --no-build-isolation -e '.[docs]'
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build
+
+package:
+	rm -rf dist build/lib
+	$(PYTHON) -m pip wheel -q --no-deps --wheel-dir dist .
+	tests/installed.sh $(PYTHON) '$(TORCH_REQUIREMENT)' '$(JAX)' dist/*.whl
 
 conformance: $(INSTALLED)
 	mkdir -p build/conformance && rm -f build/conformance/*.json

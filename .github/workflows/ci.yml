@@ -1,0 +1,36 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  make:
+    name: ${{ matrix.name }}
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { name: checks, python: "3.11", make: "lint typecheck docs" }
+          - { name: package, python: "3.11", make: "package" }
+          - { name: tests, python: "3.11", make: "test" }
+          - { name: oldest, python: "3.11", make: "test TORCH=2.11.0 JAX='jax==0.10.*'" }
+          - { name: newest, python: "3.13", make: "test TORCH=torch" }
+    env:
+      PIP_NO_CACHE_DIR: "1" # Torch's CUDA libraries would not fit on the runner twice.
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make ${{ matrix.make }}
