@@ -1,5 +1,7 @@
 """Flax modules inside torch, torch modules inside Flax, and the attention function for Flax's layers."""
 
+# First, so that an old JAX is refused by name before Flax fails on it.
+from flaxbridge import compat_jax  # noqa: F401
 from flaxbridge.nn.attention import dot_product_attention
 from flaxbridge.nn.flax_in_torch import FlaxNNModule
 from flaxbridge.nn.torch_in_linen import TorchToLinen

@@ -93,13 +93,17 @@ def test_every_imported_library_is_declared():
 def test_an_old_torch_or_jax_is_refused_with_the_fix():
     run(
         """
-import jax, pytest, torch, flaxbridge
+import sys, jax, pytest, torch, flaxbridge
 
 for library, old, fix in ((jax, "0.9.2", "jax>=0.10"), (torch, "2.9.1+cu128", "torch>=2.11")):
     current, library.__version__ = library.__version__, old
     for use in ("flaxbridge.default_env", "from flaxbridge.interop import jax_jit", "import flaxbridge.checkpoint"):
         with pytest.raises(ImportError, match=f"pip install '{fix}'"):
             exec(use)
+    if library is jax:
+        with pytest.raises(ImportError, match=fix):
+            import flaxbridge.nn
+        assert "flax" not in sys.modules
     library.__version__ = current
 """
     )

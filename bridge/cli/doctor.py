@@ -36,9 +36,11 @@ def doctor() -> int:
             with _noting(problems, f"`import {name}`", f"pip install --upgrade --force-reinstall {name}"):
                 importlib.import_module(name)
     fix = "Check the driver and JAX_PLATFORMS, and install JAX's build for this hardware"
-    with _noting(problems, "Finding the devices", fix):
-        problems += _show_devices(preallocates)
-        _show_calls(problems)
+    # On an old release these would fail too, and blame the driver.
+    if all(release(versions.get(name, "0")) >= release(OLDEST[name]) for name in ("torch", "jax")):
+        with _noting(problems, "Finding the devices", fix):
+            problems += _show_devices(preallocates)
+            _show_calls(problems)
     print("\nProblems" if problems else "\nNo problems found.")
     for problem in problems:
         print(f"  - {problem}")

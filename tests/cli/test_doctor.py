@@ -47,6 +47,14 @@ def test_each_mismatch_of_versions_has_its_fix(change, fix):
     assert fix in problem
 
 
+def test_an_old_release_is_the_only_finding(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "_versions", lambda: OLDEST | {"torch": "2.9.1"})
+    monkeypatch.setattr(torch, "__version__", "2.9.1")
+    assert main(["doctor"]) == 1
+    printed = capsys.readouterr().out
+    assert printed.count("Fix:") == 1 and "Devices" not in printed
+
+
 def test_a_gpu_that_only_one_library_sees():
     assert "jax[cuda13]" in next(doctor.device_problems("cpu", "13.0", None))
     assert "torch's CUDA build" in next(doctor.device_problems("gpu", None, None))
