@@ -16,11 +16,11 @@ def _sum(x: Array, dim: int) -> Array:
     return x.sum(dim, keepdims=True) if x.ndim else x
 
 
-def _shifted(x: Array, dim: int) -> Array:
+def _peak(x: Array, dim: int) -> Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise NotImplementedError(f"softmax is not implemented for {x.dtype}. Convert to a float dtype.")
     peak = x.max(dim, keepdims=True, initial=-jnp.inf) if x.ndim else x
-    return widen(x) - widen(lax.stop_gradient(peak))
+    return widen(lax.stop_gradient(peak))
 
 
 @lowering(aten._softmax)
@@ -34,13 +34,15 @@ def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
         weighted = y * t
         return weighted - y * _sum(weighted, dim)
 
-    return with_tangents(normalize, tangent)(_shifted(x, dim))
+    return with_tangents(normalize, tangent)(widen(x) - _peak(x, dim))
 
 
 @lowering(aten._log_softmax)
 def log_softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
-    shifted = _shifted(x, dim)
-    return shifted - jnp.log(_sum(jnp.exp(shifted), dim))
+    # Without the barriers, XLA fuses a row of some thousand classes into one kernel that writes all its float32
+    # values. With them, a loss and its gradient read the logits themselves.
+    shifted = widen(x) - lax.optimization_barrier(_peak(x, dim))
+    return shifted - lax.optimization_barrier(jnp.log(_sum(jnp.exp(shifted), dim)))
 
 
 @lowering(aten._safe_softmax)
