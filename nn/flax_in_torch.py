@@ -109,6 +109,31 @@ class FlaxNNModule(torch.nn.Module):
         self._aliases.clear()  # They would keep the old weights' memory after a move.
         return super()._apply(*args, **kwargs)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_aliases" not in state:
+            self._upgrade_first_release()
+
+    def _upgrade_first_release(self) -> None:
+        """Describes the model of an old pickle anew. Random keys were no buffers then."""
+        old: Any = self._programs.model
+        old.leaves.keys = {}
+        hollow = old.build([np.zeros((), np.float32)] * len(old.slots), None)
+        module, variables = (old.module, hollow) if isinstance(old, LinenModel) else (hollow, None)
+        model, initial, _ = _take_apart(context.environment, module, None, None, variables)
+        held, device = {slot.path for slot in old.slots}, next((t.device for t in self._tensors()), "cpu")
+        for slot, array in zip(model.slots, initial, strict=True):
+            if slot.path not in held:
+                self._hold(slot.path, arrays.from_numpy(np.asarray(array)).to(device), slot.trainable)
+        self._programs, self._aliases = _Programs(model, ""), lending.Aliases()
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        # The first release's state dicts hold no random keys, so those keep their values.
+        for slot, tensor in zip(self._programs.model.slots, self._tensors(), strict=True):
+            if slot.is_key:
+                state_dict.setdefault(prefix + ".".join(slot.path), tensor)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
     def extra_repr(self) -> str:
         return self._programs.model.name
 

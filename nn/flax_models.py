@@ -40,6 +40,7 @@ class Slot:
     path: tuple[str, ...]
     trainable: bool
     is_statistic: bool = False
+    is_key: bool = False
 
 
 class Settings(NamedTuple):
@@ -101,6 +102,9 @@ class _Leaves:
         self.rest = [None if _is_held_by_torch(leaf) else leaf for _, leaf in found]
         self.keys = {i: jax.random.key_impl(leaf) for i, (_, leaf) in enumerate(found) if _is_key(leaf)}
 
+    def are_keys(self) -> list[bool]:
+        return [i in self.keys for i in self.held]
+
     def fill(self, arrays: Sequence[Any]) -> Any:
         given = dict(zip(self.held, arrays, strict=True))
         for i, impl in self.keys.items():
@@ -142,8 +146,13 @@ class LinenModel:
         self.leaves = _Leaves(variables)
         self.mutable = [collection for collection in variables if collection != "params"]
         self.slots = [
-            Slot(path[1:], True) if path[0] == "params" else Slot(path, False, path[0] == "batch_stats")
-            for path in map(_names, self.leaves.paths)
+            Slot(
+                path[1:] if path[0] == "params" else path,
+                path[0] == "params",
+                path[0] == "batch_stats",
+                is_key,
+            )
+            for path, is_key in zip(map(_names, self.leaves.paths), self.leaves.are_keys(), strict=True)
         ]
 
     @staticmethod
@@ -225,7 +234,10 @@ class NnxModel:
         self.leaves = _Leaves((params, others))
         statistics = {_names(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.BatchStat))}
         places = [(_names(path[1:]), path[0].idx == 0) for path in self.leaves.paths]
-        self.slots = [Slot(name, trainable, name in statistics) for name, trainable in places]
+        self.slots = [
+            Slot(name, trainable, name in statistics, is_key)
+            for (name, trainable), is_key in zip(places, self.leaves.are_keys(), strict=True)
+        ]
         flags = [
             getattr(node, name, None)
             for _, node in nnx.iter_graph(module)

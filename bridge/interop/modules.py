@@ -317,6 +317,9 @@ def _stand_in(value: Any, entry: module_state.Entry) -> Tensor:
     return tensor
 
 
+_CompiledMethods = CompiledMethods  # The name in the first release's pickles.
+
+
 def _call_purely(
     module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
 ) -> tuple[Any, Arrays]:
