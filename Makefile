@@ -42,10 +42,10 @@ package:
 
 conformance: $(INSTALLED)
 	mkdir -p build/conformance && rm -f build/conformance/*.json
-	-seq $(WORKERS) | xargs -P $(WORKERS) -I % $(BIN)/python -m tests.conformance -q --full \
+	-seq $(WORKERS) | xargs -P $(WORKERS) -I % $(BIN)/python -m tests.conformance -q --full $(ENTRIES) \
 		--shard %/$(WORKERS) --json build/conformance/%.json
 	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
-	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py tests/test_amp.py
+	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py tests/test_amp.py $(TESTS)
 
 # 100 kills and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
 crashes: $(INSTALLED)

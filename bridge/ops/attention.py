@@ -10,6 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from flaxbridge import compat_jax, dtypes
+from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, composite
 
 Array = jax.Array
@@ -79,6 +81,9 @@ def scaled_dot_product_attention(
     _check(query, keys, value, mask, dropout, causal)
     rank = max(query.ndim, keys.ndim, value.ndim)
     q, k, v = (x.reshape((1,) * (4 - x.ndim) + x.shape) for x in (query, keys, value))
+    if dtypes.x64_enabled() and compat_jax.default_platform() == "cpu":
+        # The back ends round the weights to a half type, as GPU kernels do. Torch on the CPU mostly does not.
+        q, k, v = map(widen, (q, k, v))
     batch = _broadcast(q.shape[:-3], k.shape[:-3], v.shape[:-3])
     if enable_gqa:
         heads, kv_heads = q.shape[-3], math.lcm(k.shape[-3], v.shape[-3])
@@ -114,4 +119,4 @@ def scaled_dot_product_attention(
         result = dispatcher.attention(
             q, k, v, backend=None if settings.use_flash_attention is None else "reference", **options
         )
-    return result.swapaxes(1, 2).reshape(shape[len(shape) - rank :])
+    return result.astype(query.dtype).swapaxes(1, 2).reshape(shape[len(shape) - rank :])

@@ -17,7 +17,7 @@ _EXACT = """
     gather index_add index_copy index_reduce index_select masked_select take
     scatter scatter_add scatter_reduce slice_scatter diag_embed tril triu
     addbmm addmm addmv baddbmm bmm dot linear mm mv vdot
-    avg_pool2d avg_pool3d native_batch_norm _native_batch_norm_legit
+    softmax _softmax log_softmax _log_softmax avg_pool2d avg_pool3d native_batch_norm _native_batch_norm_legit
     _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd linalg_cholesky_ex linalg_cross
     linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_qr
     linalg_solve_triangular linalg_vector_norm lu_unpack ormqr triangular_solve

@@ -78,7 +78,25 @@ def _cov(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
 
 
+class _WindowsOverlap(compat_torch.DispatchMode):
+    """Torch reads whether the windows leave a gap through `equal`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
+        if func is not torch.ops.aten.equal.default or not any(map(_is_unknown, args)):
+            return func(*args, **(kwargs or {}))
+        _require(args[0] != args[1], "istft(): the window overlap add is zero somewhere")
+        return False
+
+
+def _istft(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not any(map(_is_unknown, (*args, *kwargs.values()))):
+        return call_natively(func, args, kwargs)
+    with compat_torch.dispatch_mode_on(_WindowsOverlap()):
+        return call_natively(func, args, kwargs)
+
+
 HANDLERS: dict[Any, Any] = {
+    **dict.fromkeys((torch.istft, torch.Tensor.istft), _istft),
     **dict.fromkeys(compat_torch.IS_ALL_TRUE, _is_all_true),
     F.gaussian_nll_loss: _gaussian_nll_loss,
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),

@@ -73,8 +73,9 @@ def write(cells, versions):
         PAGE.read_text().partition(MARK)[0] + MARK,
         "## Results",
         f"Measured with {'; and with '.join(versions)}. A cell gives the entries that pass every sample that "
-        "was run, out of those to which the check applies, and then how many samples of each entry were run: "
-        "all, or a seeded choice of that many. An empty cell was not measured or does not apply.",
+        "was run, out of those on which the check was run, and then how many samples of each entry were run: "
+        "all, or a seeded choice of that many. An empty cell was not measured or does not apply, and one "
+        "with a handful of entries was run on those alone.",
         _summary(cells),
         "## Entries that fail",
         _failures(cells),

@@ -10,6 +10,7 @@ import flaxbridge as fb
 from flaxbridge.interop import jax_view
 from flaxbridge.kernels import dispatcher
 from tests.compare import assert_same, check_gradients
+from tests.conformance.one_call import assert_conforms
 
 attend = F.scaled_dot_product_attention
 PADDING = torch.arange(6) < torch.tensor([6, 0]).reshape(2, 1, 1, 1)
@@ -68,3 +69,9 @@ def test_autocast_and_torchs_errors(env):
         attend(q, q.bfloat16(), q)
     with pytest.raises(RuntimeError, match="enable_gqa"):
         attend(q.repeat(1, 2, 1, 1), q, q)
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="GPU kernels round the weights")
+def test_accuracy_mode_keeps_half_weights_in_float32():
+    q, k, v = (torch.randn(4, 6, 8).bfloat16().requires_grad_() for _ in range(3))
+    assert_conforms(F.scaled_dot_product_attention, q, k, v, mode="accuracy", only=["eager", "jax_grad"])

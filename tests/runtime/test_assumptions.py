@@ -28,3 +28,11 @@ def test_weighted_covariance_is_traced(count):
 def test_a_negative_value_raises_from_the_program(fn):
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="negative"):
         jax.block_until_ready(jax.jit(fb.interop.jax_view(fn))(jax.numpy.array([3.0, -1.0])))
+
+
+def test_istft_is_traced_and_refuses_a_gap_between_windows():
+    spectrum = torch.randn(5, 4, dtype=torch.complex64, requires_grad=True)
+    assert_conforms(torch.Tensor.istft, spectrum, 8, 2, window=torch.hann_window(8), only=["jit", "jax_grad"])
+    invert = jax.jit(fb.interop.jax_view(lambda x, window: torch.istft(x, 8, 2, window=window)))
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="overlap"):
+        jax.block_until_ready(invert(fb.to_jax(spectrum.detach()), jax.numpy.zeros(8)))
