@@ -4,6 +4,7 @@ TORCH ?= 2.13.0
 JAX ?= jax
 VENV ?= .venv
 WORKERS ?= 2
+NOTEBOOKS ?= notebooks/*.ipynb
 
 # A bare version, or any requirement that pip takes.
 TORCH_REQUIREMENT := $(if $(filter 2.% 3.%,$(TORCH)),torch==$(TORCH),$(TORCH))
@@ -11,7 +12,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(TORCH) $(JAX)' | cksum))
 
-.PHONY: demo test lint installed-copy typecheck docs package conformance crashes models exports distributed benchmark
+.PHONY: demo test lint installed-copy typecheck docs notebooks package conformance crashes models exports distributed benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -34,6 +35,11 @@ typecheck: installed-copy
 docs: installed-copy
 	$(BIN)/python -m pip install -q --no-build-isolation -e '.[docs]'
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m mkdocs build
+
+# Runs each notebook and saves its outputs in place. For one: make notebooks NOTEBOOKS=notebooks/7_export.ipynb
+notebooks: $(INSTALLED)-notebooks
+	$(BIN)/python -m nbconvert --to notebook --execute --inplace --ExecutePreprocessor.coalesce_streams=True \
+		--ExecutePreprocessor.record_timing=False --ExecutePreprocessor.store_widget_state=False $(NOTEBOOKS)
 
 package:
 	rm -rf dist build/lib
@@ -74,4 +80,8 @@ $(INSTALLED): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install '$(TORCH_REQUIREMENT)' '$(JAX)' 'setuptools>=77' -e '.[examples,dev]'
 	rm -f $(VENV)/installed-*
+	touch $@
+
+$(INSTALLED)-notebooks: $(INSTALLED)
+	$(BIN)/python -m pip install -q --no-build-isolation -e '.[notebooks]'
 	touch $@
