@@ -58,6 +58,7 @@ class Program:
     lifted: list[torch.Tensor]
     """Weights that the code closes over. They are inputs, so that they get gradients and never go stale."""
     guard: Guard
+    changes_containers: bool
 
 
 class Call(NamedTuple):
@@ -180,7 +181,9 @@ class Compiled:
             else outputs.dependencies,
             twice_differentiable=self.modules is not None or self.transform is not None,
         )
-        return Program(staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard)
+        return Program(
+            staged, function, outputs.spec, outputs.sources, outputs.writes, lifted, guard, outputs.changed
+        )
 
 
 def take_apart(arguments: Any, keeps_arrays: bool = False) -> tuple[list[Any], trees.Spec, tuple[int, ...]]:
@@ -271,8 +274,8 @@ class _Outputs:
         args, kwargs = trees.unflatten(spec, leaves)
         result = fn(*args, **kwargs)
         after, after_spec = trees.flatten((args, kwargs))
-        unchanged = after_spec == spec and all(a is b for a, b in zip(after, leaves, strict=True))
-        outputs, self.spec = trees.flatten((result, None if unchanged else (args, kwargs)))
+        self.changed = after_spec != spec or any(a is not b for a, b in zip(after, leaves, strict=True))
+        outputs, self.spec = trees.flatten((result, (args, kwargs) if self.changed else None))
         self.writes = [
             (i, self._add(x.tensor, x.tensor.grad_fn is not x.grad_fn))
             for i, x in self.inputs.items()

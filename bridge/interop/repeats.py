@@ -179,6 +179,8 @@ class Repeats:
         return None
 
     def remember(self, call: Any, state: ModuleState, program: compiled.Program) -> None:
+        if program.changes_containers:
+            return  # Until the program has run, an object among the arguments may hold the trace's tensors.
         with compat_torch.no_torch_functions():
             guard, held = program.guard, self._held
             if guard.side_effect is not None or guard.change() is not None or guard.snapshot is None:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from flaxbridge.kernels import scores
 from flaxbridge.kernels.call import Call
@@ -13,8 +14,19 @@ from flaxbridge.kernels.call import Call
 
 def attend(call: Call, device: Any) -> Array:
     logits = scores.logits(call, scores.visible(call, *scores.positions(call)))
-    peak = lax.stop_gradient(logits).max(-1, keepdims=True, initial=-jnp.inf)
-    weights = scores.exp_below(logits, peak)
-    weights /= scores.divisor(weights.sum(-1, keepdims=True))
-    weights = scores.drop_out(call, weights)
+    weights = scores.drop_out(call, _softmax(logits))
     return scores.sum_over_keys(call, weights, call.v).astype(call.q.dtype)
+
+
+@jax.custom_jvp
+def _softmax(logits: Array) -> Array:
+    weights = scores.exp_below(logits, logits.max(-1, keepdims=True, initial=-jnp.inf))
+    return weights / scores.divisor(weights.sum(-1, keepdims=True))
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    # Its transpose is torch's formula, which loses fewer digits than the quotient rule where a weight is near 1.
+    weights = _softmax(*primals)
+    moved = weights * tangents[0]
+    return weights, moved - weights * moved.sum(-1, keepdims=True)
