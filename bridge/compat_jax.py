@@ -11,7 +11,7 @@ from flaxbridge import versions
 versions.require("jax")  # First, since an older release may lack what is imported next.
 
 # ruff: noqa: E402
-from jax._src import config, core, tree_util, xla_bridge
+from jax._src import config, core, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, xla_client
 
@@ -64,10 +64,6 @@ def inline_cpu_device() -> Any:
 
 # The DLPack capsule of an array on one device, once it is computed. A third of the time of `__dlpack__`.
 to_capsule: Any = _jax.buffer_to_dlpack_managed_tensor
-
-
-def is_pytree_node(cls: type) -> bool:
-    return cls in tree_util._registry
 
 
 def cudnn_attention_passes(

@@ -20,6 +20,11 @@ versions.require("torch")
 _C: Any = torch._C
 _Key = _C.DispatchKey
 
+
+def is_at_least(*release: int) -> bool:
+    return versions.release(torch.__version__) >= release
+
+
 # Operators and their schemas
 
 
@@ -388,8 +393,15 @@ def without_override_check(fn: Any) -> Callable[..., Any]:
 
 # Custom autograd functions
 
-# `Function.apply` ends in `super().apply`, so a method here catches even an alias that was bound earlier.
-FUNCTION_PARENT: Any = torch.autograd.function._SingleLevelFunction
+# Until torch 2.13, `Function.apply` ends in `super().apply`, so a method of the parent catches even an alias
+# that was bound earlier. Since then it is written in C.
+APPLY_IS_NATIVE = not isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+APPLY_OWNER: Any = (
+    torch.autograd.Function if APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction
+)
+FUNCTION_METACLASS = type(torch.autograd.Function)
+# The attribute of a function's class that makes its `ctx`.
+NODE_CLASS = "_backward_cls"
 
 
 def in_func_transform() -> bool:

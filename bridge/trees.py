@@ -17,7 +17,7 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge import compat_jax, dtypes
+from flaxbridge import dtypes
 
 IsLeaf = Callable[[Any], bool]
 
@@ -82,7 +82,7 @@ def split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
         return tuple(obj), obj.values()
     if isinstance(obj, (_OPAQUE, _ATOMS)):
         return None
-    if cls not in _exposed and compat_jax.is_pytree_node(cls):
+    if cls not in _exposed and jax.tree_util.is_tree_node(cls):
         children, structure = jax.tree.flatten(obj, is_leaf=lambda x: x is not obj)
         return structure, children
     if isinstance(obj, collections.deque):
@@ -229,7 +229,7 @@ def expose_to_jax(spec: Spec) -> None:
     if not isinstance(spec, Node):
         return
     cls = spec.cls
-    if not compat_jax.is_pytree_node(cls) and not hasattr(cls, "_fields"):
+    if not jax.tree_util.is_tree_node(cls):
         _exposed.add(cls)
         jax.tree_util.register_pytree_node(
             cls, _flatten_for_jax, lambda aux, children: _rebuild(cls, aux, children)

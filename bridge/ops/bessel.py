@@ -7,6 +7,7 @@ modified Bessel function K, which gives J, Y and Ai at complex arguments (DLMF 1
 from __future__ import annotations
 
 import cmath
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxbridge import compat_torch
 from flaxbridge.ops.elementwise import pointwise, polynomial, with_tangents
 from flaxbridge.ops.table import aten
 
@@ -86,13 +88,14 @@ def _spherical_j0(x: jax.Array) -> jax.Array:
     return jnp.where(x == 0, 1, jnp.where(jnp.isinf(x), 0, jnp.sin(x) / x))
 
 
-def _i1_over_x(i1: jax.Array, x: jax.Array) -> jax.Array:
-    return jnp.where(x == 0, 0.5, i1 / jnp.where(x == 0, 1, x))
+def _first_order_over_x(value: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(x == 0, 0.5, value / jnp.where(x == 0, 1, x))
 
 
 _i0 = with_tangents(lambda x: jnp.exp(jnp.abs(x)) * lax.bessel_i0e(x), lambda t, _, x: t * _i1(x))
 _i1: Any = with_tangents(
-    lambda x: jnp.exp(jnp.abs(x)) * lax.bessel_i1e(x), lambda t, y, x: t * (_i0(x) - _i1_over_x(y, x))
+    lambda x: jnp.exp(jnp.abs(x)) * lax.bessel_i1e(x),
+    lambda t, y, x: t * (_i0(x) - _first_order_over_x(y, x)),
 )
 
 pointwise(_i0, aten.i0.default)
@@ -101,16 +104,30 @@ pointwise(lax.bessel_i0e, aten.special_i0e.default)
 pointwise(lax.bessel_i1e, aten.special_i1e.default)
 
 
-def _without_gradient(name: str, fn: Callable[..., jax.Array], *leading: Any) -> None:
-    """Torch gives these functions no gradient."""
-    pointwise(lambda x: fn(*leading, lax.stop_gradient(x)), getattr(aten, f"special_{name}").default)
+def _pair(value: Callable[[int, jax.Array], jax.Array], slope: Callable[..., jax.Array]) -> tuple[Any, Any]:
+    """The functions of orders 0 and 1. The first's derivative is minus the second, whose own is `slope`."""
+    zeroth: Any = with_tangents(lambda x: value(0, x), lambda t, _, x: -t * first(x))
+    first: Any = with_tangents(lambda x: value(1, x), lambda t, y, x: t * slope(zeroth(x), y, x))
+    return zeroth, first
 
 
-_without_gradient("airy_ai", _airy)
-_without_gradient("spherical_bessel_j0", _spherical_j0)
+def _register(name: str, fn: Callable[[jax.Array], jax.Array], differentiable: bool) -> None:
+    pointwise(
+        lambda x: fn(x if differentiable else lax.stop_gradient(x)), getattr(aten, f"special_{name}").default
+    )
+
+
+_FAMILIES = {
+    "bessel_j": _pair(_j, lambda j0, j1, x: j0 - _first_order_over_x(j1, x)),
+    "bessel_y": _pair(_y, lambda y0, y1, x: jnp.where(x == 0, jnp.inf, y0 - y1 / x)),
+    "modified_bessel_i": (_i0, _i1),
+    "modified_bessel_k": _pair(lambda n, x: _scaled_k(n, x) * jnp.exp(-x), lambda k0, k1, x: -k0 - k1 / x),
+}
+
+# Each has a gradient only where torch gives it one.
+_register("airy_ai", _airy, False)
+_register("spherical_bessel_j0", _spherical_j0, False)
 for _order in (0, 1):
-    _without_gradient(f"bessel_j{_order}", _j, _order)
-    _without_gradient(f"bessel_y{_order}", _y, _order)
-    _without_gradient(f"modified_bessel_i{_order}", (_i0, _i1)[_order])
-    _without_gradient(f"modified_bessel_k{_order}", lambda n, x: _scaled_k(n, x) * jnp.exp(-x), _order)
-    _without_gradient(f"scaled_modified_bessel_k{_order}", _scaled_k, _order)
+    _register(f"scaled_modified_bessel_k{_order}", functools.partial(_scaled_k, _order), False)
+    for _name, _functions in _FAMILIES.items():
+        _register(f"{_name}{_order}", _functions[_order], compat_torch.is_at_least(2, 15))

@@ -16,7 +16,28 @@ import torch
 
 from flaxbridge import compat_torch
 
-aten: Any = torch.ops.aten
+
+@dataclasses.dataclass(frozen=True)
+class Absent:
+    """Stands for an operator that this release of torch lacks, and for each of its overloads."""
+
+    packet: str
+
+    def __getattr__(self, overload: str) -> Absent:
+        if overload.startswith("__"):
+            raise AttributeError(overload)
+        return self
+
+
+class _Aten:
+    """`torch.ops.aten`. Releases add and remove operators, and one that is gone must not break the others."""
+
+    def __getattr__(self, name: str) -> Any:
+        vars(self)[name] = getattr(torch.ops.aten, name, Absent(name))
+        return vars(self)[name]
+
+
+aten: Any = _Aten()
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Precision = Literal["matmul", "convolution"]
@@ -45,6 +66,10 @@ class Rule:
 
 
 TABLE: dict[Any, Rule] = {}
+COMPOSITES: set[Any] = set()
+"""The operators that are caught where Python calls them."""
+SKIPPED: set[str] = set()
+"""The operators that have a rule, and that this release of torch lacks."""
 
 
 def lowering(
@@ -105,10 +130,7 @@ def composite(*ops: Any, precision: Precision | None = None) -> Callable[[Functi
 
 def above_autograd(*packets: Any) -> None:
     """Runs these operators' `decomposition` where Python calls them, so that autograd records its parts."""
-    COMPOSITES.update(packets)
-
-
-COMPOSITES: set[Any] = set()
+    COMPOSITES.update(op.overloadpacket for op in _overloads(packets))
 
 
 def view(*ops: Any, put: Callable[..., Any] | None = None) -> Callable[[Function], Function]:
@@ -159,7 +181,9 @@ def _set(ops: tuple[Any, ...], field: str, value: Any) -> None:
 
 def _overloads(ops: tuple[Any, ...]) -> Iterator[Any]:
     for op in ops:
-        if compat_torch.is_packet(op):
+        if isinstance(op, Absent):
+            SKIPPED.add(op.packet)
+        elif compat_torch.is_packet(op):
             yield from (o for o in compat_torch.overloads(op) if not compat_torch.schema(o).outs)
         else:
             yield op

@@ -166,5 +166,4 @@ for _rank, _linear_name in enumerate(("linear", "bilinear", "trilinear"), 1):
 _register("upsample_bicubic2d", _cubic)
 _register("_upsample_bilinear2d_aa", _TENT)
 _register("_upsample_bicubic2d_aa", _CUBIC)
-if hasattr(aten, "_upsample_lanczos2d_aa"):
-    _register("_upsample_lanczos2d_aa", _LANCZOS)
+_register("_upsample_lanczos2d_aa", _LANCZOS)

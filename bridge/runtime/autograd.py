@@ -277,3 +277,7 @@ class _Link(torch.autograd.Function):
             "torch.autograd.grad can't go through traced control flow from inside a trace. Differentiate "
             "the whole compiled call instead."
         )
+
+
+# JAX knows the derivatives of these by itself.
+NODES = (_Node, Transformable, _Link)

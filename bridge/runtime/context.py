@@ -55,6 +55,8 @@ class Context(threading.local):
         self.properties: dict[tuple[int, str], Any] = {}
         self.running: list[Any] = []
         """The operators whose decompositions are running, outermost first."""
+        self.applying: type | None = None
+        """The custom function that has been handed to torch, until torch starts on it."""
         self.backward_depth = 0
         """How many backward methods of custom functions are being traced, one inside the other."""
 

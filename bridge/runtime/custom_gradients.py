@@ -30,28 +30,51 @@ def is_traced(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype) and values.carries_gradient(value_of(x))
 
 
+def is_differentiated() -> bool:
+    """Whether JAX may differentiate what runs now, and torch would too."""
+    return bool(context.environments) and context.may_differentiate() and torch.is_grad_enabled()
+
+
+def _needs_rule(cls: type) -> bool:
+    # Under torch.func, torch calls the function once more on the unwrapped tensors.
+    return is_differentiated() and not compat_torch.in_func_transform() and cls not in autograd.NODES
+
+
+def was_missed(cls: type) -> bool:
+    """Asked as torch starts to apply a function: whether the call should have come through `apply`, and did not."""
+    announced, context.applying = context.applying is cls, None
+    return not announced and _needs_rule(cls)
+
+
+def _apply_natively(cls: type, args: Sequence[Any], kwargs: Kwargs) -> Any:
+    context.applying = cls
+    try:
+        return compat_torch.native_function_apply(cls, *args, **kwargs)
+    finally:
+        context.applying = None
+
+
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `autograd.Function.apply`, which no torch mode sees."""
-    # Under torch.func, torch calls the function once more on the unwrapped tensors.
-    ours = context.environments and context.may_differentiate() and torch.is_grad_enabled()
-    if not ours or compat_torch.in_func_transform() or cls is autograd.Transformable:
+    if not _needs_rule(cls):
         return compat_torch.native_function_apply(cls, *args, **kwargs)
     if cls is CheckpointFunction:
         # Its backward reaches the weights through `.grad`, behind JAX's back. The values are the same.
         return args[0](*args[2:])
-    positions = [i for i, x in enumerate(args) if is_traced(x)]
+    given = [*args, *kwargs.values()]
+    positions = [i for i, x in enumerate(given) if is_traced(x)]
     if not positions:
-        return compat_torch.native_function_apply(cls, *args, **kwargs)
+        return _apply_natively(cls, args, kwargs)
     # Copies that require grad, so that torch builds the node and its backward ends at them.
-    proxies = list(args)
+    proxies = list(given)
     for i in positions:
-        source = bridged(args[i])
+        source = bridged(given[i])
         proxies[i] = (
-            args[i] if args[i].requires_grad else from_view(source._view, source._layout).requires_grad_()
+            given[i] if given[i].requires_grad else from_view(source._view, source._layout).requires_grad_()
         ).clone()
     inputs = [array_of(proxies[i]) for i in positions]
     edges = [torch.autograd.graph.get_gradient_edge(proxies[i]) for i in positions]
-    result = compat_torch.native_function_apply(cls, *proxies, **kwargs)
+    result = _apply_natively(cls, proxies[: len(args)], dict(zip(kwargs, proxies[len(args) :], strict=True)))
     results = result if isinstance(result, tuple) else (result,)
     written = [i for i in positions if proxies[i]._view.storage.version]
     if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
@@ -65,8 +88,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     for i in written:
         dirty = any(x is proxies[i] for x in results)
         with torch.set_grad_enabled(dirty):
-            args[i].copy_(proxies[i])
-        results = tuple(args[i] if x is proxies[i] else x for x in results)
+            given[i].copy_(proxies[i])
+        results = tuple(given[i] if x is proxies[i] else x for x in results)
     return results if isinstance(result, tuple) else results[0]
 
 

@@ -11,16 +11,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 
 from flaxbridge import compat_jax
 from flaxbridge.runtime import custom_gradients, errors
-from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor, array_of
-
-
-def _is_differentiated() -> bool:
-    return bool(context.environments) and context.may_differentiate() and torch.is_grad_enabled()
 
 
 class _Node:
@@ -65,7 +59,7 @@ class _Node:
 
 def on_inputs(original: Any, call: Any, args: tuple[Any, ...]) -> Any:
     args = original(call, args)
-    if not _is_differentiated():
+    if not custom_gradients.is_differentiated():
         return args
     call.inputs, call.pending = _Node(args), None
 
@@ -89,7 +83,7 @@ def on_inputs(original: Any, call: Any, args: tuple[Any, ...]) -> Any:
 
 def on_outputs(original: Any, call: Any, result: Any) -> Any:
     result = original(call, result)
-    if not (_is_differentiated() and hasattr(call, "inputs")):
+    if not (custom_gradients.is_differentiated() and hasattr(call, "inputs")):
         return result
     inputs, outputs = call.inputs, _Node(result if isinstance(result, tuple) else (result,))
     count = len(inputs.tensors)
@@ -116,7 +110,7 @@ def on_outputs(original: Any, call: Any, result: Any) -> Any:
 
 def refuse_legacy(original: Any, module: Any) -> Any:
     full, legacy = original(module)
-    if legacy and _is_differentiated():
+    if legacy and custom_gradients.is_differentiated():
         raise NotImplementedError(
             f"A hook from register_backward_hook can't run in a program that JAX differentiates"
             f"{errors.users_line()}\nUse register_full_backward_hook."

@@ -15,7 +15,7 @@ import torch
 from torch.utils.hooks import BackwardHook
 
 from flaxbridge import compat_torch
-from flaxbridge.runtime import control_flow, custom_gradients, devices, module_hooks, values
+from flaxbridge.runtime import control_flow, custom_gradients, devices, module_hooks, relays, values
 from flaxbridge.runtime.tensor import Tensor, value_of
 
 _lock = threading.Lock()
@@ -29,7 +29,9 @@ def applied() -> Iterator[None]:
     with _lock:
         _users += 1
         if _users == 1:
-            _replace(compat_torch.FUNCTION_PARENT, "apply", classmethod(custom_gradients.apply))
+            _replace(compat_torch.APPLY_OWNER, "apply", classmethod(custom_gradients.apply))
+            if compat_torch.APPLY_IS_NATIVE:
+                _replace(compat_torch.FUNCTION_METACLASS, "__getattribute__", relays.look_up)
             for (owner, name), replacement in _WRAPPERS.items():
                 _replace(owner, name, _wrapping(getattr(owner, name), replacement))
             if (bias_type := compat_torch.causal_bias_type()) is not None:

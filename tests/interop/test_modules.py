@@ -226,7 +226,7 @@ def test_batch_norm_with_a_cumulative_average():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 def test_a_scripted_module_that_torch_has_already_optimised():
     model, x = nn.Sequential(nn.Linear(3, 3), nn.Sigmoid(), nn.Tanh()), torch.randn(2, 3)
-    scripted = torch.jit.script(copy.deepcopy(model))
+    scripted = torch.jit._script.script(copy.deepcopy(model))
     for _ in range(4):
         scripted(x)
     for module in (model, fb.JittableModule(scripted)):

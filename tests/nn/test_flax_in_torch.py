@@ -230,7 +230,7 @@ def test_wrong_use_says_what_is_wrong():
     with pytest.raises(TypeError, match="all collections"):
         fb.FlaxNNModule(ENV, LinenNet(), variables=wrapped("linen").to_flax()["params"])
     with pytest.raises(RuntimeError, match=r"Use torch\.compile"):
-        torch.jit.trace(wrapped("nnx"), torch.ones(1, 3))
+        torch.jit._trace.trace(wrapped("nnx"), torch.ones(1, 3))
     with pytest.raises(AttributeError, match="no method 'decode'"):
         wrapped("nnx")(torch.ones(1, 3), method="decode")
 

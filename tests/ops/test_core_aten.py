@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from flaxbridge import compat_torch
+from flaxbridge.ops import table
 from tests.conformance.one_call import assert_conforms
 
 aten = torch.ops.aten
@@ -142,6 +143,10 @@ CORE = {
 
 def test_the_core_set_was_found():
     assert len(CORE) >= 189
+
+
+def test_every_rule_names_an_operator_of_some_supported_torch():
+    assert {"cholesky", "_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"} >= table.SKIPPED
 
 
 @pytest.mark.parametrize("name", sorted(CORE))

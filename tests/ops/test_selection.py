@@ -17,6 +17,7 @@ from tests.ops.edge_cases import (
     fmin=torch.fmin,
     clamp_min=torch.clamp_min,
     clamp_max=torch.clamp_max,
+    between_tensors=lambda a, b: a.clamp(b, torch.ones_like(b)) + a.clamp(torch.zeros_like(b), b),
     clamp=lambda a, b: a.clamp(-1, 3) + b.clamp(min=0),
 )
 def test_ties_and_nan(fn):

@@ -54,7 +54,9 @@ def test_whole_modules_and_programs_are_refused_and_nothing_is_imported(tmp_path
     torch.save(torch.nn.Linear(1, 1), tmp_path / "module")
     with pytest.raises(CheckpointError, match=r"torch\.nn\.modules\.linear\.Linear.*state_dict"):
         load_checkpoint(tmp_path / "module")
-    torch.jit.save(torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)), tmp_path / "program")
+    torch.jit._serialization.save(
+        torch.jit._trace.trace(torch.nn.Linear(1, 1), torch.ones(1)), tmp_path / "program"
+    )
     with pytest.raises(CheckpointError, match=r"TorchScript.*state_dict"):
         load_checkpoint(tmp_path / "program")
     with pytest.raises(CheckpointError, match=r"this\.s"):
