@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -89,6 +90,8 @@ def cudnn_attention_passes(
         "layout": fused.AttentionLayout.BTNH.value,
         "sliding_window_length": window,
     }
+    if "score_mod" in inspect.signature(fused._dot_product_attention_fwd_rule).parameters:  # Since jax 0.12.
+        params["score_mod"] = None
 
     def forward() -> tuple[Any, ...]:
         bind = fused._dot_product_attention_fwd_p_wrapper.bind
