@@ -1,7 +1,9 @@
 """The oldest supported releases, and the check that comes before any use of torch or JAX."""
 
 import importlib
+import importlib.util
 import re
+from importlib import metadata
 
 OLDEST = {
     "torch": "2.11",
@@ -27,3 +29,17 @@ def require(name: str) -> None:
             f"flaxbridge needs {name} {oldest} or later, but this is {name} {found}. Run "
             f"`pip install '{name}>={oldest}'`. `flaxbridge doctor` checks the rest of the installation."
         )
+
+
+def require_nnx() -> None:
+    """Flax uses JAX's private names, so a new JAX may break it until Flax's next release."""
+    try:
+        importlib.import_module("flax.nnx")
+    except (ImportError, AttributeError) as error:
+        if importlib.util.find_spec("flax") is None:
+            raise
+        jax, flax = map(metadata.version, ("jax", "flax"))
+        raise ImportError(
+            f"Flax {flax} does not import beside jax {jax}: {error}. Run `pip install --upgrade flax`, or if "
+            f"there is no newer Flax, `pip install 'jax<{jax}'`."
+        ) from error

@@ -1,7 +1,12 @@
 """Flax modules inside torch, torch modules inside Flax, and the attention function for Flax's layers."""
 
-# First, so that an old JAX is refused by name before Flax fails on it.
-from flaxbridge import compat_jax  # noqa: F401
+# First, so that a JAX that is too old or too new is refused by name before Flax fails on it.
+from flaxbridge import versions
+
+versions.require("jax")
+versions.require_nnx()
+
+# ruff: noqa: E402
 from flaxbridge.nn.attention import dot_product_attention
 from flaxbridge.nn.flax_in_torch import FlaxNNModule
 from flaxbridge.nn.torch_in_linen import TorchToLinen

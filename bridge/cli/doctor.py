@@ -12,7 +12,7 @@ from importlib import metadata
 from typing import Any
 
 import flaxbridge
-from flaxbridge.versions import OLDEST, release
+from flaxbridge.versions import OLDEST, release, require_nnx
 
 _CUDA_PLUGINS = ("jax-cuda12-plugin", "jax-cuda13-plugin")
 _OPTIONAL = ("orbax-checkpoint", *_CUDA_PLUGINS, "libtpu", "triton", "transformers")
@@ -35,6 +35,9 @@ def doctor() -> int:
         if name in versions:
             with _noting(problems, f"`import {name}`", f"pip install --upgrade --force-reinstall {name}"):
                 importlib.import_module(name)
+    if not problems:
+        with _noting(problems, "`import flax.nnx`", "install a Flax and a JAX that work together"):
+            require_nnx()
     fix = "Check the driver and JAX_PLATFORMS, and install JAX's build for this hardware"
     # On an old release these would fail too, and blame the driver.
     if all(release(versions.get(name, "0")) >= release(OLDEST[name]) for name in ("torch", "jax")):
@@ -134,7 +137,7 @@ def _show_calls(problems: list[str]) -> None:
 
     from flaxbridge import kernels
 
-    fix = "install the releases of torch and JAX that the README names, and report it if it still fails"
+    fix = "install the releases of torch and JAX that docs/installation.md names, and report it if it still fails"
     print("\nTorch on JAX")
     with _noting(problems, "A small torch model on JAX", fix):
         _row("a small model", _try_model())

@@ -1,6 +1,7 @@
 import importlib
 import pathlib
 import re
+import sys
 import tomllib
 
 import jax
@@ -33,6 +34,12 @@ def test_a_wrong_kernel_and_a_broken_import_are_problems(capsys, monkeypatch):
     assert "Fix: pip install --upgrade --force-reinstall optax" in printed
 
 
+def test_a_jax_that_is_too_new_for_flax(capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flax.nnx", None)
+    assert main(["doctor"]) == 1
+    assert f"pip install 'jax<{jax.__version__}'" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("change", "fix"),
     [
@@ -63,6 +70,5 @@ def test_a_gpu_that_only_one_library_sees():
 
 def test_the_oldest_releases_are_those_that_the_package_declares():
     project = tomllib.loads((pathlib.Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    assert {f"{name}>={oldest}" for name, oldest in OLDEST.items() if name != "jaxlib"} <= {
-        *project["dependencies"]
-    }
+    declared = {requirement.partition(",")[0] for requirement in project["dependencies"]}
+    assert {f"{name}>={oldest}" for name, oldest in OLDEST.items() if name != "jaxlib"} <= declared
