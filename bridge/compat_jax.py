@@ -12,6 +12,7 @@ from flaxbridge import versions
 versions.require("jax")  # First, since an older release may lack what is imported next.
 
 # ruff: noqa: E402
+import jax
 from jax._src import config, core, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, xla_client
@@ -61,6 +62,12 @@ def inline_cpu_device() -> Any:
     """
     client: Any = xla_client.make_cpu_client(asynchronous=False, num_devices=1)
     return client.local_devices()[0]
+
+
+def on_one_device(device: Any) -> Any:
+    """The sharding of an array on one device. Its class is deprecated since jax 0.12."""
+    make = getattr(jax.sharding, "make_single_device_sharding", None) or jax.sharding.SingleDeviceSharding
+    return make(device)
 
 
 # The DLPack capsule of an array on one device, once it is computed. A third of the time of `__dlpack__`.
@@ -118,8 +125,6 @@ def call_ptx(
     shared_bytes: int,
 ) -> list[Any]:
     """Launch a PTX kernel whose parameters point to the inputs and then to the results, through XLA's own hook."""
-    import jax
-
     sizes = {"grid_x": blocks, "grid_y": 1, "grid_z": 1, "block_x": threads, "block_y": 1, "block_z": 1}
     call = jax.ffi.ffi_call("__gpu$xla.gpu.ptx", results, input_output_aliases=aliases)
     return list(

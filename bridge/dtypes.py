@@ -53,6 +53,12 @@ def has_torch_dtype(array: Any) -> bool:
     return array.dtype in _TO_TORCH
 
 
+def is_key(x: Any) -> bool:
+    """Whether `x` is an array of JAX's random keys, or stands for one."""
+    is_array = isinstance(x, jax.Array | jax.ShapeDtypeStruct)
+    return is_array and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
 def is_narrowed(dtype: torch.dtype) -> bool:
     """Whether tensors of this dtype are stored in half their width right now."""
     return dtype in _NARROWED and not x64_enabled()

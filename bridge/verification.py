@@ -14,6 +14,7 @@ import torch
 
 from flaxbridge import compat_torch, dtypes, trees
 from flaxbridge.interop import JittableModule
+from flaxbridge.interop.modules import unwrapped
 from flaxbridge.runtime import errors, randomness
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment, disable_temporarily
@@ -72,7 +73,7 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     env = Environment(dataclasses.replace(context.environment.config))
     env.overrides = dict(context.environment.overrides)
     with disable_temporarily(), torch.inference_mode(False), randomness.rewound():
-        case = _Case(module._model if isinstance(module, JittableModule) else module, args, kwargs)
+        case = _Case(unwrapped(module), args, kwargs)
         notes = case.silence_dropout()
         with _Draws() as draws:
             expected, expected_steps = case.run(lambda model: model, record=True)

@@ -16,7 +16,7 @@ from flaxbridge.checkpoint.saving import save_alone
 from flaxbridge.checkpoint.state_dicts import pytree_to_state_dict, state_dict_to_pytree
 from flaxbridge.export.conversion import lower, weights_of
 from flaxbridge.export.program import Program
-from flaxbridge.interop import JittableModule
+from flaxbridge.interop.modules import unwrapped
 
 
 def save(
@@ -45,8 +45,7 @@ def save(
         raise FileExistsError(
             f"{folder} exists and is not an empty folder. Remove it, or choose another path."
         )
-    if isinstance(module, JittableModule):
-        module = module._model
+    module = unwrapped(module)
     if not isinstance(module, torch.export.ExportedProgram):
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
         module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)

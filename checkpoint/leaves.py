@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge import arrays, compat_torch
+from flaxbridge import arrays, compat_torch, dtypes
 from flaxbridge.checkpoint import element_types, records
 from flaxbridge.checkpoint.file_arrays import FileArray
 from flaxbridge.checkpoint.records import Outgoing, Record, Traits
@@ -21,12 +21,6 @@ def is_array(value: Any) -> bool:
     return isinstance(value, torch.Tensor | jax.Array | np.ndarray)
 
 
-def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) and jax.dtypes.issubdtype(
-        value.dtype, jax.dtypes.prng_key
-    )
-
-
 def traits_of(leaf: Any) -> Traits:
     if isinstance(leaf, FileArray):
         return leaf.traits
@@ -34,7 +28,7 @@ def traits_of(leaf: Any) -> Traits:
         return Traits("torch", isinstance(leaf, torch.nn.Parameter), leaf.requires_grad)
     if isinstance(leaf, np.ndarray):
         return Traits("numpy")
-    if is_key(leaf):
+    if dtypes.is_key(leaf):
         impl = jax.random.key_impl(leaf)
         if not isinstance(impl, str):
             raise TypeError("The key's generator is not one of JAX's own. Save jax.random.key_data(key).")
@@ -80,7 +74,7 @@ def outgoing(leaf: Any, *, private: bool) -> Outgoing:
 
     With `private` they are fetched now, and no later write to the leaf, nor its donation, reaches them.
     """
-    leaf = jax.random.key_data(leaf) if is_key(leaf) else leaf
+    leaf = jax.random.key_data(leaf) if dtypes.is_key(leaf) else leaf
     name = leaf.dtype if isinstance(leaf, FileArray) else element_types.name_of(leaf.dtype)
     record = Record(name, tuple(leaf.shape), name not in element_types.ORBAX_TYPES, None)
     if not record.nbytes:

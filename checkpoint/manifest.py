@@ -62,7 +62,7 @@ def unseal(data: bytes, file: Path) -> dict[str, Any]:
     if type(version) is int and version > VERSION:
         raise CheckpointError(
             f"{file} has format version {version}, which is newer than this flaxbridge reads (up to "
-            f"{VERSION}). Upgrade with `pip install --upgrade flaxbridge`."
+            f"{VERSION}). Upgrade flaxbridge."
         )
     if version != VERSION or checksum != zlib.crc32(_serialize(document)):
         raise damaged(file, "its manifest does not match its checksum")

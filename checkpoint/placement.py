@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
-from flaxbridge.checkpoint import element_types, leaves
+from flaxbridge.checkpoint import element_types
 from flaxbridge.checkpoint.errors import naming
 from flaxbridge.checkpoint.records import Box
 from flaxbridge.checkpoint.structure import SavedArray
@@ -42,7 +42,7 @@ def default_target(saved: SavedArray, framework: str) -> Target:
 
 def target_like(leaf: Any, framework: str) -> Target:
     """The form of a leaf of `like`. A bare shape and dtype leaves the choice to `framework`."""
-    if leaves.is_key(leaf):
+    if dtypes.is_key(leaf):
         return Target("jax", str(leaf.dtype), _sharding(leaf))
     dtype = element_types.name_of(leaf.dtype)
     if isinstance(leaf, torch.Tensor):

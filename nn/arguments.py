@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import os
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,8 +58,9 @@ def explained(
         names = [*variables, *(f"the argument {name}" for name, _ in inputs)]
         blamed = [int(i) for i in re.findall(r"operands\[(\d+)\]", str(error))]
         blamed = [i for i in blamed if i >= len(variables)] or blamed or [*range(len(variables), len(names))]
+        line = errors.users_line(error, (os.path.dirname(__file__), *flax.__path__))
         raise errors.TracedValueError(
-            f"{module} needs a value that depends on {' and '.join(names[i] for i in blamed)}{_line_of(error)}\n"
+            f"{module} needs a value that depends on {' and '.join(names[i] for i in blamed)}{line}\n"
             "The call is traced, so only the shapes and dtypes of tensors are known. Use jnp.where or "
             "jax.lax.cond, or pass a Python number or bool, which is static."
         ) from error
@@ -72,11 +72,3 @@ def explained(
             f"{module} can't take {shapes_of(inputs)}. {fix} Flax's layers expect features and channels on "
             f"the last axis.\n{error}"
         ) from error
-
-
-def _line_of(error: Exception) -> str:
-    libraries = (os.path.dirname(__file__), *jax.__path__, *flax.__path__)
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(tuple(folder + os.sep for folder in libraries)):
-            return f" at {frame.filename}:{frame.lineno}:\n    {frame.line}"
-    return "."

@@ -72,24 +72,23 @@ def _is_held_by_torch(leaf: Any) -> bool:
     # A Python number in a variable is state like any other, as it is under nnx.jit.
     if isinstance(leaf, int | float | np.number):
         return True
-    return isinstance(leaf, jax.Array | np.ndarray) and (dtypes.has_torch_dtype(leaf) or _is_key(leaf))
-
-
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, jax.Array | np.ndarray) and (dtypes.has_torch_dtype(leaf) or dtypes.is_key(leaf))
 
 
 def _as_stored(leaf: Any) -> Any:
     # Torch holds a key as its words, signed since few of its operators take uint32.
-    if _is_key(leaf):
+    if dtypes.is_key(leaf):
         return jax.random.key_data(leaf).view(jnp.int32)
     return leaf if isinstance(leaf, jax.Array | np.ndarray) else jnp.asarray(leaf)
 
 
-def _names(path: Sequence[Any]) -> tuple[str, ...]:
+def keys_of(path: Sequence[Any]) -> list[str]:
     # A variable or a partitioning box keeps its array in `.value`, which is no part of the name.
-    parts = (jax.tree_util.keystr((k,), simple=True) for k in path if getattr(k, "name", None) != "value")
-    return tuple(piece for part in parts for piece in part.split("."))
+    return [jax.tree_util.keystr((k,), simple=True) for k in path if getattr(k, "name", None) != "value"]
+
+
+def _names(path: Sequence[Any]) -> tuple[str, ...]:
+    return tuple(piece for key in keys_of(path) for piece in key.split("."))
 
 
 class _Leaves:
@@ -100,7 +99,7 @@ class _Leaves:
         self.held = [i for i, (_, leaf) in enumerate(found) if _is_held_by_torch(leaf)]
         self.paths = [found[i][0] for i in self.held]
         self.rest = [None if _is_held_by_torch(leaf) else leaf for _, leaf in found]
-        self.keys = {i: jax.random.key_impl(leaf) for i, (_, leaf) in enumerate(found) if _is_key(leaf)}
+        self.keys = {i: jax.random.key_impl(leaf) for i, (_, leaf) in enumerate(found) if dtypes.is_key(leaf)}
 
     def are_keys(self) -> list[bool]:
         return [i in self.keys for i in self.held]

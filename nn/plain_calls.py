@@ -76,7 +76,7 @@ class PlainCall:
         # On CUDA even an unused input must reach the program: it may be the one that orders the streams.
         options: Any = {
             "keep_unused": True,
-            "out_shardings": jax.sharding.SingleDeviceSharding(self.lender.jax_device),
+            "out_shardings": compat_jax.on_one_device(self.lender.jax_device),
         }
         self.forward, self.backward = jax.jit(self._forward, **options), jax.jit(self._backward, **options)
 

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 FOLDERS = {"bridge": (), "nn": ("nn",), "checkpoint": ("checkpoint",)}
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 LAYERS = [
-    {"compat_jax", "compat_torch", "dtypes", "arrays", "gpu_memory", "trees", "versions"},
+    {"compat_jax", "compat_torch", "dtypes", "arrays", "gpu_memory", "mesh_axes", "trees", "versions"},
     {"kernels"},
     {"ops"},
     {"runtime"},

@@ -9,7 +9,8 @@ import torch
 
 from flaxbridge.compilation import dynamo
 from flaxbridge.compilation.exported import through_export
-from flaxbridge.interop.modules import CompiledMethods, JittableModule
+from flaxbridge.interop.methods import CompiledMethods
+from flaxbridge.interop.modules import JittableModule, unwrapped
 from flaxbridge.interop.transforms import compiler_options, jax_jit
 
 _MODES = ("jax", "dynamo", "export")
@@ -42,7 +43,7 @@ def compile(fn: Any, options: CompileOptions | None = None) -> Any:
             f"CompileOptions.mode is one of {', '.join(map(repr, _MODES))}, not {options.mode!r}."
         )
     if isinstance(fn, torch.nn.Module):
-        return _compile_module(fn._model if isinstance(fn, JittableModule) else fn, options)
+        return _compile_module(unwrapped(fn), options)
     if not callable(fn):
         raise TypeError(f"compile takes a function or a torch.nn.Module, not {type(fn).__name__}.")
     if options.mode == "dynamo":

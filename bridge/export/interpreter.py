@@ -11,7 +11,7 @@ import torch
 from flaxbridge import compat_torch, trees
 from flaxbridge.export.dimensions import Sizes
 from flaxbridge.runtime import control_flow, errors, symbols
-from flaxbridge.runtime.storage import MARKER, Layout
+from flaxbridge.runtime.layout import MARKER, Layout
 from flaxbridge.runtime.tensor import Tensor, array_of, from_value, value_of
 
 Graph = Callable[..., Sequence[Any]]

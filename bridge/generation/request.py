@@ -14,9 +14,10 @@ import torch
 from flaxbridge import arrays, trees
 from flaxbridge.generation import scores
 from flaxbridge.generation.scores import integers
-from flaxbridge.interop import JittableModule, staging
+from flaxbridge.interop import staging
 from flaxbridge.interop.compiled import Compiled, autocast_as_on
 from flaxbridge.interop.module_state import ModuleState
+from flaxbridge.interop.modules import unwrapped
 from flaxbridge.runtime import autograd
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor
@@ -65,7 +66,7 @@ def generate(
     Example:
         tokens = generate(model, **tokenizer(prompts, padding=True, return_tensors="pt"), max_new_tokens=20)
     """
-    model = model._model if isinstance(model, JittableModule) else model
+    model = unwrapped(model)
     _check_model(model)
     _check_prompt(input_ids, attention_mask)
     _check_options(model, options)

@@ -19,7 +19,7 @@ from flaxbridge.runtime import autograd, calls, errors, plans, writes
 from flaxbridge.runtime.context import Scope, context
 from flaxbridge.runtime.jax_function import JaxFunction
 from flaxbridge.runtime.leaves import upstream
-from flaxbridge.runtime.tensor import Tensor, array_of, from_value, layout_of, user_attributes
+from flaxbridge.runtime.tensor import Tensor, array_of, copy_kind, from_value, layout_of
 
 _MAX_PROGRAMS = 128
 _MAX_VARIANTS = 8
@@ -243,8 +243,7 @@ def _stand_in(array: jax.Array, like: Any) -> Any:
         return array
     tensor = from_value(array, layout_of(like).of_copy()).requires_grad_(like.requires_grad)
     if isinstance(like, torch.nn.Parameter):
-        compat_torch.mark_parameter(tensor)
-        vars(tensor).update(user_attributes(like))
+        copy_kind(like, tensor)
     if like.is_leaf:
         return tensor
     with torch.enable_grad():

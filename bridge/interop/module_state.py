@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import inspect
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,6 +15,8 @@ import torch
 from flaxbridge import compat_torch, trees
 from flaxbridge.runtime import errors
 from flaxbridge.runtime.context import context
+
+Method = str | Callable[..., Any]
 
 # While a module holds stand-ins, another thread must not take them for its state.
 lock = threading.RLock()
@@ -181,3 +185,13 @@ def _restore_attributes(prefix: str, owner: torch.nn.Module, saved: dict[str, An
 
 def qualified(prefix: str, key: str) -> str:
     return f"{prefix}.{key}" if prefix else key
+
+
+def bound(module: torch.nn.Module, method: Method) -> Callable[..., Any]:
+    if callable(method):
+        return method if inspect.ismethod(method) else functools.partial(method, module)
+    if not isinstance(method, str):
+        raise TypeError(
+            f"The method is a name, or a function that takes the module first, not {type(method).__name__}."
+        )
+    return module if method == "forward" else getattr(module, method)  # Calling the module runs its hooks.

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
 import torch
 
-from flaxbridge import arrays, compat_torch, dtypes, trees
-from flaxbridge.interop import module_state, retraces, transforms
-from flaxbridge.interop.compiled import Compiled, Input
-from flaxbridge.interop.module_state import ModuleState
-from flaxbridge.interop.repeats import Repeats
+from flaxbridge import arrays, trees
+from flaxbridge.interop import transforms
+from flaxbridge.interop.methods import CompiledMethods
+from flaxbridge.interop.module_state import Method, ModuleState, bound
+from flaxbridge.interop.pure import Arrays, call_purely
 from flaxbridge.runtime import calls, errors, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.environment import Environment
-from flaxbridge.runtime.tensor import Tensor, array_of, copy_to_array, from_value, layout_of, user_attributes
-
-Arrays = dict[str, jax.Array]
-Method = str | Callable[..., Any]
+from flaxbridge.runtime.tensor import (
+    Tensor,
+    array_of,
+    copy_to_array,
+)
 
 
 class _Buffers(dict[str, torch.Tensor]):
@@ -82,7 +82,7 @@ class JittableModule(torch.nn.Module):
 
     def make_jitted(self, key: str) -> None:
         """Adds the module's method `key` to this object, compiled like `forward`."""
-        _bound(self._model, key)
+        bound(self._model, key)
         vars(self)[key] = functools.partial(self._calls, key)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -140,7 +140,7 @@ class JittableModule(torch.nn.Module):
         given = state.checked(params, buffers, shapes=False)
         given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
         with context.environment, state.replaced(given) as changes:
-            result = _bound(self._model, method_or_name)(*args, **kwargs)
+            result = bound(self._model, method_or_name)(*args, **kwargs)
         changes.check_pure()
         for name, tensor in changes.tensors.items():
             if name in given:
@@ -174,7 +174,7 @@ class JittableModule(torch.nn.Module):
             training: a static flag; None keeps the modes that the module has when it is traced.
         """
         with calls.torch_scope(key=rng):
-            result, written = _call_purely(self._model, (params, buffers), method, training, args, kwargs)
+            result, written = call_purely(self._model, (params, buffers), method, training, args, kwargs)
             if lost := [name for name in written if name in params]:
                 raise errors.StateError(
                     f"The module writes to {', '.join(lost)}, but jax_call returns only buffers. "
@@ -192,6 +192,11 @@ class JittableModule(torch.nn.Module):
                 state.entries[name].tensor.copy_(source)
 
 
+def unwrapped(module: Any) -> Any:
+    """The module inside a `JittableModule`; anything else as it is."""
+    return module._model if isinstance(module, JittableModule) else module
+
+
 def _check_ties_kept(dedup_parameters: bool) -> None:
     if not dedup_parameters:
         raise ValueError(
@@ -203,16 +208,6 @@ def _add_model_prefix(module: torch.nn.Module, state_dict: dict[str, Any], prefi
     """Undoes `state_dict`'s naming when a parent module loads it."""
     for key in [key for key in state_dict if key.startswith(prefix)]:
         state_dict[f"{prefix}_model.{key.removeprefix(prefix)}"] = state_dict.pop(key)
-
-
-def _bound(module: torch.nn.Module, method: Method) -> Callable[..., Any]:
-    if callable(method):
-        return method if inspect.ismethod(method) else functools.partial(method, module)
-    if not isinstance(method, str):
-        raise TypeError(
-            f"The method is a name, or a function that takes the module first, not {type(method).__name__}."
-        )
-    return module if method == "forward" else getattr(module, method)  # Calling the module runs its hooks.
 
 
 def _copies(tensors: Mapping[str, torch.Tensor]) -> Arrays:
@@ -234,109 +229,7 @@ def _as_source(value: Any, target: torch.Tensor) -> torch.Tensor:
     return arrays.array_near(array, target.device)
 
 
-class CompiledMethods:
-    """Calls a module's methods compiled, with its state passed in and written back."""
-
-    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any], capture: Any = None) -> None:
-        """`capture` turns the function that would be traced into the one that is."""
-        self.module, self.jit_options, self.capture = module, jit_options, capture
-        self.carried: set[str] = set()
-        self.repeats = Repeats()
-        self.compiled = Compiled(
-            self.forward if capture is None else capture(self.forward),
-            jit_options=jit_options,
-            modules=module.modules,
-            name_arguments=self._name_arguments,
-        )
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.module, self.jit_options, self.capture)
-
-    def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:
-        method, tensors, carried, args, kwargs = call
-        state = {"a parameter or buffer": tensors, "a tensor attribute": carried}
-        return state | retraces.by_name(_bound(self.module, method), args, kwargs)
-
-    @compat_torch.hidden_from_dynamo
-    def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if context.tracing():
-            return self._inline(method, args, kwargs)
-        with module_state.lock:
-            carried: dict[str, Any] = {}
-            if not self.carried and (found := self.repeats.find((method, args, kwargs))):
-                call, state, given = found
-            else:
-                state = ModuleState(self.module)
-                given = state.tensors()
-                carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
-                call = self.compiled.prepare((method, given, carried, args, kwargs), {})
-                if not self.carried:
-                    self.repeats.remember((method, args, kwargs), state, call.program)
-            result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})
-            for name, tensor in tensors.items():
-                state.assign(name, tensor)
-            for name, value in attributes.items():
-                owner, key = state.owner_of(name)
-                vars(owner)[key] = value
-        return result
-
-    def _inline(self, method: str, args: Any, kwargs: Any) -> Any:
-        try:
-            with context.environment:
-                return _bound(self.module, method)(*args, **kwargs)
-        except (TypeError, AttributeError) as error:
-            if trees.flatten((args, kwargs), trees.is_array)[0]:
-                error.add_note(
-                    "The module was called on JAX arrays. Under JAX's transformations, use its pure form: "
-                    "`params, buffers = jm.jax_state()`, then `out, buffers = jm.jax_call(params, buffers, x)`."
-                )
-            raise
-
-    def forward(self, method: str, tensors: Any, carried: dict[str, Any], args: Any, kwargs: Any) -> Any:
-        state = ModuleState(self.module)
-        with state.replaced(tensors) as changes:
-            for name, value in carried.items():
-                owner, key = state.owner_of(name)
-                vars(owner)[key] = value
-            result = _bound(self.module, method)(*args, **kwargs)
-        self.carried |= changes.carried  # From the next call on, they are inputs like the buffers.
-        return result, changes.tensors, changes.attributes
-
-
-def _stand_in(value: Any, entry: module_state.Entry) -> Tensor:
-    like = entry.tensor
-    array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value))
-    if array.shape == like.shape and array.dtype == dtypes.storage_dtype(like.dtype):
-        tensor = from_value(array, layout_of(like).of_copy())
-    else:
-        tensor = calls.wrap_argument(array)
-    if isinstance(like, torch.nn.Parameter):
-        compat_torch.mark_parameter(tensor)
-        vars(tensor).update(user_attributes(like))
-        tensor.requires_grad_(like.requires_grad and dtypes.is_inexact(tensor.dtype))
-    return tensor
-
-
 _CompiledMethods = CompiledMethods  # The name in the first release's pickles.
-
-
-def _call_purely(
-    module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
-) -> tuple[Any, Arrays]:
-    """The result as arrays, and the new values of the entries that the call wrote or assigned."""
-    state = ModuleState(module)
-    # Shapes are not checked, since inside `shard_map` the arrays are shards.
-    given = state.checked(*groups, shapes=False)
-    own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
-    inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
-    args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
-    with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
-        result = _bound(module, method)(*args, **kwargs)
-    changes.check_pure()
-    written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
-    written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
-    as_given = {state.first_name[name]: name for group in groups for name in group}
-    return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
 
 
 def extract_jax(
@@ -351,7 +244,7 @@ def extract_jax(
         out = jax.jit(fn)(states, (x,))
     """
     _check_ties_kept(dedup_parameters)
-    module = mod._model if isinstance(mod, JittableModule) else mod
+    module = unwrapped(mod)
     with env or context.environment:
         states = _copies(ModuleState(module).tensors())
 
@@ -360,7 +253,7 @@ def extract_jax(
     ) -> Any:
         args = args if isinstance(args, tuple | list) else (args,)
         with calls.torch_scope(env, rng):
-            result, written = _call_purely(module, (states,), "forward", None, args, dict(kwargs or {}))
+            result, written = call_purely(module, (states,), "forward", None, args, dict(kwargs or {}))
         if written:
             raise errors.StateError(
                 f"The module writes to {', '.join(written)}, which extract_jax's function can't return. Call "

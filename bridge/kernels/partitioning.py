@@ -5,7 +5,6 @@ XLA can't see into a kernel, and left alone it would gather the operands onto ev
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.kernels.call import Call
-from flaxbridge.kernels.sharding import axis_names, heads_axis
+from flaxbridge.kernels.sharding import heads_axis
+from flaxbridge.mesh_axes import axes_of, device_count
 
 
 def may_be_sharded() -> bool:
@@ -37,9 +37,9 @@ def partitioned(run: Callable[..., Any], call: Call, *saved: Any) -> Any:
         return tuple(jax.tree.leaves(run(*jax.tree.unflatten(tree, arrays))))
 
     def partition(mesh: Any, given: Any, _: Any) -> tuple[Any, ...]:
-        entries = [*map(axis_names, getattr(given[0].sharding, "spec", ())), (), (), ()]
+        entries = [*map(axes_of, getattr(given[0].sharding, "spec", ())), (), (), ()]
         batch, heads = entries[0], entries[2]
-        shares = [math.prod(mesh.shape[name] for name in names) for names in (batch, heads)]
+        shares = [device_count(mesh, names) for names in (batch, heads)]
         if call.q.shape[0] % shares[0]:
             batch = ()
         if call.q.shape[2] % shares[1] or (call.k.shape[2] > 1 and call.k.shape[2] % shares[1]):
@@ -53,7 +53,7 @@ def partitioned(run: Callable[..., Any], call: Call, *saved: Any) -> Any:
 
         def one_part(*arrays: Array) -> tuple[Array, ...]:
             # The gradient of an operand that the devices share is the sum of theirs.
-            shared = [tuple(n for n in batch + heads if n not in sum(map(axis_names, s), ())) for s in specs]
+            shared = [tuple(n for n in batch + heads if n not in sum(map(axes_of, s), ())) for s in specs]
             return tuple(
                 lax.psum(x, names) if names else x for x, names in zip(flat(*arrays), shared, strict=True)
             )

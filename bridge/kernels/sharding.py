@@ -14,12 +14,10 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.kernels.call import Call
+from flaxbridge.mesh_axes import LENGTH_AXES, MODEL_AXES, axes_of, device_count
 
-# A traced array doesn't show how Auto axes split it. Axes with these names usually split the heads.
-_HEAD_AXIS_NAMES = ("head", "heads", "model", "mp", "tensor", "tp")
-_LENGTH_AXIS_NAMES = ("context", "cp", "length", "ring", "seq", "sequence", "sp")
 # The axis of each operand that a ring divides. A bias or mask keeps all its columns.
-_LENGTH_AXES = {"bias": 2, "mask": 2, "row_draws": 2, "column_draws": 3}
+_RING_DIMENSIONS = {"bias": 2, "mask": 2, "row_draws": 2, "column_draws": 3}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,9 +33,9 @@ class Split:
         """The shapes and dtypes of one device's part."""
 
         def part(array: Any, spec: P) -> jax.ShapeDtypeStruct:
-            pairs = zip(array.shape, map(axis_names, spec), strict=True)
+            pairs = zip(array.shape, map(axes_of, spec), strict=True)
             return jax.ShapeDtypeStruct(
-                [size // _devices(self.mesh, names) for size, names in pairs], array.dtype
+                [size // device_count(self.mesh, names) for size, names in pairs], array.dtype
             )
 
         call = jax.eval_shape(self._with_enough_kv_heads, call)
@@ -72,12 +70,12 @@ class Split:
         explicit = self.mesh.explicit_axes
         if not explicit:
             return array
-        kept = [tuple(name for name in axis_names(entry) if name in explicit) or None for entry in spec]
+        kept = [tuple(name for name in axes_of(entry) if name in explicit) or None for entry in spec]
         return jax.sharding.reshard(array, NamedSharding(self.mesh, P(*kept)))
 
     def _with_enough_kv_heads(self, call: Call) -> Call:
         kv_heads = call.k.shape[2]
-        copies = math.lcm(kv_heads, _devices(self.mesh, self.heads)) // kv_heads
+        copies = math.lcm(kv_heads, device_count(self.mesh, self.heads)) // kv_heads
         if kv_heads == 1 or copies == 1:
             return call
 
@@ -92,9 +90,9 @@ class Split:
     def _specs(self, call: Call) -> Any:
         def spec(path: tuple[Any, ...], array: Array) -> P:
             name = path[0].name
-            wanted = {0: self.batch, heads_axis(name): self.heads, _LENGTH_AXES.get(name, 1): self.length}
+            wanted = {0: self.batch, heads_axis(name): self.heads, _RING_DIMENSIONS.get(name, 1): self.length}
             entries = (
-                names if (names := wanted.get(axis)) and size % _devices(self.mesh, names) == 0 else None
+                names if (names := wanted.get(axis)) and size % device_count(self.mesh, names) == 0 else None
                 for axis, size in enumerate(array.shape)
             )
             return P(*entries)
@@ -104,7 +102,7 @@ class Split:
 
 def heads_axis(name: str) -> int | None:
     """The axis of one of a call's arrays that holds the heads."""
-    return 2 if name in ("q", "k", "v") else 1 if name in _LENGTH_AXES else None
+    return 2 if name in ("q", "k", "v") else 1 if name in _RING_DIMENSIONS else None
 
 
 def plan(call: Call, mesh: Mesh | AbstractMesh | None, ring: bool | None) -> Split | None:
@@ -130,22 +128,23 @@ def plan(call: Call, mesh: Mesh | AbstractMesh | None, ring: bool | None) -> Spl
             return None
     free = [name for name in mesh.axis_names if name not in mesh.manual_axes]
 
-    entries = [*map(axis_names, seen.spec if seen else ()), (), (), (), ()]
+    entries = [*map(axes_of, seen.spec if seen else ()), (), (), (), ()]
     sizes = {"batch": call.q.shape[0], "heads": call.q.shape[2]}
     chosen: dict[str, tuple[str, ...]] = {"batch": (), "heads": (), "length": ()}
     wishes = [(name, ["batch"]) for name in entries[0]] + [(name, ["heads"]) for name in entries[2]]
     if ring is not False and not call.is_symbolic:
         sizes["length"] = math.gcd(call.q.shape[1], call.k.shape[1])
-        named = [name for name in free if asked and name in _LENGTH_AXIS_NAMES]
+        named = [name for name in free if asked and name in LENGTH_AXES]
         others = [name for name in free if name not in entries[0] + entries[2]] or free
-        last = [name for name in others if name not in _HEAD_AXIS_NAMES][-1:] or others[-1:]
+        last = [name for name in others if name not in MODEL_AXES][-1:] or others[-1:]
         axes = entries[1] or named or (last if ring else [])
         wishes = [(name, ["length"]) for name in axes if ring or mesh.shape[name] > 1] + wishes
+    # A traced array doesn't show how Auto axes split it, so their names decide.
     for name in free if asked else entries[1] + entries[3]:
-        wishes.append((name, ["heads", "batch"] if name in _HEAD_AXIS_NAMES else ["batch", "heads"]))
+        wishes.append((name, ["heads", "batch"] if name in MODEL_AXES else ["batch", "heads"]))
     for name, targets in wishes:
         for target in targets:
-            if name in free and sizes[target] % _devices(mesh, (*chosen[target], name)) == 0:
+            if name in free and sizes[target] % device_count(mesh, (*chosen[target], name)) == 0:
                 chosen[target] += (name,)
                 free.remove(name)
     return Split(mesh, **chosen)
@@ -154,11 +153,3 @@ def plan(call: Call, mesh: Mesh | AbstractMesh | None, ring: bool | None) -> Spl
 def _visible_sharding(array: Array) -> NamedSharding | None:
     sharding = jax.typeof(array).sharding if isinstance(array, jax.core.Tracer) else array.sharding
     return sharding if isinstance(sharding, NamedSharding) and any(sharding.spec) else None
-
-
-def axis_names(entry: Any) -> tuple[str, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
-def _devices(mesh: Mesh | AbstractMesh, names: tuple[str, ...]) -> int:
-    return math.prod(mesh.shape[name] for name in names)

@@ -120,3 +120,32 @@ def scaled_dot_product_attention(
             q, k, v, backend=None if settings.use_flash_attention is None else "reference", **options
         )
     return result.astype(query.dtype).swapaxes(1, 2).reshape(shape[len(shape) - rank :])
+
+
+@composite(aten._scaled_dot_product_flash_attention_for_cpu, precision="matmul")
+def cpu_kernel(
+    query: Array,
+    keys: Array,
+    value: Array,
+    dropout: float,
+    causal: bool,
+    *,
+    attn_mask: Array | None,
+    scale: float | None,
+    key: Callable[[], Array],
+    settings: AttentionSettings,
+) -> tuple[Array, Array]:
+    """What a graph traced on the CPU calls. Torch's decomposition has the weights in place of the log-sum-exp."""
+    if dropout or not query.ndim == keys.ndim == value.ndim == 4:
+        raise RuntimeError("scaled_dot_product_attention_flash_attention: expected 4-d inputs and no dropout")
+    result = scaled_dot_product_attention(
+        query, keys, value, attn_mask, 0.0, causal, scale=scale, enable_gqa=True, key=key, settings=settings
+    )
+    # Under jit, the scores are computed only if the second result is used.
+    scores = widen(query) @ widen(jnp.repeat(keys, query.shape[1] // keys.shape[1], 1)).mT
+    scores *= query.shape[-1] ** -0.5 if scale is None else scale
+    scores += 0 if attn_mask is None else attn_mask
+    totals = jax.nn.logsumexp(
+        scores, -1, where=jnp.tril(jnp.ones(scores.shape[-2:], bool)) if causal else None
+    )
+    return result, jax.lax.stop_gradient(jnp.where(jnp.isneginf(totals), 0, totals))

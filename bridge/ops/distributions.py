@@ -11,11 +11,10 @@ import torch
 from jax import lax
 from jax.scipy.special import digamma
 
+from flaxbridge.ops.elementwise import Out
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.random import float_type, like_first, require
 from flaxbridge.ops.table import aten, lowering
-
-Result = jax.ShapeDtypeStruct
 
 # The continued fraction of the beta function needs about the square root of its larger parameter.
 _BETA_TERMS = 300
@@ -31,25 +30,25 @@ def _open_uniform(key: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> ja
 
 
 @lowering(aten.exponential.default, aten.exponential_.default, meta=like_first)
-def exponential(x: jax.Array, rate: float, *, key: jax.Array, out: Result) -> jax.Array:
+def exponential(x: jax.Array, rate: float, *, key: jax.Array, out: Out) -> jax.Array:
     require(rate > 0, f"exponential_ expects lambda > 0.0, but found lambda={rate}")
     return -jnp.log(_open_uniform(key, out.shape, float_type(out, "exponential_"))) / rate
 
 
 @lowering(aten.cauchy.default, aten.cauchy_.default, meta=like_first)
-def cauchy(x: jax.Array, median: float, sigma: float, *, key: jax.Array, out: Result) -> jax.Array:
+def cauchy(x: jax.Array, median: float, sigma: float, *, key: jax.Array, out: Out) -> jax.Array:
     require(sigma > 0, f"cauchy_ expects sigma > 0.0, but found sigma={sigma}")
     return median + sigma * jax.random.cauchy(key, out.shape, float_type(out, "cauchy_"))
 
 
 @lowering(aten.log_normal.default, aten.log_normal_.default, meta=like_first)
-def log_normal(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Result) -> jax.Array:
+def log_normal(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Out) -> jax.Array:
     require(std > 0, f"log_normal_ expects std > 0.0, but found std={std}")
     return jnp.exp(mean + std * jax.random.normal(key, out.shape, float_type(out, "log_normal_")))
 
 
 @lowering(aten.geometric.default, aten.geometric_.default, meta=like_first)
-def geometric(x: jax.Array, p: float, *, key: jax.Array, out: Result) -> jax.Array:
+def geometric(x: jax.Array, p: float, *, key: jax.Array, out: Out) -> jax.Array:
     require(0 < p < 1, f"geometric_ expects p to be in (0, 1), but got p={p}")
     return jnp.ceil(jnp.log(_open_uniform(key, out.shape, np.dtype("float32"))) / float(np.log1p(-p)))
 
@@ -64,7 +63,7 @@ def _threefry(key: jax.Array) -> jax.Array:
 
 
 @lowering(aten.poisson.default, check=_check_rates, meta=like_first)
-def poisson(rates: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
+def poisson(rates: jax.Array, *_: Any, key: jax.Array, out: Out) -> jax.Array:
     rates = lax.stop_gradient(cast(rates, float_type(out, "poisson")))
     counting_key, normal_key = jax.random.split(key)
     # JAX's rejection test is in float32 and distorts large rates, where the normal limit with its first
@@ -77,7 +76,7 @@ def poisson(rates: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array
 
 
 @lowering(aten.binomial.default, meta=_like_broadcast)
-def binomial(count: jax.Array, p: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
+def binomial(count: jax.Array, p: jax.Array, *_: Any, key: jax.Array, out: Out) -> jax.Array:
     dtype = float_type(out, "binomial")
     count, p = (lax.stop_gradient(cast(x, dtype)) for x in (count, p))
     return jax.random.binomial(key, jnp.maximum(count, 0), jnp.clip(p, 0, 1), out.shape, dtype)
@@ -87,7 +86,7 @@ def binomial(count: jax.Array, p: jax.Array, *_: Any, key: jax.Array, out: Resul
 
 
 @lowering(aten._standard_gamma.default, meta=like_first)
-def standard_gamma(alpha: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
+def standard_gamma(alpha: jax.Array, *_: Any, key: jax.Array, out: Out) -> jax.Array:
     dtype = float_type(out, "gamma")
     draws = jax.random.gamma(key, cast(alpha, dtype), dtype=dtype)
     return jnp.maximum(draws, cast(float(jnp.finfo(out.dtype).tiny), dtype))
@@ -99,7 +98,7 @@ def standard_gamma_grad(alpha: jax.Array, draws: jax.Array) -> jax.Array:
 
 
 @lowering(aten._sample_dirichlet.default, meta=like_first)
-def sample_dirichlet(alpha: jax.Array, *_: Any, key: jax.Array, out: Result) -> jax.Array:
+def sample_dirichlet(alpha: jax.Array, *_: Any, key: jax.Array, out: Out) -> jax.Array:
     dtype, limits = float_type(out, "dirichlet"), jnp.finfo(out.dtype)
     draws = jax.random.dirichlet(key, cast(alpha, dtype), dtype=dtype)
     return jnp.clip(draws, float(limits.tiny), 1 - float(limits.epsneg))
@@ -162,9 +161,7 @@ def _multinomial_meta(weights: torch.Tensor, count: int, replacement: bool, **_:
 
 
 @lowering(aten.multinomial.default, check=_check_weights, meta=_multinomial_meta)
-def multinomial(
-    weights: jax.Array, count: int, replacement: bool, *, key: jax.Array, out: Result
-) -> jax.Array:
+def multinomial(weights: jax.Array, count: int, replacement: bool, *, key: jax.Array, out: Out) -> jax.Array:
     weights = lax.stop_gradient(widen(weights))
     if count == 1 or not replacement:
         # Each category waits an exponential time at its own rate, and the first to arrive are drawn.

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from flaxbridge.ops import positions as at
-from flaxbridge.ops.table import COMPOSITES, aten, decomposition, lowering
+from flaxbridge.ops.table import above_autograd, aten, decomposition, lowering
 
 Tensors = tuple[torch.Tensor, ...]
 
@@ -83,7 +83,7 @@ def bincount(x: torch.Tensor, weights: torch.Tensor | None, minlength: int) -> t
 
 
 # Torch's own rewrite for tensor subclasses would give a row of zeros for a class that is out of range.
-COMPOSITES.add(aten.one_hot)
+above_autograd(aten.one_hot)
 
 
 @decomposition(aten.one_hot.default)

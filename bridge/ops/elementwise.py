@@ -52,11 +52,6 @@ def promote(dtype: Any, *operands: Operand) -> list[jax.Array]:
     return [widen(cast(x, dtype)) for x in operands]
 
 
-def widest(x: jax.Array) -> jax.Array:
-    """`x` in 64 bits where JAX allows them, for algorithms that lose more digits than torch's own."""
-    return x.astype(complex if jnp.iscomplexobj(x) else float)
-
-
 def factor(x: Operand, dtype: Any) -> jax.Array:
     """Like `promote`, but a number or 0-d array is not rounded to a half type on the way."""
     return widen(cast(x, dtype if jnp.ndim(x) else math_dtype(dtype)))
@@ -87,6 +82,15 @@ def with_tangents(fn: Callable[..., jax.Array], *rules: Callable[..., jax.Array]
 
     wrapped.defjvp(jvp, symbolic_zeros=True)
     return lambda *args: wrapped(*args) if is_inexact(args[0]) else fn(*args)
+
+
+@jax.custom_jvp
+def with_tangent_of(carrier: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, differentiated as if it were `carrier`."""
+    return value
+
+
+with_tangent_of.defjvp(lambda primals, tangents: (with_tangent_of(*primals), tangents[0]))
 
 
 def polynomial(coefficients: Sequence[float], x: jax.Array) -> jax.Array:

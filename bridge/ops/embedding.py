@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.elementwise import with_tangent_of
 from flaxbridge.ops.positions import bounded, check_range, read
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
@@ -88,15 +89,9 @@ def embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: 
     rows = lax.stop_gradient(widen(weight[indices.ravel()]))
     norms = jnp.linalg.norm(rows, norm_type, axis=1, keepdims=True)
     rows = jnp.where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows)
-    return _revalued(weight, lax.stop_gradient(weight).at[indices.ravel()].set(rows.astype(weight.dtype)))
-
-
-@jax.custom_jvp
-def _revalued(x: Array, value: Array) -> Array:
-    return value
-
-
-_revalued.defjvp(lambda primals, tangents: (_revalued(*primals), tangents[0]))
+    return with_tangent_of(
+        weight, lax.stop_gradient(weight).at[indices.ravel()].set(rows.astype(weight.dtype))
+    )
 
 
 def _check_bags(weight: Array, indices: Array, offsets: Array, *_: Any) -> None:

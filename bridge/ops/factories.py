@@ -14,11 +14,10 @@ from jax import lax
 
 from flaxbridge import dtypes
 from flaxbridge.ops import sizes
+from flaxbridge.ops.elementwise import Out
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype
 from flaxbridge.ops.table import aten, lowering
-
-Result = jax.ShapeDtypeStruct
 
 
 def check_scalar(value: Any, dtype: torch.dtype) -> None:
@@ -55,21 +54,21 @@ def checking_last_scalar(op: Any) -> Callable[..., torch.Tensor]:
     aten.zero.default,
     aten._efficientzerotensor.default,
 )
-def zeros(*_: Any, out: Result) -> jax.Array:
+def zeros(*_: Any, out: Out) -> jax.Array:
     return jnp.zeros(out.shape, out.dtype)
 
 
 @lowering(aten._new_zeros_with_same_feature_meta.default)
-def zeros_for_tangent(*_: Any, self_num_batch_dims: int, out: Result) -> jax.Array:
+def zeros_for_tangent(*_: Any, self_num_batch_dims: int, out: Out) -> jax.Array:
     return zeros(out=out)
 
 
 @lowering(aten.ones.default, aten.ones_like.default, aten.new_ones.default)
-def ones(*_: Any, out: Result) -> jax.Array:
+def ones(*_: Any, out: Out) -> jax.Array:
     return jnp.ones(out.shape, out.dtype)
 
 
-def full(*args: Any, out: Result) -> jax.Array:
+def full(*args: Any, out: Out) -> jax.Array:
     return broadcast(cast(args[-1], out.dtype), out.shape)
 
 
@@ -85,14 +84,14 @@ for _op in (
 
 
 @lowering(aten.eye.default, aten.eye.m)
-def eye(*_: Any, out: Result) -> jax.Array:
+def eye(*_: Any, out: Out) -> jax.Array:
     return jnp.eye(out.shape[0], out.shape[1], dtype=out.dtype)
 
 
 # Ranges
 
 
-def _progression(start: Any, step: Any, out: Result) -> jax.Array:
+def _progression(start: Any, step: Any, out: Out) -> jax.Array:
     (length,) = out.shape
     if sizes.symbolic(length) or isinstance(start, jax.Array) or isinstance(step, jax.Array):
         dtype = math_dtype(out.dtype)
@@ -111,12 +110,12 @@ def _progression(start: Any, step: Any, out: Result) -> jax.Array:
 
 
 @lowering(aten.arange.default)
-def arange(end: Any, *, out: Result) -> jax.Array:
+def arange(end: Any, *, out: Out) -> jax.Array:
     return _progression(0, 1, out)
 
 
 @lowering(aten.arange.start, aten.arange.start_step, aten.range.default, aten.range.step)
-def arange_from(start: Any, end: Any, step: Any = 1, *, out: Result) -> jax.Array:
+def arange_from(start: Any, end: Any, step: Any = 1, *, out: Out) -> jax.Array:
     return _progression(start, step, out)
 
 
@@ -129,7 +128,7 @@ def _spaced(xp: Any, start: Any, end: Any, steps: int) -> Any:
     return xp.where(position < steps // 2, start + step * position, end - step * (steps - 1 - position))
 
 
-def _in_double(start: Any, end: Any, out: Result) -> tuple[Any, Any, Any]:
+def _in_double(start: Any, end: Any, out: Out) -> tuple[Any, Any, Any]:
     """The array module and the two ends, for a range that float32 would spoil."""
     is_complex = jnp.issubdtype(out.dtype, jnp.complexfloating)
     if isinstance(start, jax.Array) or isinstance(end, jax.Array):
@@ -140,7 +139,7 @@ def _in_double(start: Any, end: Any, out: Result) -> tuple[Any, Any, Any]:
 
 
 @lowering(aten.linspace)
-def linspace(start: Any, end: Any, steps: int, *, out: Result) -> jax.Array:
+def linspace(start: Any, end: Any, steps: int, *, out: Out) -> jax.Array:
     if jnp.issubdtype(out.dtype, jnp.integer):
         xp, start, end = _in_double(start, end, out)
         return jnp.asarray(_spaced(xp, xp.trunc(start), xp.trunc(end), steps).astype(out.dtype))
@@ -149,7 +148,7 @@ def linspace(start: Any, end: Any, steps: int, *, out: Result) -> jax.Array:
 
 
 @lowering(aten.logspace)
-def logspace(start: Any, end: Any, steps: int, base: float, *, out: Result) -> jax.Array:
+def logspace(start: Any, end: Any, steps: int, base: float, *, out: Out) -> jax.Array:
     xp, start, end = _in_double(start, end, out)
     if jnp.issubdtype(out.dtype, jnp.integer) and steps > 1:
         start, end = xp.trunc(start), xp.trunc(end)
@@ -160,7 +159,7 @@ def logspace(start: Any, end: Any, steps: int, base: float, *, out: Result) -> j
 # Windows
 
 
-def _window(shape: Callable[[jax.Array], jax.Array], length: int, periodic: bool, out: Result) -> jax.Array:
+def _window(shape: Callable[[jax.Array], jax.Array], length: int, periodic: bool, out: Out) -> jax.Array:
     """`shape` on an even grid from 0 to 1, whose last point a periodic window leaves out."""
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         raise RuntimeError(f"A window function expects floating point dtypes, got: {out.dtype}")
@@ -171,18 +170,18 @@ def _window(shape: Callable[[jax.Array], jax.Array], length: int, periodic: bool
 
 @lowering(aten.hamming_window)
 def hamming_window(
-    length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, out: Result
+    length: int, periodic: bool = True, alpha: float = 0.54, beta: float = 0.46, *, out: Out
 ) -> jax.Array:
     return _window(lambda t: alpha - beta * jnp.cos(2 * math.pi * t), length, periodic, out)
 
 
 @lowering(aten.hann_window)
-def hann_window(length: int, periodic: bool = True, *, out: Result) -> jax.Array:
+def hann_window(length: int, periodic: bool = True, *, out: Out) -> jax.Array:
     return hamming_window(length, periodic, 0.5, 0.5, out=out)
 
 
 @lowering(aten.blackman_window)
-def blackman_window(length: int, periodic: bool = True, *, out: Result) -> jax.Array:
+def blackman_window(length: int, periodic: bool = True, *, out: Out) -> jax.Array:
     def shape(t: jax.Array) -> jax.Array:
         return 0.08 * jnp.cos(4 * math.pi * t) - 0.5 * jnp.cos(2 * math.pi * t) + 0.42
 
@@ -190,7 +189,7 @@ def blackman_window(length: int, periodic: bool = True, *, out: Result) -> jax.A
 
 
 @lowering(aten.bartlett_window)
-def bartlett_window(length: int, periodic: bool = True, *, out: Result) -> jax.Array:
+def bartlett_window(length: int, periodic: bool = True, *, out: Out) -> jax.Array:
     return _window(lambda t: 1 - jnp.abs(2 * t - 1), length, periodic, out)
 
 
@@ -199,7 +198,7 @@ def _kaiser_meta(*args: Any, **options: Any) -> torch.Tensor:
 
 
 @lowering(aten.kaiser_window, meta=_kaiser_meta)
-def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, *, out: Result) -> jax.Array:
+def kaiser_window(length: int, periodic: bool = True, beta: float = 12.0, *, out: Out) -> jax.Array:
     def shape(t: jax.Array) -> jax.Array:
         peak = cast(abs(beta), t.dtype)
         x = 2 * peak * jnp.sqrt(jnp.abs(t * (1 - t)))

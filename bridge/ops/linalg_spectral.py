@@ -1,4 +1,4 @@
-"""Eigenvalues, singular values, and the pseudoinverse, least squares and exponential of a matrix."""
+"""Eigenvalues, singular values, and the functions of a matrix that rest on them or on its powers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from flaxbridge.ops.elementwise import Out, divide_or_zero, widest, with_tangents, zero_where
+from flaxbridge.ops.double_precision import allowing_64_bits, widest
+from flaxbridge.ops.elementwise import Out, divide_or_zero, with_tangents, zero_where
 from flaxbridge.ops.linalg_errors import require_finite
 from flaxbridge.ops.linalg_solve import Arrays, adjoint, diagonal, hermitian_from, identity_like
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -62,6 +63,43 @@ def svd(
     return u, s, vh
 
 
+def _undo_square(root: jax.Array, t: jax.Array) -> jax.Array:
+    """The tangent of a Hermitian `root`, given that of its square. Repeated eigenvalues do no harm."""
+    vectors, values = lax.linalg.eigh(root)
+    return (
+        vectors
+        @ (adjoint(vectors) @ t @ vectors / (values[..., None] + values[..., None, :]))
+        @ adjoint(vectors)
+    )
+
+
+@lowering(aten.linalg_matrix_sqrth.default)
+def hermitian_root(a: jax.Array) -> jax.Array:
+    def root(a: jax.Array) -> jax.Array:
+        values, vectors = eigh(a, "L", True)
+        return vectors * jnp.sqrt(jnp.maximum(values, 0))[..., None, :] @ adjoint(vectors)
+
+    return with_tangents(root, lambda t, root, _: _undo_square(root, (t + adjoint(t)) / 2))(a)
+
+
+@jax.custom_jvp
+def _polar(a: jax.Array) -> Arrays:
+    u, s, vh = jnp.linalg.svd(a, full_matrices=False)
+    return u @ vh, adjoint(vh) * s[..., None, :] @ vh
+
+
+@_polar.defjvp
+def _polar_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    (a,), (t,), (u, h) = primals, tangents, _polar(*primals)
+    moved = _undo_square(h, adjoint(a) @ t + adjoint(t) @ a)
+    return (u, h), (adjoint(jnp.linalg.solve(h, adjoint(t - u @ moved))), moved)
+
+
+@lowering(aten.linalg_polar.default, check=require_finite)
+def polar(a: jax.Array) -> Arrays:
+    return _polar(a)
+
+
 def _pinv_tangent(t: jax.Array, p: jax.Array, a: jax.Array, *_: jax.Array) -> jax.Array:
     """Golub and Pereyra's formula, which holds while the rank stays the same."""
     left, right = p @ adjoint(p) @ adjoint(t), adjoint(t) @ (adjoint(p) @ p)
@@ -89,7 +127,8 @@ def pinv(a: jax.Array, *, atol: jax.Array | None, rtol: jax.Array | None, hermit
         cutoff = jnp.maximum(absolute[..., None], relative[..., None] * s[..., :1])
         return adjoint(vh) * zero_where(s <= cutoff, 1 / s)[..., None, :] @ adjoint(u)
 
-    return with_tangents(invert, _pinv_tangent, None, None)(widest(a), absolute, rtol)
+    differentiable = with_tangents(invert, _pinv_tangent, None, None)
+    return allowing_64_bits(lambda a, *cutoffs: differentiable(widest(a), *cutoffs))(a, absolute, rtol)
 
 
 @decomposition(aten.linalg_lstsq.default)

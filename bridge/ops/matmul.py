@@ -12,7 +12,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge import compat_jax
-from flaxbridge.ops.elementwise import widest
+from flaxbridge.ops.double_precision import widest
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -121,7 +121,7 @@ def biased_product_dtype(dtype: Any) -> Any:
     Accelerators add the bias inside the product's kernel, and a float32 product would make the backward
     products float32 too. The CPU multiplies in float32 anyway, and would round twice.
     """
-    return math_dtype(dtype) if jax.default_backend() == "cpu" else dtype
+    return math_dtype(dtype) if compat_jax.default_platform() == "cpu" else dtype
 
 
 @lowering(aten.addmm, meta=_addmm_meta, precision="matmul")

@@ -20,7 +20,7 @@ _EXACT = """
     softmax _softmax log_softmax _log_softmax avg_pool2d avg_pool3d native_batch_norm _native_batch_norm_legit
     _linalg_det _linalg_eigh _linalg_slogdet _linalg_solve_ex _linalg_svd linalg_cholesky_ex linalg_cross
     linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_qr
-    linalg_solve_triangular linalg_vector_norm lu_unpack ormqr triangular_solve
+    linalg_polar linalg_solve_triangular linalg_vector_norm lu_unpack ormqr triangular_solve
 """
 _NAMES = frozenset(f"aten.{name}" for name in _EXACT.split())
 

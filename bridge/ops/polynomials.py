@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from flaxbridge.ops.elementwise import pointwise, widest, zero_where
+from flaxbridge.ops.double_precision import allowing_64_bits, widest
+from flaxbridge.ops.elementwise import pointwise, zero_where
 from flaxbridge.ops.table import aten
 
 Function = Callable[..., jax.Array]
@@ -30,9 +31,8 @@ def _recur(x: jax.Array, degree: jax.Array, first: Function, step: Function) -> 
 
 
 def _family(name: str, first: Function, step: Function, argument: Function = lambda x: x) -> None:
-    pointwise(
-        lambda x, degree: _recur(argument(widest(x)), degree, first, step), getattr(aten, f"special_{name}")
-    )
+    evaluate = allowing_64_bits(lambda x, degree: _recur(argument(widest(x)), degree, first, step))
+    pointwise(evaluate, getattr(aten, f"special_{name}"))
 
 
 def _chebyshev_step(x: jax.Array, _: jax.Array, previous: jax.Array, current: jax.Array) -> jax.Array:

@@ -12,10 +12,9 @@ import torch
 from jax import lax
 
 from flaxbridge import dtypes
+from flaxbridge.ops.elementwise import Out
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
-
-Result = jax.ShapeDtypeStruct
 
 
 def require(condition: Any, message: str) -> None:
@@ -23,7 +22,7 @@ def require(condition: Any, message: str) -> None:
         raise RuntimeError(message)
 
 
-def float_type(out: Result, name: str) -> np.dtype:
+def float_type(out: Out, name: str) -> np.dtype:
     """The real dtype to draw in. JAX's own half-precision draws take too few distinct values."""
     if not jnp.issubdtype(out.dtype, jnp.inexact):
         raise NotImplementedError(f"{name} is not implemented for {out.dtype}. Use a floating-point dtype.")
@@ -35,12 +34,12 @@ def like_first(x: torch.Tensor, *_: Any, generator: Any = None, **options: Any) 
     return torch.empty_like(x, **options)
 
 
-def _is_complex(out: Result) -> bool:
+def _is_complex(out: Out) -> bool:
     return jnp.issubdtype(out.dtype, jnp.complexfloating)
 
 
 @lowering(aten.uniform.default, aten.uniform_.default, meta=like_first)
-def uniform(x: Any, low: float, high: float, *, key: jax.Array, out: Result) -> jax.Array:
+def uniform(x: Any, low: float, high: float, *, key: jax.Array, out: Out) -> jax.Array:
     require(low <= high, f"uniform_ expects to return a [from, to) range, but found from={low} > to={high}")
     dtype = float_type(out, "uniform_")
     if _is_complex(out):
@@ -53,12 +52,12 @@ def uniform(x: Any, low: float, high: float, *, key: jax.Array, out: Result) -> 
 
 
 @lowering(aten.rand.default, aten.rand.generator, aten.rand_like)
-def rand(_: Any, *, key: jax.Array, out: Result) -> jax.Array:
+def rand(_: Any, *, key: jax.Array, out: Out) -> jax.Array:
     return uniform(None, 0.0, 1.0, key=key, out=out)
 
 
 @lowering(aten.randn.default, aten.randn.generator, aten.randn_like)
-def randn(_: Any, *, key: jax.Array, out: Result) -> jax.Array:
+def randn(_: Any, *, key: jax.Array, out: Out) -> jax.Array:
     dtype = float_type(out, "normal_")
     return jax.random.normal(key, out.shape, out.dtype if _is_complex(out) else dtype)
 
@@ -69,7 +68,7 @@ def _check_std(mean: Any, std: Any, *_: Any) -> None:
 
 
 @lowering(aten.normal, check=_check_std)
-def normal(mean: Any, std: Any, *_: Any, key: jax.Array, out: Result) -> jax.Array:
+def normal(mean: Any, std: Any, *_: Any, key: jax.Array, out: Out) -> jax.Array:
     if not isinstance(std, jax.Array):
         require(std >= 0, f"normal expects std >= 0.0, but found std {std}")
     noise = randn(None, key=key, out=out)
@@ -78,7 +77,7 @@ def normal(mean: Any, std: Any, *_: Any, key: jax.Array, out: Result) -> jax.Arr
 
 
 @lowering(aten.normal_.default, aten.normal_functional.default, meta=like_first)
-def normal_like(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Result) -> jax.Array:
+def normal_like(x: jax.Array, mean: float, std: float, *, key: jax.Array, out: Out) -> jax.Array:
     return normal(complex(mean, mean) if _is_complex(out) else mean, std, key=key, out=out)
 
 
@@ -94,7 +93,7 @@ def _exact_integers(dtype: np.dtype) -> range:
     return range(-limit, limit + 1)
 
 
-def _integers(low: int, high: int, key: jax.Array, out: Result) -> jax.Array:
+def _integers(low: int, high: int, key: jax.Array, out: Out) -> jax.Array:
     require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
     if out.dtype == np.int32 or jnp.issubdtype(out.dtype, jnp.floating):
         dtypes.check_integers_fit(low, high - 1, torch.int64)
@@ -111,12 +110,12 @@ def _integers(low: int, high: int, key: jax.Array, out: Result) -> jax.Array:
 
 
 @lowering(aten.randint.default, aten.randint.generator)
-def randint(high: int, size: Any, *, key: jax.Array, out: Result) -> jax.Array:
+def randint(high: int, size: Any, *, key: jax.Array, out: Out) -> jax.Array:
     return _integers(0, high, key, out)
 
 
 @lowering(aten.randint.low, aten.randint.low_generator)
-def randint_from(low: int, high: int, size: Any, *, key: jax.Array, out: Result) -> jax.Array:
+def randint_from(low: int, high: int, size: Any, *, key: jax.Array, out: Out) -> jax.Array:
     return _integers(low, high, key, out)
 
 
@@ -128,7 +127,7 @@ def _check_high(x: jax.Array, *bounds: Any) -> None:
 
 
 @lowering(aten.random, aten.random_, aten.randint_like, check=_check_high, meta=like_first)
-def integers_like(x: jax.Array, *bounds: Any, key: jax.Array, out: Result) -> jax.Array:
+def integers_like(x: jax.Array, *bounds: Any, key: jax.Array, out: Out) -> jax.Array:
     low, high = bounds if len(bounds) == 2 else (0, bounds[0] if bounds else None)
     if isinstance(high, jax.Array):
         return jax.random.randint(key, out.shape, 0, lax.stop_gradient(high))
@@ -136,7 +135,7 @@ def integers_like(x: jax.Array, *bounds: Any, key: jax.Array, out: Result) -> ja
 
 
 @lowering(aten.randperm.default, aten.randperm.generator)
-def randperm(n: int, *, key: jax.Array, out: Result) -> jax.Array:
+def randperm(n: int, *, key: jax.Array, out: Out) -> jax.Array:
     require(n <= _exact_integers(out.dtype).stop, f"randperm: {out.dtype} can't hold every number below {n}")
     return jax.random.permutation(key, n)
 
@@ -171,7 +170,7 @@ def _check_probabilities(*args: Any) -> None:
 
 
 @lowering(aten.bernoulli, aten.bernoulli_, check=_check_probabilities)
-def bernoulli(*args: Any, key: jax.Array, out: Result) -> jax.Array:
+def bernoulli(*args: Any, key: jax.Array, out: Out) -> jax.Array:
     p = args[-1]
     if not isinstance(p, jax.Array):
         require(0 <= p <= 1, f"bernoulli_ expects p to be in [0, 1], but got p={p}")

@@ -9,22 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from flaxbridge.ops.elementwise import Out
 from flaxbridge.ops.positions import true_coordinates
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
-Result = jax.ShapeDtypeStruct
-
 
 @lowering(aten.cat.default)
-def cat(tensors: Sequence[jax.Array], dim: int, *, out: Result) -> jax.Array:
+def cat(tensors: Sequence[jax.Array], dim: int, *, out: Out) -> jax.Array:
     # Torch lets a tensor of shape (0,) join tensors of any rank.
     parts = [cast(x, out.dtype) for x in tensors if x.size]
     return lax.concatenate(parts, dim % len(out.shape)) if parts else jnp.zeros(out.shape, out.dtype)
 
 
 @lowering(aten.stack.default, aten._stack.default)
-def stack(tensors: Sequence[jax.Array], dim: int, *, out: Result) -> jax.Array:
+def stack(tensors: Sequence[jax.Array], dim: int, *, out: Out) -> jax.Array:
     return jnp.stack([cast(x, out.dtype) for x in tensors], dim)
 
 
@@ -66,10 +65,10 @@ def triu(x: jax.Array, diagonal: int) -> jax.Array:
 
 
 @lowering(aten.tril_indices.default)
-def tril_indices(rows: int, columns: int, offset: int, *, out: Result) -> jax.Array:
+def tril_indices(rows: int, columns: int, offset: int, *, out: Out) -> jax.Array:
     return jnp.stack(true_coordinates(_diagonal_numbers(rows, columns) <= offset, out.shape[1]))
 
 
 @lowering(aten.triu_indices.default)
-def triu_indices(rows: int, columns: int, offset: int, *, out: Result) -> jax.Array:
+def triu_indices(rows: int, columns: int, offset: int, *, out: Out) -> jax.Array:
     return jnp.stack(true_coordinates(_diagonal_numbers(rows, columns) >= offset, out.shape[1]))

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from flaxbridge.ops.arithmetic import log_add_exp
-from flaxbridge.ops.elementwise import Out, promote, widest, zero_where
+from flaxbridge.ops.double_precision import widest
+from flaxbridge.ops.elementwise import Out, promote, zero_where
 from flaxbridge.ops.table import aten, lowering
 
 Pair = tuple[jax.Array, Any]

@@ -11,11 +11,10 @@ import torch
 from jax import lax
 
 from flaxbridge.ops import positions as at
+from flaxbridge.ops.elementwise import Out
 from flaxbridge.ops.factories import checking_last_scalar
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, lowering
-
-Result = jax.ShapeDtypeStruct
 
 _OUT_OF_BOUNDS = "index {index} is out of bounds for dimension {axis} with size {size}"
 _OUT_OF_RANGE = "index out of range in self: got {index} for dimension {axis} with size {size}"
@@ -42,7 +41,7 @@ def _bounds(error: type[Exception], message: str = _OUT_OF_BOUNDS, wrap: bool = 
 
 
 @lowering(aten.gather.default, check=_bounds(RuntimeError))
-def gather(x: jax.Array, dim: int, index: jax.Array, *, sparse_grad: bool, out: Result) -> jax.Array:
+def gather(x: jax.Array, dim: int, index: jax.Array, *, sparse_grad: bool, out: Out) -> jax.Array:
     if not (index.size and x.size):
         return at.nan_unless(jnp.asarray(False), jnp.zeros(out.shape, out.dtype))
     x, axis = _with_axis(x, dim)
@@ -83,7 +82,7 @@ def scatter_add(x: jax.Array, dim: int, index: jax.Array, source: jax.Array) -> 
 
 
 @lowering(aten.index_select.default, check=_bounds(IndexError, _OUT_OF_RANGE))
-def index_select(x: jax.Array, dim: int, index: jax.Array, *, out: Result) -> jax.Array:
+def index_select(x: jax.Array, dim: int, index: jax.Array, *, out: Out) -> jax.Array:
     x, axis = _with_axis(x, dim)
     return at.read(x, at.along(axis, at.bounded(index.ravel(), x.shape[axis]))).reshape(out.shape)
 

@@ -1,4 +1,4 @@
-"""Rows of unequal lengths: reductions over segments, and packed sequences."""
+"""Reductions over segments of unequal lengths."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 
 from flaxbridge.ops import positions as at
 from flaxbridge.ops.promotion import cast, widen
-from flaxbridge.ops.table import aten, decomposition, lowering
+from flaxbridge.ops.table import aten, lowering
 
 # For each name: the scatter that serves it, and the value of an empty segment.
 _REDUCTIONS = {
@@ -68,27 +67,3 @@ def segment_reduce_backward(
     grad: jax.Array, output: jax.Array, data: jax.Array, reduce: str, **options: Any
 ) -> jax.Array:
     return jax.vjp(lambda x: segment_reduce(x, reduce, **options), widen(data))[1](widen(grad))[0]
-
-
-@decomposition(aten._pack_padded_sequence.default)
-def pack_padded_sequence(
-    x: torch.Tensor, lengths: torch.Tensor, batch_first: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    x = x.transpose(0, 1) if batch_first else x
-    if not x.numel():
-        raise RuntimeError("Cannot pack empty tensors.")
-    if lengths.shape != x.shape[1:2]:
-        raise RuntimeError(
-            f"Expected `len(lengths)` to be equal to batch_size {x.shape[1]}, got {lengths.shape}"
-        )
-    sizes = np.array(lengths.tolist())
-    if sizes.min() <= 0 or sizes.max() > x.shape[0]:
-        raise RuntimeError(f"Length of all samples has to be greater than 0 and at most {x.shape[0]}")
-    if (np.diff(sizes) > 0).any():
-        raise RuntimeError(
-            "`lengths` array must be sorted in decreasing order when `enforce_sorted` is True."
-        )
-    present = np.arange(sizes[0])[:, None] < sizes
-    rows = torch.tensor(np.flatnonzero(present).tolist())
-    # Torch keeps the batch sizes on the CPU, whatever the device of the data.
-    return x.flatten(0, 1).index_select(0, rows), torch.tensor(present.sum(1).tolist())

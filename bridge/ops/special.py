@@ -12,7 +12,8 @@ import torch
 from jax import lax
 from jax.scipy import special
 
-from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, widest, with_tangents, zero_where
+from flaxbridge.ops.double_precision import widest
+from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, with_tangents, zero_where
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 pointwise(lax.erf, aten.erf.default)

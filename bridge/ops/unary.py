@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxbridge import compat_torch
 from flaxbridge.ops.arithmetic import atan2, divide
 from flaxbridge.ops.elementwise import Out, divide_or_zero, is_inexact, pointwise, with_tangents
 from flaxbridge.ops.promotion import cast, widen
@@ -86,7 +87,8 @@ def absolute(x: jax.Array) -> jax.Array:
 def angle(x: jax.Array, *, out: Out) -> jax.Array:
     if jnp.iscomplexobj(x):
         return atan2(x.imag, x.real)
-    return jnp.where(jnp.isnan(x), jnp.nan, jnp.where(x < 0, cast(math.pi, out.dtype), 0))
+    negative = jnp.signbit(x) if compat_torch.is_at_least(2, 16) else x < 0
+    return jnp.where(jnp.isnan(x), jnp.nan, jnp.where(negative, cast(math.pi, out.dtype), 0))
 
 
 @lowering(aten.round.decimals)

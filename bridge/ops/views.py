@@ -15,13 +15,12 @@ from jax import lax
 
 from flaxbridge import compat_jax, dtypes
 from flaxbridge.ops import sizes
-from flaxbridge.ops.elementwise import with_tangents
+from flaxbridge.ops.elementwise import Out, with_tangents
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, decomposition, lowering, view
 
 Array = jax.Array
-Out = jax.ShapeDtypeStruct
 
 
 def scatter_back(get: Callable[[Array], Array], base: Array, new: Array) -> Array:

@@ -9,8 +9,8 @@ import torch
 from flaxbridge import arrays, compat_torch
 from flaxbridge.runtime import dispatch, signatures
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.layout import MARKER
 from flaxbridge.runtime.signatures import Args, Kwargs
-from flaxbridge.runtime.storage import MARKER
 from flaxbridge.runtime.tensor import Tensor, assign_data, from_plain, on_jax_device
 
 

@@ -13,8 +13,9 @@ from flaxbridge import arrays, compat_torch
 from flaxbridge.ops.table import COMPOSITES, TABLE, Rule, aten
 from flaxbridge.runtime import debugging, errors, plans, signatures, values, writes
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.layout import MARKER, Layout
 from flaxbridge.runtime.signatures import Args, Kwargs
-from flaxbridge.runtime.storage import MARKER, Layout, Overreach, Step
+from flaxbridge.runtime.storage import Overreach, Step
 from flaxbridge.runtime.tensor import Tensor, bridged, from_plain, from_value, layout_of, to_host, value_of
 
 Handler = Callable[[Any, Args, Kwargs], Any]

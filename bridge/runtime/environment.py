@@ -15,7 +15,7 @@ from flaxbridge import arrays, compat_jax, compat_torch, trees
 from flaxbridge.runtime import calls, functions, randomness, values
 from flaxbridge.runtime.config import Configuration
 from flaxbridge.runtime.context import Context, context
-from flaxbridge.runtime.storage import MARKER
+from flaxbridge.runtime.layout import MARKER
 from flaxbridge.runtime.tensor import Tensor, array_of
 
 _PROPERTIES = ("prng", "mesh", "use_flash_attention")

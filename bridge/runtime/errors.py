@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import traceback
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -66,10 +67,14 @@ def escaped() -> StateError:
     )
 
 
-def users_line() -> str:
-    """` at file:line: source` for the innermost frame outside torch, JAX and this package."""
-    libraries = (os.path.dirname(os.path.dirname(__file__)), *torch.__path__, *jax.__path__)
-    for frame in reversed(traceback.extract_stack()):
-        if not frame.filename.startswith(tuple(folder + os.sep for folder in libraries)):
+def users_line(error: Exception | None = None, libraries: Sequence[str] = ()) -> str:
+    """` at file:line: source` for the innermost frame outside torch, JAX, this package and `libraries`.
+
+    The frames are those of `error`'s traceback, or else the running ones.
+    """
+    folders = (os.path.dirname(os.path.dirname(__file__)), *torch.__path__, *jax.__path__, *libraries)
+    frames = traceback.extract_stack() if error is None else traceback.extract_tb(error.__traceback__)
+    for frame in reversed(frames):
+        if not frame.filename.startswith(tuple(folder + os.sep for folder in folders)):
             return f" at {frame.filename}:{frame.lineno}:\n    {frame.line}"
     return "."

@@ -16,6 +16,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge import compat_jax
+from flaxbridge.mesh_axes import axes_of
 
 
 def _explicit_mesh(operands: Sequence[Any]) -> AbstractMesh | None:
@@ -53,11 +54,6 @@ def _call_with_auto_axes(fn: Callable[..., Any], *operands: Any) -> Any:
 
 
 _call_jitted = jax.jit(_call_with_auto_axes, static_argnums=0)
-
-
-def axes_of(entry: Any) -> tuple[str, ...]:
-    """The mesh axes in one entry of a `PartitionSpec`."""
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
 def _spec_from(operands: Sequence[Any], shape: tuple[int, ...]) -> P:

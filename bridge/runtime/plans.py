@@ -21,8 +21,9 @@ from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
 from flaxbridge.runtime import meshes, randomness, signatures, symbols, values
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.layout import Layout
 from flaxbridge.runtime.signatures import Args, Kwargs, Template
-from flaxbridge.runtime.storage import Layout, Step
+from flaxbridge.runtime.storage import Step
 from flaxbridge.runtime.tensor import Tensor, bridged, from_value, from_view, layout_of, value_of
 
 # A number that changes with every call, such as Adam's step size, must not compile a program each time.

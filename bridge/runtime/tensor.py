@@ -16,7 +16,8 @@ from jax import Array
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
 from flaxbridge.runtime import errors, meshes, values
 from flaxbridge.runtime.context import context
-from flaxbridge.runtime.storage import MARKER, Detach, Layout, Storage, View
+from flaxbridge.runtime.layout import MARKER, Layout
+from flaxbridge.runtime.storage import Detach, Storage, View
 from flaxbridge.runtime.values import Value
 
 
@@ -270,6 +271,11 @@ def array_of(tensor: torch.Tensor) -> Array:
     return values.stage(value_of(tensor))
 
 
+def as_array(tensor: torch.Tensor) -> Array:
+    """A bridge tensor's own array, or a copy of a plain tensor on the environment's device."""
+    return array_of(tensor) if isinstance(tensor, Tensor) else context.environment.place(tensor)
+
+
 def copy_to_array(tensor: torch.Tensor) -> Array:
     """An array that shares no memory with the tensor, so that it may be donated."""
     return jnp.copy(array_of(tensor)) if isinstance(tensor, Tensor) else context.environment.place(tensor)
@@ -286,10 +292,15 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
     }
 
 
-def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
+def copy_kind(tensor: torch.Tensor, twin: torch.Tensor) -> None:
+    """Gives `twin` the user's attributes of `tensor`, and makes it a parameter if that is one."""
     vars(twin).update(user_attributes(tensor))
     if isinstance(tensor, torch.nn.Parameter):
         compat_torch.mark_parameter(twin)
+
+
+def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
+    copy_kind(tensor, twin)
     twin.requires_grad_(tensor.requires_grad)
     return twin
 

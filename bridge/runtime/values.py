@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 
 from flaxbridge import compat_jax
+from flaxbridge.ops.elementwise import with_tangent_of
 from flaxbridge.runtime import errors, meshes
 
 Value = Any
@@ -109,16 +110,8 @@ def stop_gradient(value: Value) -> Value:
     return jax.lax.stop_gradient(value) if carries_gradient(value) else value
 
 
-@jax.custom_jvp
-def _with_tangent_of(carrier: jax.Array, value: jax.Array) -> jax.Array:
-    return value
-
-
-_with_tangent_of.defjvp(lambda primals, tangents: (_with_tangent_of(*primals), tangents[0]))
-
-
 def with_gradient_of(carrier: Value, value: Value) -> Value:
     """`value`, differentiated as if it were `carrier`: what a write that autograd doesn't see leaves."""
     if not carries_gradient(carrier):
         return stop_gradient(value)
-    return _with_tangent_of(carrier, meshes.split_like(carrier, stage(stop_gradient(value))))
+    return with_tangent_of(carrier, meshes.split_like(carrier, stage(stop_gradient(value))))

@@ -1,18 +1,21 @@
-"""Functions whose gradients magnify float32 rounding. Accuracy mode runs them in float64.
+"""Functions whose gradients magnify float32 rounding, and how `backward()` gets them in float64.
 
-The casts are made above autograd, so that torch's backward formulas run in float64 too.
+In accuracy mode the casts are made above autograd, so that torch's backward formulas run in float64 too. With
+x64 off no tensor can hold the result of such a cast. Then JAX differentiates a lowering that widens inside.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
-from flaxbridge import compat_torch, dtypes
-from flaxbridge.runtime import signatures
+from flaxbridge import compat_jax, compat_torch, dtypes
+from flaxbridge.runtime import calls, signatures
 from flaxbridge.runtime.devices import call_natively, involves_jax
 from flaxbridge.runtime.signatures import Args, Kwargs
+from flaxbridge.runtime.tensor import Tensor
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _NARROWER = {wide: narrow for narrow, wide in _WIDER.items()}
@@ -31,17 +34,36 @@ def _in_double(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return result.to(_NARROWER[result.dtype])
 
 
+def _widens_inside(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """For a function whose lowering is under `allowing_64_bits`."""
+    if dtypes.x64_enabled():
+        return _in_double(func, args, kwargs)
+    with compat_torch.no_subclass_functions():
+        tensors = list(signatures.tensors_in(args, kwargs))
+        by_jax = (
+            torch.is_grad_enabled()
+            and kwargs.get("out") is None
+            and all(isinstance(x, Tensor) and x.dtype == torch.float32 for x in tensors)
+            and any(x.requires_grad for x in tensors)
+            and compat_jax.default_platform() == "cpu"
+        )
+    if not by_jax:
+        return call_natively(func, args, kwargs)
+    on_arrays = functools.partial(calls.call_torch, func)
+    return calls.call_with_autograd(on_arrays, args, kwargs, twice_differentiable=True)
+
+
 def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Only where a broadcast operand's gradient is a sum of powers, which may be huge and cancel."""
     with compat_torch.no_subclass_functions():
         broadcasts = len({tensor.shape for tensor in signatures.tensors_in(args, kwargs)}) > 1
-    return (_in_double if broadcasts else call_natively)(func, args, kwargs)
+    return (_widens_inside if broadcasts else call_natively)(func, args, kwargs)
 
 
 HANDLERS = {
     **dict.fromkeys((torch.linalg.svd, torch.svd, torch.Tensor.svd, torch.linalg.eigh), _in_double),
     **dict.fromkeys((torch.svd_lowrank, torch.pca_lowrank), _in_double),
-    **dict.fromkeys((torch.linalg.householder_product, torch.orgqr, torch.Tensor.orgqr), _in_double),
+    **dict.fromkeys((torch.linalg.householder_product, torch.orgqr, torch.Tensor.orgqr), _widens_inside),
     # Torch's backward looks for a complex64 maximum among norms that it took in float64.
     **dict.fromkeys((torch.renorm, torch.Tensor.renorm), _in_double),
     **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),

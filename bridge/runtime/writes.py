@@ -15,8 +15,9 @@ from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten
 from flaxbridge.runtime import errors, signatures, values
 from flaxbridge.runtime.context import context
+from flaxbridge.runtime.layout import MARKER, Layout
 from flaxbridge.runtime.signatures import Args, Kwargs
-from flaxbridge.runtime.storage import MARKER, Layout, Storage, View
+from flaxbridge.runtime.storage import Storage, View
 from flaxbridge.runtime.tensor import Tensor, bridged, layout_of, rebind, value_of
 
 Run = Callable[[Any, Args, Kwargs], Any]

@@ -14,10 +14,9 @@ import numpy as np
 import optax
 import torch
 
-from flaxbridge import compat_jax, compat_torch, trees
+from flaxbridge import compat_jax, compat_torch, dtypes, trees
 from flaxbridge.runtime import meshes
-from flaxbridge.runtime.context import context
-from flaxbridge.runtime.tensor import Tensor, array_of
+from flaxbridge.runtime.tensor import Tensor, array_of, as_array
 from flaxbridge.train.arguments import in_kind, overwrite
 
 Group = dict[str, Any]
@@ -81,7 +80,7 @@ class OptaxOptimizer(torch.optim.Optimizer):
         loss = None if closure is None else _evaluate(closure)
         if loss is not None:
             extra_args = {"value": loss} | extra_args
-        extra_args = trees.map_for_jax(_array, extra_args)
+        extra_args = trees.map_for_jax(as_array, extra_args)
         with compat_torch.no_torch_functions():
             groups = [(i, g) for i, g in enumerate(self.param_groups) if _has_gradient(g)]
         for i, group in groups:
@@ -92,7 +91,7 @@ class OptaxOptimizer(torch.optim.Optimizer):
     def _step(self, group: Group, update: _Update, closure: Any, extra_args: dict[str, Any]) -> None:
         tensors = _by_name(group)
         with compat_torch.no_torch_functions():
-            params = {name: _array(p) for name, p in tensors.items()}
+            params = {name: as_array(p) for name, p in tensors.items()}
             gradients = _gradients(tensors)
             update.prepare(self._hyperparameters(group), params)
             state = self._read_state(tensors, update) or update.initial(params)
@@ -124,7 +123,7 @@ class OptaxOptimizer(torch.optim.Optimizer):
                     f"The optimizer's state has no {slot.name!r} of shape {slot.shape} for parameter "
                     f"{slot.owner!r}. Load a state dict of the same transformation and parameters."
                 )
-            state.append(_array(tensor))
+            state.append(as_array(tensor))
         return state
 
     def state_dict(self) -> dict[str, Any]:
@@ -133,7 +132,7 @@ class OptaxOptimizer(torch.optim.Optimizer):
         for key, param in _numbered(saved, self.param_groups):
             if key in saved["state"]:
                 entries = saved["state"][key].items()
-                saved["state"][key] = {name: in_kind(_array(t), param, t.dtype) for name, t in entries}
+                saved["state"][key] = {name: in_kind(as_array(t), param, t.dtype) for name, t in entries}
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -144,7 +143,7 @@ class OptaxOptimizer(torch.optim.Optimizer):
         super().load_state_dict({**state_dict, "state": state})
         for param, entries in self.state.items():
             for name, kept in entries.items():
-                array = _array(kept.value) if trees.is_tensor(kept.value) else jnp.asarray(kept.value)
+                array = as_array(kept.value) if trees.is_tensor(kept.value) else jnp.asarray(kept.value)
                 if isinstance(param, Tensor) and array.shape == param.shape:
                     array = meshes.kept_split(array_of(param), array)
                 entries[name] = Tensor.wrap(array)
@@ -195,7 +194,7 @@ class _Update:
     def _note_structure(self, params: Arrays) -> None:
         leaves, self.structure = jax.tree.flatten_with_path(self._init(params))
         stored = _storable([x for _, x in leaves])
-        self.key_types = [jax.random.key_impl(x) if _is_key(x) else None for _, x in leaves]
+        self.key_types = [jax.random.key_impl(x) if dtypes.is_key(x) else None for _, x in leaves]
         self.slots = [_slot(path, x.shape, params) for (path, _), x in zip(leaves, stored, strict=True)]
 
     def _init(self, params: Arrays) -> Any:
@@ -260,13 +259,9 @@ def _slot(path: Any, shape: tuple[int, ...], params: Arrays) -> _Slot:
     return _Slot(next(iter(params)) if own is None else own.key, name, shape, own is None)
 
 
-def _is_key(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-
-
 def _storable(state: Any) -> list[jax.Array]:
     leaves = (x if isinstance(x, jax.Array) else jnp.asarray(x) for x in jax.tree.leaves(state))
-    return [jax.random.key_data(x) if _is_key(x) else x.astype(x.dtype) for x in leaves]
+    return [jax.random.key_data(x) if dtypes.is_key(x) else x.astype(x.dtype) for x in leaves]
 
 
 def _by_name(group: Group) -> dict[Any, torch.Tensor]:
@@ -280,17 +275,13 @@ def _numbered(saved: dict[str, Any], groups: list[Group]) -> list[tuple[Any, tor
     return [pair for a, b in pairs for pair in zip(a["params"], b["params"], strict=True)]
 
 
-def _array(tensor: torch.Tensor) -> jax.Array:
-    return array_of(tensor) if isinstance(tensor, Tensor) else context.environment.place(tensor)
-
-
 def _has_gradient(group: Group) -> bool:
     return any(p.grad is not None for p in group["params"])
 
 
 def _gradients(tensors: dict[Any, torch.Tensor]) -> Arrays:
     found = {name: p.grad for name, p in tensors.items() if p.grad is not None}
-    return {name: _array(g.to_dense() if g.is_sparse else g) for name, g in found.items()}
+    return {name: as_array(g.to_dense() if g.is_sparse else g) for name, g in found.items()}
 
 
 def _evaluate(closure: Callable[[], Any]) -> Any:
@@ -310,7 +301,7 @@ def _value_fn(tensors: dict[Any, torch.Tensor], closure: Callable[[], Any]) -> C
             for name, p in tensors.items():
                 if p.requires_grad:
                     overwrite(p, params[name])
-            return jnp.asarray(trees.map_for_jax(_array, _evaluate(closure)))
+            return jnp.asarray(trees.map_for_jax(as_array, _evaluate(closure)))
 
     def with_tangent(primals: Any, tangents: Any) -> Any:
         value = evaluate(*primals)

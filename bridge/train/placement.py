@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,11 +14,9 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge import arrays, compat_torch, dtypes
+from flaxbridge.mesh_axes import MODEL_AXES, device_count
 from flaxbridge.runtime import randomness
 from flaxbridge.runtime.tensor import Tensor, array_of
-
-# By convention these axes split a layer's features, and every other one splits the batch.
-_MODEL_AXES = ("head", "heads", "model", "mp", "tensor", "tp")
 
 
 def is_data(x: Any) -> bool:
@@ -77,7 +74,7 @@ def common_key(mesh: Mesh) -> jax.Array:
 
 
 def batch_axes(mesh: Mesh) -> tuple[str, ...]:
-    return tuple(axis for axis in mesh.axis_names if axis not in _MODEL_AXES)
+    return tuple(axis for axis in mesh.axis_names if axis not in MODEL_AXES)
 
 
 def batch_sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
@@ -87,7 +84,3 @@ def batch_sharding(mesh: Mesh, shape: Sequence[int]) -> NamedSharding:
         if shape[0] % device_count(mesh, (*axes, axis)) == 0:
             axes += (axis,)
     return NamedSharding(mesh, P(axes) if axes else P())
-
-
-def device_count(mesh: Mesh, axes: Sequence[str]) -> int:
-    return math.prod(mesh.shape[axis] for axis in axes)

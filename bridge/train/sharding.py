@@ -14,16 +14,13 @@ from jax.sharding import PartitionSpec as P
 
 from flaxbridge import compat_torch, dtypes
 from flaxbridge.interop.module_state import ModuleState
-from flaxbridge.runtime import meshes
+from flaxbridge.mesh_axes import REPLICA_AXES, axes_of, device_count
 from flaxbridge.runtime.tensor import Tensor, assign_data
 from flaxbridge.train import initialization, placement
 from flaxbridge.train.scanned import ScannedModule
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 Rules = Mapping[str, Any] | Iterable[tuple[str, Any]]
-
-# Beside an axis named "fsdp", these hold whole copies of the model.
-_REPLICA_AXES = ("data", "dp", "replica")
 
 
 def shard_module(module: Module, mesh: Mesh, rules: Rules | None = None) -> Module:
@@ -127,14 +124,14 @@ def _fitted(name: str, spec: Any, shape: tuple[int, ...], skipped: int, mesh: Me
         raise TypeError(
             f"`rules` gives {name} the spec {spec!r}. Write it as a PartitionSpec, such as P({spec!r})."
         )
-    entries = [meshes.axes_of(entry) for entry in spec]
+    entries = [axes_of(entry) for entry in spec]
     entries = [()] * skipped + entries if len(entries) < len(shape) else entries
     axes = [axis for entry in entries for axis in entry]
     if len(entries) > len(shape):
         problem = "it has more entries than that has dimensions. Narrow the pattern"
     elif not set(axes) <= set(mesh.axis_names) or len(set(axes)) < len(axes):
         problem = f"it may use only the mesh's axes {mesh.axis_names}, each once"
-    elif any(size % placement.device_count(mesh, entry) for size, entry in zip(shape, entries, strict=False)):
+    elif any(size % device_count(mesh, entry) for size, entry in zip(shape, entries, strict=False)):
         problem = f"the mesh's sizes {dict(mesh.shape)} don't divide that. Split another dimension"
     else:
         return entries
@@ -145,11 +142,9 @@ def _evenly(shape: tuple[int, ...], mesh: Mesh) -> list[tuple[str, ...]]:
     """Each axis goes to the longest dimension that it still divides."""
     entries: list[tuple[str, ...]] = [()] * len(shape)
     for axis in mesh.axis_names:
-        if mesh.shape[axis] == 1 or (axis in _REPLICA_AXES and "fsdp" in mesh.axis_names):
+        if mesh.shape[axis] == 1 or (axis in REPLICA_AXES and "fsdp" in mesh.axis_names):
             continue
-        fitting = [
-            d for d, n in enumerate(shape) if n % placement.device_count(mesh, (*entries[d], axis)) == 0
-        ]
+        fitting = [d for d, n in enumerate(shape) if n % device_count(mesh, (*entries[d], axis)) == 0]
         if fitting:
             entries[max(fitting, key=shape.__getitem__)] += (axis,)
     return entries

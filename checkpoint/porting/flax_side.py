@@ -11,7 +11,7 @@ import numpy as np
 from flax import linen, nnx
 
 from flaxbridge.checkpoint.porting.names import Index, join, parents
-from flaxbridge.nn.flax_models import LinenModel, Settings
+from flaxbridge.nn.flax_models import LinenModel, Settings, keys_of
 
 # Hears of each call of a layer: its name, the layer, its arguments and its result.
 Listener = Callable[[str, Any, Any, Any], None]
@@ -169,8 +169,7 @@ class _Variables(FlaxSide):
         return variables if self.has_collections else {"params": variables}
 
     def _name(self, path: Any) -> str | None:
-        # A variable or a partitioning box keeps its array in `.value`, which is no part of the name.
-        parts = [jax.tree_util.keystr((k,), simple=True) for k in path if getattr(k, "name", None) != "value"]
+        parts = keys_of(path)
         if "rngs" in parts or (self.has_collections and parts[0] in _SCRATCH_COLLECTIONS):
             return None
         return join(*parts[self.has_collections :])

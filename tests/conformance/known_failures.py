@@ -7,7 +7,6 @@ GRADIENTS = "backward jax_grad"
 TRACED = "jit jax_grad"
 EVERY_CHECK = f"{VALUES} {GRADIENTS}"
 VALUE_SHAPED = "The result's shape depends on values, which a trace does not know."
-NEEDS_FLOAT64 = "Accuracy mode computes it in float64, and passes."
 
 
 class Known(NamedTuple):
@@ -23,11 +22,6 @@ class Known(NamedTuple):
     modes: str = "accuracy default"
     status: str = "raises"
 
-    @property
-    def is_rounding(self):
-        """Such a failure was seen on the CPU. A GPU sums in another order."""
-        return "round" in self.reason.lower()
-
 
 KNOWN = [
     Known("item equal allclose", "jit", "The result is a Python value."),
@@ -38,22 +32,6 @@ KNOWN = [
         "linalg.lstsq linalg.lstsq.grad_oriented",
         TRACED,
         "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
-    ),
-    Known(
-        "linalg.pinv.hermitian special.hermite_polynomial_he",
-        EVERY_CHECK,
-        f"Rounding, to 4 times the tolerance. {NEEDS_FLOAT64}",
-        dtypes="float32",
-        modes="default",
-        status="wrong value",
-    ),
-    Known(
-        "pow ldexp grid_sampler_2d linalg.householder_product",
-        GRADIENTS,
-        f"The gradient magnifies rounding on one to three samples. {NEEDS_FLOAT64}",
-        dtypes="float32",
-        modes="default",
-        status="wrong value",
     ),
     Known(
         "matrix_exp",
@@ -69,6 +47,7 @@ KNOWN = [
     ),
     Known("hash_tensor", VALUES, "The hash has 64 bits, so it needs accuracy mode.", modes="default"),
     Known("__getitem__", TRACED, f"Only with a boolean mask. {VALUE_SHAPED}"),
+    Known("nn.functional.interpolate.inter-area", VALUES, "It has no lowering. Torch has it from 2.16."),
     Known("chalf", EVERY_CHECK, "JAX has no complex32."),
     Known(
         "renorm",

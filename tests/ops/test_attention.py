@@ -75,3 +75,12 @@ def test_autocast_and_torchs_errors(env):
 def test_accuracy_mode_keeps_half_weights_in_float32():
     q, k, v = (torch.randn(4, 6, 8).bfloat16().requires_grad_() for _ in range(3))
     assert_conforms(F.scaled_dot_product_attention, q, k, v, mode="accuracy", only=["eager", "jax_grad"])
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_the_cpu_kernel_gives_its_log_sum_exp(causal):
+    mask = torch.randn(4, 6)
+    mask[0] = -torch.inf
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    q, k, v = torch.randn(2, 4, 4, 8), torch.randn(2, 2, 6, 8), torch.randn(2, 2, 6, 8)
+    assert_conforms(lambda q, k, v: kernel(q, k, v, 0.0, causal, attn_mask=mask.to(q.device)), q, k, v)

@@ -4,6 +4,7 @@ import torch
 from torch import linalg
 
 import flaxbridge as fb
+from tests.conformance.one_call import assert_conforms
 from tests.ops.edge_cases import NAN, assert_same_error, assert_same_gradients, assert_same_values, named
 
 pytestmark = pytest.mark.usefixtures("accuracy_mode")
@@ -75,3 +76,9 @@ def test_matrix_exp_of_small_and_large_norms_in_one_batch():
     a = (a - a.mT) * torch.tensor([0, 1, 1000.0])[:, None, None]
     assert_same_values(linalg.matrix_exp, a)
     assert_same_gradients(linalg.matrix_exp, a)
+
+
+@pytest.mark.skipif(not hasattr(torch.linalg, "polar"), reason="This release of torch has neither function.")
+@pytest.mark.parametrize("a", [torch.eye(3), torch.tensor([[2.0, 1, 0], [1, 3, 1], [0, 1, 4]])])
+def test_polar_and_hermitian_root_with_and_without_repeated_eigenvalues(a):
+    assert_conforms(lambda a: (*torch.linalg.polar(a), torch.linalg.matrix_sqrth(a)), a)

@@ -1,3 +1,4 @@
+import jax
 import pytest
 import torch
 
@@ -27,3 +28,26 @@ def test_renorm_finds_a_complex_maximum(accuracy_mode):
         x = exact.detach().cfloat().to("jax").requires_grad_()
         x.renorm(torch.inf, 0, 0.5).real.sum().backward()
     torch.testing.assert_close(x.grad.cpu(), exact.grad.cfloat())
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="Accelerators widen in accuracy mode only.")
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.abs() ** x[0],
+        lambda x: torch.ldexp(x[0], x),
+        lambda x: torch.linalg.householder_product(x, x[0]),
+    ],
+    ids=["pow", "ldexp", "householder_product"],
+)
+def test_default_mode_gives_the_derivatives_of_float64_on_the_cpu(fn, env):
+    def derivatives(x):
+        (first,) = torch.autograd.grad(fn(x).sum(), x, create_graph=True)
+        return first, *torch.autograd.grad(first.sum(), x)
+
+    x = torch.randn(4, 4)
+    first, second = derivatives(x.double().requires_grad_())
+    actual = derivatives(x.to("jax").requires_grad_())
+    torch.testing.assert_close(actual[0].cpu(), first.float())
+    torch.testing.assert_close(actual[1].cpu(), second.float(), rtol=1e-5, atol=1e-5)
+    torch.testing.assert_close(torch.func.grad(lambda x: fn(x).sum())(x.to("jax")).cpu(), first.float())

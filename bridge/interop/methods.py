@@ -1,0 +1,81 @@
+"""Compiled calls of a module's methods, with its state passed in and written back."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from flaxbridge import compat_torch, trees
+from flaxbridge.interop import module_state, retraces
+from flaxbridge.interop.compiled import Compiled
+from flaxbridge.interop.module_state import ModuleState, bound
+from flaxbridge.interop.repeats import Repeats
+from flaxbridge.runtime.context import context
+
+
+class CompiledMethods:
+    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any], capture: Any = None) -> None:
+        """`capture` turns the function that would be traced into the one that is."""
+        self.module, self.jit_options, self.capture = module, jit_options, capture
+        self.carried: set[str] = set()
+        self.repeats = Repeats()
+        self.compiled = Compiled(
+            self.forward if capture is None else capture(self.forward),
+            jit_options=jit_options,
+            modules=module.modules,
+            name_arguments=self._name_arguments,
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.module, self.jit_options, self.capture)
+
+    def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:
+        method, tensors, carried, args, kwargs = call
+        state = {"a parameter or buffer": tensors, "a tensor attribute": carried}
+        return state | retraces.by_name(bound(self.module, method), args, kwargs)
+
+    @compat_torch.hidden_from_dynamo
+    def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if context.tracing():
+            return self._inline(method, args, kwargs)
+        with module_state.lock:
+            carried: dict[str, Any] = {}
+            if not self.carried and (found := self.repeats.find((method, args, kwargs))):
+                call, state, given = found
+            else:
+                state = ModuleState(self.module)
+                given = state.tensors()
+                carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
+                call = self.compiled.prepare((method, given, carried, args, kwargs), {})
+                if not self.carried:
+                    self.repeats.remember((method, args, kwargs), state, call.program)
+            result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})
+            for name, tensor in tensors.items():
+                state.assign(name, tensor)
+            for name, value in attributes.items():
+                owner, key = state.owner_of(name)
+                vars(owner)[key] = value
+        return result
+
+    def _inline(self, method: str, args: Any, kwargs: Any) -> Any:
+        try:
+            with context.environment:
+                return bound(self.module, method)(*args, **kwargs)
+        except (TypeError, AttributeError) as error:
+            if trees.flatten((args, kwargs), trees.is_array)[0]:
+                error.add_note(
+                    "The module was called on JAX arrays. Under JAX's transformations, use its pure form: "
+                    "`params, buffers = jm.jax_state()`, then `out, buffers = jm.jax_call(params, buffers, x)`."
+                )
+            raise
+
+    def forward(self, method: str, tensors: Any, carried: dict[str, Any], args: Any, kwargs: Any) -> Any:
+        state = ModuleState(self.module)
+        with state.replaced(tensors) as changes:
+            for name, value in carried.items():
+                owner, key = state.owner_of(name)
+                vars(owner)[key] = value
+            result = bound(self.module, method)(*args, **kwargs)
+        self.carried |= changes.carried  # From the next call on, they are inputs like the buffers.
+        return result, changes.tensors, changes.attributes

@@ -1,0 +1,55 @@
+"""A call of a module on arrays, which leaves the module as it is and gives back what it wrote."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import torch
+
+from flaxbridge import dtypes, trees
+from flaxbridge.interop import module_state
+from flaxbridge.interop.compiled import Input
+from flaxbridge.interop.module_state import Method, ModuleState, bound
+from flaxbridge.runtime import calls
+from flaxbridge.runtime.tensor import (
+    Tensor,
+    array_of,
+    copy_kind,
+    from_value,
+    layout_of,
+)
+
+Arrays = dict[str, jax.Array]
+
+
+def _stand_in(value: Any, entry: module_state.Entry) -> Tensor:
+    like = entry.tensor
+    array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value))
+    if array.shape == like.shape and array.dtype == dtypes.storage_dtype(like.dtype):
+        tensor = from_value(array, layout_of(like).of_copy())
+    else:
+        tensor = calls.wrap_argument(array)
+    if isinstance(like, torch.nn.Parameter):
+        copy_kind(like, tensor)
+        tensor.requires_grad_(like.requires_grad and dtypes.is_inexact(tensor.dtype))
+    return tensor
+
+
+def call_purely(
+    module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
+) -> tuple[Any, Arrays]:
+    """The result as arrays, and the new values of the entries that the call wrote or assigned."""
+    state = ModuleState(module)
+    # Shapes are not checked, since inside `shard_map` the arrays are shards.
+    given = state.checked(*groups, shapes=False)
+    own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
+    inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
+    args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
+    with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
+        result = bound(module, method)(*args, **kwargs)
+    changes.check_pure()
+    written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
+    written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
+    as_given = {state.first_name[name]: name for group in groups for name in group}
+    return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
