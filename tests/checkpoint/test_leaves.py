@@ -3,18 +3,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import flaxbridge as fb
 from flaxbridge.checkpoint import element_types, load_checkpoint, save_checkpoint
 from tests.checkpoint.compare import assert_same, bits
-
-
-def every_bit_pattern(dtype):
-    generator = torch.Generator().manual_seed(0)
-    data = torch.cat([torch.arange(256), torch.randint(256, (3840,), generator=generator)]).to(torch.uint8)
-    return data.bool() if dtype == torch.bool else data.view(dtype).reshape(2, -1)
+from tests.checkpoint.states import every_bit_pattern, sharding
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch"])
@@ -146,11 +141,6 @@ def test_one_stored_array_as_a_tensor_and_as_an_array_shares_no_memory(round_tri
 def test_tracers_are_refused(tmp_path):
     with pytest.raises(TypeError, match=r"state\['x'\].*outside jax.jit"):
         jax.jit(lambda x: save_checkpoint({"x": x}, tmp_path, 0))(1.0)
-
-
-def sharding(shape, *spec):
-    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
-    return NamedSharding(Mesh(devices, ("x", "y")), P(*spec))
 
 
 LAYOUTS = [((4, 1), "x"), ((2, 2), "y", "x"), ((1, 2), None, "y"), ((2, 2),), ((1, 1),)]

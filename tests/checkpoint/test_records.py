@@ -6,7 +6,7 @@ import torch
 
 from flaxbridge.checkpoint import orbax_store, records
 from tests.checkpoint.compare import assert_same
-from tests.checkpoint.test_leaves import sharding
+from tests.checkpoint.states import sharding
 
 
 @pytest.mark.parametrize(

@@ -10,22 +10,7 @@ from flax import linen, nnx
 from flax.training.train_state import TrainState
 
 from tests.checkpoint.compare import assert_same
-
-
-def torch_run():
-    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
-    optimizer = torch.optim.Adam(model.parameters(), 0.1)
-    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1, 3])
-    return {"model": model, "optimizer": optimizer, "schedule": schedule}
-
-
-def train(run, steps):
-    for _ in range(steps):
-        run["optimizer"].zero_grad()
-        run["model"](torch.randn(5, 3)).square().sum().backward()
-        run["optimizer"].step()
-        run["schedule"].step()
-    return {name: part.state_dict() for name, part in run.items()}
+from tests.checkpoint.states import Count, Net, torch_run, train
 
 
 @pytest.mark.parametrize("as_objects", [False, True])
@@ -101,24 +86,6 @@ def test_a_train_state_whose_step_is_a_number_or_an_array(round_trip):
     assert_same(jax.tree.leaves(loaded), jax.tree.leaves(trained))
     assert_same(round_trip(fresh, like=trained).step, jnp.int32(0))
     assert list(round_trip(trained)) == ["step", "params", "opt_state"]
-
-
-class Count(nnx.BatchStat):
-    pass
-
-
-class Net(nnx.Module):
-    def __init__(self, seed):
-        rngs = nnx.Rngs(seed)
-        self.layers = nnx.List([nnx.Linear(2, 2, rngs=rngs), nnx.Linear(2, 2, rngs=rngs)])
-        self.layers[1].kernel = self.layers[0].kernel
-        self.dropout = nnx.Dropout(0.5, rngs=rngs)
-        self.calls = Count(jnp.zeros(()), note=("a", 1))
-        self.offset = nnx.data(jnp.full(2, float(seed)))
-
-    def __call__(self, x):
-        self.calls[...] += 1
-        return self.dropout(self.layers[1](self.layers[0](x))) + self.offset
 
 
 def test_nnx_state_comes_back_as_nnx_state(round_trip):

@@ -17,9 +17,8 @@ from flax import nnx
 from flaxbridge.checkpoint import load_checkpoint, orbax_store, save_checkpoint
 from flaxbridge.cli import main
 from tests.checkpoint.compare import assert_same, flip
-from tests.checkpoint.formats.test_safetensors_files import every_dtype
-from tests.checkpoint.test_structure import random_state
-from tests.checkpoint.test_training_state import torch_run, train
+from tests.checkpoint.random_states import random_state
+from tests.checkpoint.states import every_dtype, torch_run, train
 
 
 @pytest.fixture

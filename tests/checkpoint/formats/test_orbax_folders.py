@@ -13,8 +13,7 @@ from flax.training import checkpoints
 
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from tests.checkpoint.compare import assert_same
-from tests.checkpoint.test_leaves import sharding
-from tests.checkpoint.test_training_state import Net, torch_run, train
+from tests.checkpoint.states import Net, sharding, torch_run, train
 
 
 def save(folder, tree, **options):

@@ -11,7 +11,7 @@ import torch
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint
 from flaxbridge.checkpoint.formats import pickles
 from tests.checkpoint.compare import assert_same
-from tests.checkpoint.formats.test_torch_files import training_state
+from tests.checkpoint.states import training_state
 
 
 class Call:

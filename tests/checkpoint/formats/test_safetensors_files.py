@@ -3,41 +3,10 @@ import struct
 
 import pytest
 import safetensors.torch
-import torch
 
 from flaxbridge.checkpoint import CheckpointError, limits, load_checkpoint
 from tests.checkpoint.compare import assert_same
-from tests.checkpoint.test_leaves import every_bit_pattern
-
-DTYPES = [
-    *(
-        "bool",
-        "uint8",
-        "int8",
-        "uint16",
-        "int16",
-        "uint32",
-        "int32",
-        "uint64",
-        "int64",
-        "float16",
-        "bfloat16",
-    ),
-    *(
-        "float32",
-        "float64",
-        "complex64",
-        "float8_e4m3fn",
-        "float8_e5m2",
-        "float8_e8m0fnu",
-        "float4_e2m1fn_x2",
-    ),
-]
-
-
-def every_dtype():
-    state = {name: every_bit_pattern(getattr(torch, name)) for name in DTYPES}
-    return state | {"é.0": torch.tensor(1.0), "empty": torch.ones(0, 3)}
+from tests.checkpoint.states import every_dtype
 
 
 @pytest.mark.parametrize("framework", ["jax", "torch"])

@@ -6,7 +6,7 @@ import torch.distributed.checkpoint as dcp
 
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint
 from tests.checkpoint.compare import assert_same, flip
-from tests.checkpoint.test_training_state import torch_run, train
+from tests.checkpoint.states import torch_run, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 

@@ -1,9 +1,7 @@
 import argparse
-import collections
 import pathlib
 import random
 import re
-import types
 import zipfile
 
 import jax
@@ -14,54 +12,7 @@ import torch
 
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint
 from tests.checkpoint.compare import assert_same, flip
-from tests.checkpoint.test_leaves import every_bit_pattern
-
-
-def training_state():
-    base = torch.randn(4, 6, dtype=torch.complex64)
-    real = torch.randn(4, 6).bfloat16()
-    return {
-        "model": torch.nn.BatchNorm1d(2).state_dict(),
-        "views": [
-            base,
-            base.t(),
-            base.conj(),
-            base[1:, ::2],
-            real[2],
-            real[0].expand(3, 6),
-            real[:0],
-            real[1, 1],
-        ],
-        "numpy": [
-            np.random.RandomState(0).get_state(),
-            np.eye(2, 3, dtype=">f4").T,
-            np.array(["é"]),
-            np.ones(0),
-        ],
-        "values": [
-            None,
-            True,
-            -(2**70),
-            0.5,
-            1j,
-            "é",
-            b"\xff",
-            b"",
-            bytearray(b"a"),
-            range(3),
-            np.float64(0.1),
-        ],
-        "containers": [
-            {1},
-            frozenset("a"),
-            collections.Counter([3]),
-            collections.deque([1], 2),
-            {(0, 1): ()},
-        ],
-        "defaults": collections.defaultdict(list, a=[1]),
-        "torch": [torch.Size([2]), torch.float16, torch.device("cuda", 1), pathlib.Path("a/b")],
-        "args": [argparse.Namespace(rate=0.1), types.SimpleNamespace(name="x")],
-    }
+from tests.checkpoint.states import every_bit_pattern, training_state
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])

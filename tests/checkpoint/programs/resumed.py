@@ -12,7 +12,7 @@ from flax import nnx
 from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
 from tests.checkpoint.compare import fingerprint
 from tests.checkpoint.programs import run
-from tests.checkpoint.test_training_state import torch_run, train
+from tests.checkpoint.states import torch_run, train
 
 
 def with_torch(seed, steps, folder):
@@ -45,7 +45,7 @@ def with_optax(seed, steps, folder):
     return tuple(map(nnx.state, parts))
 
 
-def session(root, name, seed, steps, resume):
+def stage(root, name, seed, steps, resume):
     results = []
     for training in (with_torch, with_optax):
         folder = root / training.__name__
@@ -61,8 +61,8 @@ if __name__ == "__main__":
     # An optimizer imports much on first use.
     import torch._dynamo
 
-    run((session, root, "unbroken", 0, 5, False), (session, root, "stopped", 0, 2, False))
-    run((session, root, "resumed", 1, 3, True))
+    run((stage, root, "unbroken", 0, 5, False), (stage, root, "stopped", 0, 2, False))
+    run((stage, root, "resumed", 1, 3, True))
     unbroken, stopped, resumed = (
         pickle.loads((root / n).read_bytes()) for n in ("unbroken", "stopped", "resumed")
     )
