@@ -4,6 +4,7 @@ import copy
 
 import jax
 import numpy as np
+import pytest
 import torch
 
 import flaxbridge as fb
@@ -32,6 +33,14 @@ def assert_same(actual, expected, **tolerances):
         torch.testing.assert_close(got, wanted, equal_nan=True, **tolerances)
     else:
         assert actual == expected
+
+
+def assert_same_error(fn, *tensors, match=None):
+    """Eagerly, the bridge refuses the call with the type of error that torch does. Both messages match."""
+    with pytest.raises((RuntimeError, IndexError, ValueError), match=match) as refusal:
+        fn(*(x.clone() for x in tensors))
+    with fb.default_env(), pytest.raises(refusal.type, match=match):
+        fn(*(x.to("jax") for x in tensors))
 
 
 def relative_error(actual, expected):

@@ -2,10 +2,8 @@
 
 import types
 
-import pytest
 import torch
 
-import flaxbridge as fb
 from tests.conformance import checks, samples
 from tests.conformance.comparison import Tolerance
 
@@ -34,11 +32,3 @@ def assert_conforms(
         with checks.numeric_mode(mode):
             outcome = checks.run_trials([trial], check, Tolerance(torch.float64), verbose=True)
         assert (outcome.samples, outcome.status) == (1, "passes"), f"{check}: {outcome.message}"
-
-
-def assert_raises_as_torch(fn, *tensors):
-    """Eagerly, the bridge refuses the call with the type of error that torch does."""
-    with pytest.raises((RuntimeError, IndexError, ValueError)) as refusal:
-        fn(*(x.clone() for x in tensors))
-    with fb.default_env(), pytest.raises(refusal.type):
-        fn(*(x.to("jax") for x in tensors))

@@ -47,10 +47,3 @@ def assert_same_gradients(fn, *tensors, **tolerance):
     gradient = jax.jit(jax.grad(fb.interop.jax_view(loss), range(1, 1 + len(tensors))))
     traced = [g.conj() for g in gradient(*fb.default_env().t2j_copy([weights, *tensors]))]
     torch.testing.assert_close(fb.default_env().j2t_copy(traced), expected, equal_nan=True, **tolerance)
-
-
-def assert_same_error(fn, *tensors, match=None):
-    with pytest.raises((RuntimeError, IndexError), match=match) as expected:
-        fn(*tensors)
-    with fb.default_env(), pytest.raises(expected.type, match=match):
-        fn(*(x.to("jax") for x in tensors))

@@ -1,7 +1,6 @@
 """Holds a layer against plain torch: values and gradients, eagerly and under `jax.jit` and `jax.grad`."""
 
 import jax
-import pytest
 import torch
 
 import flaxbridge as fb
@@ -61,13 +60,6 @@ def assert_like_torch(fn, *tensors, **tolerance):
     traced = [x.long() if x.dtype == torch.int32 else x for x in traced]
     expected = [x.long() if x.dtype == torch.int32 else x for x in expected]
     torch.testing.assert_close(traced, expected, equal_nan=True, **tolerance)
-
-
-def assert_raises_like_torch(fn, *tensors, match=None):
-    with pytest.raises((RuntimeError, IndexError, ValueError), match=match) as theirs:
-        fn(*tensors)
-    with fb.default_env(), pytest.raises(theirs.type, match=match):
-        fn(*on_jax(*tensors))
 
 
 def learned(*shape, dtype=torch.float32):

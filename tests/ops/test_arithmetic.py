@@ -1,16 +1,9 @@
 import pytest
 import torch
 
+from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
-from tests.ops.edge_cases import (
-    EXTREMES,
-    KINKS,
-    assert_same_error,
-    assert_same_gradients,
-    assert_same_values,
-    named,
-    pairs,
-)
+from tests.ops.edge_cases import EXTREMES, KINKS, assert_same_gradients, assert_same_values, named, pairs
 
 DIVISIONS = {
     "floor": torch.floor_divide,

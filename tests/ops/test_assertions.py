@@ -1,6 +1,6 @@
 import torch
 
-from tests.ops.edge_cases import assert_same_error
+from tests.compare import assert_same_error
 
 aten = torch.ops.aten
 

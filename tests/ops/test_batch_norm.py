@@ -2,11 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    learned,
-)
+from tests.compare import assert_same_error
+from tests.ops.layer_checks import assert_like_torch, learned
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -27,6 +24,4 @@ def test_running_statistics_carry_no_gradient():
 
 
 def test_wrong_number_of_channels_raises():
-    assert_raises_like_torch(
-        F.batch_norm, torch.ones(2, 3), torch.zeros(1), torch.ones(1), match="3 elements"
-    )
+    assert_same_error(F.batch_norm, torch.ones(2, 3), torch.zeros(1), torch.ones(1), match="3 elements")

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.ops.edge_cases import EXTREMES, NAN, assert_same_error, assert_same_values, named, pairs
+from tests.compare import assert_same_error
+from tests.ops.edge_cases import EXTREMES, NAN, assert_same_values, named, pairs
 
 
 @named(eq=torch.eq, ne=torch.ne, lt=torch.lt, ge=torch.ge, xor=torch.logical_xor, close=torch.isclose)

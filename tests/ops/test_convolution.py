@@ -2,13 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    learned,
-    on_jax,
-)
+from tests.ops.layer_checks import assert_like_torch, learned, on_jax
 
 
 def test_grouped_dilated_transposed():
@@ -39,7 +35,7 @@ def test_channels_last_is_kept(env):
     ],
 )
 def test_bad_arguments_raise(layer):
-    assert_raises_like_torch(layer, torch.ones(1, 2, 8), torch.ones(2, 2, 3))
+    assert_same_error(layer, torch.ones(1, 2, 8), torch.ones(2, 2, 3))
 
 
 def test_transposed_in_three_dimensions_with_every_option():

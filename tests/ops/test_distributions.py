@@ -6,7 +6,8 @@ from scipy import stats
 from torch import distributions
 
 import flaxbridge as fb
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 
 @pytest.mark.parametrize(
@@ -82,4 +83,4 @@ def test_reparameterised_gradients(env, accuracy_mode, ours, scipys):
     ],
 )
 def test_errors(fn):
-    assert_raises_as_torch(fn, torch.ones(3))
+    assert_same_error(fn, torch.ones(3))

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import flaxbridge as fb
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 
 @pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
@@ -48,4 +49,4 @@ def test_a_traced_shape_points_at_the_caller(fn):
     ],
 )
 def test_errors(fn):
-    assert_raises_as_torch(fn, torch.arange(3))
+    assert_same_error(fn, torch.arange(3))

@@ -2,19 +2,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    learned,
-    on_jax,
-    under_jit,
-)
+from tests.compare import assert_same_error
+from tests.ops.layer_checks import assert_like_torch, learned, on_jax, under_jit
 
 
 @pytest.mark.parametrize("index", [-1, 4])
 def test_index_out_of_range(index):
     indices, weight = torch.tensor([0, index]), torch.ones(4, 2)
-    assert_raises_like_torch(F.embedding, indices, weight, match="index out of range")
+    assert_same_error(F.embedding, indices, weight, match="index out of range")
     assert under_jit(F.embedding, indices, weight).isnan().tolist() == [[False, False], [True, True]]
 
 
@@ -40,5 +35,5 @@ def test_empty_and_padded_bags(mode, last):
 
 def test_bag_index_out_of_range():
     indices, weight = torch.tensor([[0, 1], [0, 4]]), torch.ones(4, 1)
-    assert_raises_like_torch(F.embedding_bag, indices, weight)
+    assert_same_error(F.embedding_bag, indices, weight)
     assert under_jit(F.embedding_bag, indices, weight).isnan().tolist() == [[False], [True]]

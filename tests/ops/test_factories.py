@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 
 @pytest.mark.parametrize(
@@ -49,8 +50,8 @@ def test_accuracy_mode_keeps_64_bits():
 
 @pytest.mark.parametrize(("dtype", "value"), [(torch.int8, 300), (torch.float16, 1e9), (torch.float32, 1j)])
 def test_a_number_that_does_not_fit_raises(dtype, value):
-    assert_raises_as_torch(lambda x: x.fill_(value), torch.zeros(2, dtype=dtype))
-    assert_raises_as_torch(lambda x: torch.full_like(x, value), torch.zeros(2, dtype=dtype))
+    assert_same_error(lambda x: x.fill_(value), torch.zeros(2, dtype=dtype))
+    assert_same_error(lambda x: torch.full_like(x, value), torch.zeros(2, dtype=dtype))
 
 
 def test_fill_passes_the_gradient_to_its_value():

@@ -1,6 +1,7 @@
 import torch
 
-from tests.ops.edge_cases import INF, NAN, assert_same_error, assert_same_values, named
+from tests.compare import assert_same_error
+from tests.ops.edge_cases import INF, NAN, assert_same_values, named
 
 
 @named(

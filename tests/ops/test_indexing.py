@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import flaxbridge as fb
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 EAGER = ("eager", "backward")
 ROWS = torch.tensor([[1], [-2]])
@@ -75,7 +76,7 @@ def test_masked_scatter_broadcasts_its_mask():
     ],
 )
 def test_errors(fn):
-    assert_raises_as_torch(fn, torch.rand(2, 3), torch.tensor([0, 3]))
+    assert_same_error(fn, torch.rand(2, 3), torch.tensor([0, 3]))
 
 
 @pytest.mark.parametrize(

@@ -2,13 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    gradient_program,
-    under_jit,
-)
+from tests.ops.layer_checks import assert_like_torch, gradient_program, under_jit
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -23,7 +19,7 @@ def test_nll_reads_only_its_targets(reduction, target):
 @pytest.mark.parametrize("label", [-1, 3])
 def test_target_out_of_range(label):
     x, target = torch.zeros(2, 3), torch.tensor([0, label])
-    assert_raises_like_torch(F.cross_entropy, x, target, match=f"Target {label} is out of bounds")
+    assert_same_error(F.cross_entropy, x, target, match=f"Target {label} is out of bounds")
     assert under_jit(lambda x, t: F.cross_entropy(x, t.long()), x, target).isnan()
 
 
@@ -38,7 +34,7 @@ def test_binary_cross_entropy_at_certainty():
     assert_like_torch(
         lambda x, t: F.binary_cross_entropy(x, t, reduction="none"), x, torch.tensor([0.0, 1, 0, 1])
     )
-    assert_raises_like_torch(F.binary_cross_entropy, x + 1, x, match="between 0 and 1")
+    assert_same_error(F.binary_cross_entropy, x + 1, x, match="between 0 and 1")
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,8 @@ import torch.nn.functional as F
 import flaxbridge as fb
 from flaxbridge import compat_jax
 from flaxbridge.interop import jax_view
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    learned,
-)
+from tests.compare import assert_same_error
+from tests.ops.layer_checks import assert_like_torch, learned
 
 
 def test_zero_beta_ignores_nan():
@@ -34,7 +31,7 @@ def test_half_bias_is_added_before_rounding():
     ],
 )
 def test_bad_operands_raise(fn, tensors):
-    assert_raises_like_torch(fn, *tensors)
+    assert_same_error(fn, *tensors)
 
 
 @pytest.mark.parametrize(

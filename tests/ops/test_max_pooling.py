@@ -2,13 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.layer_checks import (
-    assert_like_torch,
-    assert_raises_like_torch,
-    gradient_program,
-    learned,
-    under_jit,
-)
+from tests.compare import assert_same_error
+from tests.ops.layer_checks import assert_like_torch, gradient_program, learned, under_jit
 
 POOLS = {
     "padded": lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True),
@@ -50,7 +45,7 @@ def test_unpooling_overlapping_windows():
 
 def test_unpooling_index_out_of_range():
     x, indices = torch.ones(1, 1, 1), torch.tensor([[[4]]])
-    assert_raises_like_torch(lambda *args: F.max_unpool2d(*args, 2), x, indices, match="invalid max index")
+    assert_same_error(lambda *args: F.max_unpool2d(*args, 2), x, indices, match="invalid max index")
     assert under_jit(lambda x, i: F.max_unpool2d(x, i.long(), 2), x, indices).isnan().any()
 
 

@@ -1,6 +1,7 @@
 import torch
 
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 from tests.ops.edge_cases import named
 
 
@@ -13,7 +14,7 @@ from tests.ops.edge_cases import named
     named=lambda x: torch.cumsum(x, 0, dtype=torch.float32, out=x.double()),
 )
 def test_another_dtype_is_refused(fn):
-    assert_raises_as_torch(fn, torch.ones(3))
+    assert_same_error(fn, torch.ones(3))
 
 
 @named(

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 
 @pytest.mark.parametrize(
@@ -70,7 +71,7 @@ def test_dropout_keeps_its_share_and_backward_uses_its_mask(env, dropout, p):
     ],
 )
 def test_errors(fn):
-    assert_raises_as_torch(fn, torch.ones(3))
+    assert_same_error(fn, torch.ones(3))
 
 
 def test_dropouts_masks_are_independent_along_each_axis_and_between_calls(env):

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import flaxbridge as fb
-from tests.conformance.one_call import assert_conforms, assert_raises_as_torch
+from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 
 INDEX = torch.tensor([0, 0, 1, 1, 1, 3, 3])
 
@@ -30,7 +31,7 @@ OUT_OF_RANGE = [(fn, bad) for fn in WRAPPING for bad in (3, -4)] + [
 
 @pytest.mark.parametrize(("fn", "bad"), OUT_OF_RANGE)
 def test_out_of_range_raises_eagerly_and_gives_nan_under_jit(fn, bad):
-    assert_raises_as_torch(fn, torch.ones(3), torch.tensor([1, bad]))
+    assert_same_error(fn, torch.ones(3), torch.tensor([1, bad]))
     traced = jax.jit(fb.interop.jax_view(lambda x, i: fn(x, i.long())))
     assert np.isnan(traced(np.ones(3, "float32"), np.array([1, bad]))).any()
 

@@ -1,13 +1,7 @@
 import torch
 
-from tests.ops.edge_cases import (
-    EXTREMES,
-    assert_same_error,
-    assert_same_gradients,
-    assert_same_values,
-    named,
-    pairs,
-)
+from tests.compare import assert_same_error
+from tests.ops.edge_cases import EXTREMES, assert_same_gradients, assert_same_values, named, pairs
 
 
 @named(
