@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from tests.conformance.known_failures import ON_GPU
+from tests.small_modules import tied_pair
 
 
 def pytest_runtest_setup(item):
@@ -44,3 +45,8 @@ def accuracy_mode():
     import flaxbridge as fb
 
     fb.enable_accuracy_mode()
+
+
+@pytest.fixture
+def tied_model():
+    return tied_pair()

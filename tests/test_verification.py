@@ -8,15 +8,7 @@ from torch import nn
 
 import flaxbridge as fb
 from tests.compare import assert_same
-
-
-class Lambda(nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, x):
-        return self.fn(x)
+from tests.small_modules import Function
 
 
 def network(*middle):
@@ -25,7 +17,7 @@ def network(*middle):
 
 def test_a_right_module_passes_and_is_left_alone():
     model = network(
-        nn.Dropout(0.5), Lambda(lambda x: x + torch.randn_like(x)), nn.TransformerEncoderLayer(4, 2, 8)
+        nn.Dropout(0.5), Function(lambda x: x + torch.randn_like(x)), nn.TransformerEncoderLayer(4, 2, 8)
     )
     x = torch.randn(5, 3, requires_grad=True)
     before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
@@ -53,7 +45,7 @@ def test_a_wrong_operator_is_found(wrong, kind):
 
 
 def test_integers_that_wrap_are_found():
-    model, x = nn.Sequential(nn.Identity(), Lambda(lambda x: x * x % 7)), torch.tensor([100_003])
+    model, x = nn.Sequential(nn.Identity(), Function(lambda x: x * x % 7)), torch.tensor([100_003])
     report = fb.verify(model, x)
     assert (report.ok, report.module, report.op) == (False, "1", "aten.mul.Tensor")
     assert "enable_accuracy_mode" in str(report)
@@ -62,7 +54,7 @@ def test_integers_that_wrap_are_found():
 
 
 def test_a_module_that_cannot_be_compiled_is_reported():
-    report = fb.verify(network(Lambda(lambda x: x * x.max().item())), torch.randn(5, 3))
+    report = fb.verify(network(Function(lambda x: x * x.max().item())), torch.randn(5, 3))
     assert (report.ok, report.module, type(report.error)) == (False, "2", fb.TracedValueError)
 
 

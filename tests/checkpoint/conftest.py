@@ -1,7 +1,6 @@
 import itertools
 
 import pytest
-import torch
 
 from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
 
@@ -16,12 +15,3 @@ def round_trip(tmp_path):
         return load_checkpoint(tmp_path, **options)
 
     return run
-
-
-@pytest.fixture
-def tied_model():
-    """Two layers in series that share a weight of 3."""
-    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False))
-    model[1].weight = model[0].weight
-    torch.nn.init.constant_(model[0].weight, 3.0)
-    return model

@@ -8,15 +8,6 @@ from flaxbridge import export, trees
 from tests.compare import relative_error
 
 
-class Function(torch.nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.fn = fn
-
-    def forward(self, x):
-        return self.fn(x)
-
-
 def tensors_of(tree):
     return trees.flatten(tree, trees.is_tensor)[0]
 

@@ -20,7 +20,8 @@ from flaxbridge.export import (
     exported_program_to_stablehlo,
     extract_avals,
 )
-from tests.export.checks import Function, assert_same, check_dynamic
+from tests.export.checks import assert_same, check_dynamic
+from tests.small_modules import Function
 
 BATCH = ({0: Dim("batch")},)
 

@@ -7,7 +7,8 @@ import torch
 from torch.export import Dim
 
 from tests.export.cases import IMAGES, SEQUENCES
-from tests.export.checks import Function, check_dynamic
+from tests.export.checks import check_dynamic
+from tests.small_modules import Function
 
 FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 QUICK = (

@@ -14,7 +14,8 @@ from torch.export import Dim
 
 import flaxbridge as fb
 from tests.compare import relative_error
-from tests.export.checks import Function, assert_same
+from tests.export.checks import assert_same
+from tests.small_modules import Function
 
 FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 SERVER = """

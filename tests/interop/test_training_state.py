@@ -13,13 +13,7 @@ from torch import nn
 
 import flaxbridge as fb
 from tests.compare import assert_same, gradients_of, twins
-
-
-def tied_pair():
-    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
-    model[1].weight = model[0].weight
-    nn.init.constant_(model[0].weight, 3.0)
-    return model
+from tests.small_modules import tied_pair
 
 
 def test_dropout_follows_the_key_and_then_eval():

@@ -9,11 +9,7 @@ from flax import linen, nnx
 from flaxbridge.nn.attention import dot_product_attention
 from tests.kernels.oracle import assert_close, normal
 
-
-@pytest.fixture(autouse=True)
-def _full_precision():
-    with jax.default_matmul_precision("highest"):
-        yield
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def flat(tree):

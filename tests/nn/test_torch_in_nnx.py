@@ -34,10 +34,8 @@ def test_variables_have_torchs_names_and_the_right_kinds():
     assert set(named(nnx.state(TorchToNNX(wrapped("nnx")), nnx.BatchStat))) == {"norm.mean", "norm.var"}
 
 
-def test_a_tied_weight_is_one_variable():
-    model = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
-    model[1].weight = nn.init.constant_(model[0].weight, 3)
-    grads = nnx.jit(nnx.grad(lambda m: m(jnp.ones(1)).sum()))(TorchToNNX(model))
+def test_a_tied_weight_is_one_variable(tied_model):
+    grads = nnx.jit(nnx.grad(lambda m: m(jnp.ones(1)).sum()))(TorchToNNX(tied_model))
     assert {name: g.item() for name, g in named(grads).items()} == {"0.weight": 6}
 
 
