@@ -18,17 +18,15 @@ TEXT = "The ferry leaves at dawn, and the keeper of the bridge counts the boats 
 
 
 def jitted_step(model, **inputs):
-    """The output, the new buffers and the gradients of the loss, all from one program."""
+    """The output and the gradients of the loss, from one program."""
     jm = fb.JittableModule(model)
 
     def loss(params, buffers, inputs):
-        out, buffers = jm.jax_call(params, buffers, **inputs)
-        return out.loss, (out, buffers)
+        out, _ = jm.jax_call(params, buffers, **inputs)
+        return out.loss, out
 
-    grads, (out, buffers) = jax.jit(jax.grad(loss, has_aux=True))(
-        *jm.jax_state(), fb.default_env().t2j_copy(inputs)
-    )
-    return out, buffers, grads
+    grads, out = jax.jit(jax.grad(loss, has_aux=True))(*jm.jax_state(), fb.default_env().t2j_copy(inputs))
+    return out, grads
 
 
 def assert_each_within(bound, actual, expected):
@@ -47,7 +45,7 @@ def test_distilgpt2_logits_and_every_gradient(padded):
     inputs = {"input_ids": ids, "labels": ids.masked_fill(~mask, -100)} | (
         {"attention_mask": mask.long()} if padded else {}
     )
-    out, _, grads = jitted_step(model, **inputs)
+    out, grads = jitted_step(model, **inputs)
     expected = model(**inputs)
     # The loss of torch's float32 logits is taken in float64. In float32 its log-softmax drops small terms from
     # the sum over 50,257 tokens, which puts torch's own gradients up to 4e-4 from its float64 ones.
@@ -77,7 +75,7 @@ def test_resnet50_outputs_and_running_statistics_in_training(resnet):
 def test_resnet50_gradients_in_float64(resnet, accuracy_mode):
     model, inputs = resnet
     inputs["pixel_values"] = inputs["pixel_values"].double()
-    _, _, grads = jitted_step(model.double(), **inputs)
+    _, grads = jitted_step(model.double(), **inputs)
     model(**inputs).loss.backward()
     assert_each_within(1e-6, grads, gradients_of(model))
 

@@ -6,6 +6,7 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+import transformers
 
 import flaxbridge as fb
 
@@ -15,7 +16,6 @@ BATCH, LENGTH, HEADS, WIDTH, VOCABULARY = 4, 384, 8, 512, 5003
 @pytest.fixture(scope="module")
 def buffers_of_a_step():
     """The dtype and shape of everything that a GPT-2 step with dropout writes to the card's memory."""
-    transformers = pytest.importorskip("transformers")
     sizes = {"vocab_size": VOCABULARY, "n_positions": LENGTH, "n_embd": WIDTH, "n_head": HEADS}
     config = transformers.GPT2Config(n_layer=1, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
     jm = fb.JittableModule(transformers.GPT2LMHeadModel(config).bfloat16().train())

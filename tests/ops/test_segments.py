@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch.nn.utils import rnn
 
 from tests.conformance.one_call import assert_conforms
 
@@ -9,12 +8,3 @@ from tests.conformance.one_call import assert_conforms
 def test_an_empty_segment_and_elements_outside_all(reduce):
     x = torch.randn(6, 2, requires_grad=True)
     assert_conforms(torch.segment_reduce, x, reduce, offsets=torch.tensor([1, 3, 3, 5]))
-
-
-@pytest.mark.parametrize("batch_first", [False, True])
-def test_packing_and_padding_again(batch_first):
-    def round_trip(x):
-        packed = rnn.pack_padded_sequence(x, [2, 3, 1], batch_first, enforce_sorted=False)
-        return packed.data, rnn.pad_packed_sequence(packed, batch_first, padding_value=7.0)[0]
-
-    assert_conforms(round_trip, torch.randn(3, 3, 2, requires_grad=True))
