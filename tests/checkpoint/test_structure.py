@@ -77,6 +77,9 @@ def test_named_tuples_get_one_stand_in_and_nothing_is_imported(round_trip):
     assert jax.tree.structure(first) == jax.tree.structure(second)
     assert set(sys.modules) == modules
     assert type(round_trip(state, like=state).right) is Pair
+    # Pair's own module is loaded already, so only a class from another can show an import.
+    assert round_trip(collections.namedtuple("Foreign", "x", module="this")(1)).x == 1
+    assert "this" not in sys.modules
 
 
 def test_a_class_of_the_users_is_a_dict_unless_like_has_it(round_trip):

@@ -12,7 +12,7 @@ from torch import nn
 
 import flaxbridge as fb
 from flaxbridge.interop import jax_jit, modules
-from tests.compare import assert_same
+from tests.compare import assert_same, plain
 
 
 class Model(nn.Module):
@@ -38,7 +38,7 @@ def doubled(module, args, out):
 
 def rehook(m):
     m.layers.a._forward_hooks = collections.OrderedDict()
-    m.layers.a.register_forward_hook(doubled)
+    m.layers.a.register_forward_hook(lambda module, args, out: out * 3)
 
 
 CHANGES = {
@@ -59,9 +59,14 @@ CHANGES = {
     "the data": lambda m: setattr(m.layers.a.weight, "data", m.layers.a.weight.data * 2),
     "strides": lambda m: setattr(m.layers.a.weight, "data", m.layers.a.weight.data.t()),
     "an integer buffer": lambda m: m.count.add_(1),
-    "a buffer's dtype": lambda m: setattr(m.count, "data", m.count.float()),
+    "a buffer's dtype": lambda m: setattr(m.count, "data", m.count.half()),
     "requires_grad": lambda m: m.requires_grad_(False),
 }
+
+
+def differ(results, others):
+    pairs = zip(map(plain, results), map(plain, others), strict=True)
+    return any(a.dtype != b.dtype or not torch.allclose(a, b, atol=1e-3) for a, b in pairs)
 
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])
@@ -78,6 +83,8 @@ def test_every_change_is_seen(env, device, monkeypatch):
             assert_same(jm(x), before)
         change(model), change(twin)
         assert_same(jm(x), model(x), msg=name)
+        # Or a stale program would pass too.
+        assert differ(model(x), before), name
 
 
 def test_moving_the_module_and_passing_its_own_weight(env):

@@ -88,7 +88,11 @@ def test_gradients(case, apply):
 
 
 def test_the_classes_are_left_as_they_were():
-    before = dict(vars(Function)), dict(vars(type(Function)))
+    def attributes():
+        return [dict(vars(cls)) for cls in (*Function.__mro__, type(Function))]
+
+    before = attributes()
     with fb.default_env():
+        assert attributes() != before
         assert Scale.forward(torch.ones(()), 2) == 2
-    assert (dict(vars(Function)), dict(vars(type(Function)))) == before
+    assert attributes() == before

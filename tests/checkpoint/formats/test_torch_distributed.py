@@ -11,7 +11,7 @@ from tests.checkpoint.states import torch_run, train
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
 
-def test_training_goes_on_bit_for_bit(tmp_path):
+def test_model_and_optimizer_state_come_back_bit_for_bit(tmp_path):
     run, resumed = torch_run(), torch_run()
     state = train(run, 2)
     del state["schedule"]
