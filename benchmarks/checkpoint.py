@@ -19,15 +19,19 @@ import sys
 import tempfile
 import time
 import warnings
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 PEERS = ("flaxbridge", "orbax", "orbax-uncompressed", "torch")
 GB = 10**9
+# How it takes a NumPy array, saves a state, and loads it.
+Peer = tuple[Callable[[np.ndarray], Any], Callable[[Any], Any], Callable[[], Any]]
 
 
-def shapes(gb):
+def shapes(gb: float) -> dict[str, tuple[int, ...]]:
     width = 2 ** round(math.log2(1024 * gb ** (1 / 3)))
     layer = {
         "qkv": (3 * width, width),
@@ -43,7 +47,7 @@ def shapes(gb):
     return found
 
 
-def weights(gb):
+def weights(gb: float) -> Iterator[tuple[str, np.ndarray]]:
     """Each array is a stretch of one random block, repeated further apart than any compressor looks."""
     block = np.random.default_rng(0).standard_normal(2**23, np.float32)
     for index, (name, shape) in enumerate(shapes(gb).items()):
@@ -54,7 +58,7 @@ def weights(gb):
         yield name, array.reshape(shape)
 
 
-def with_flaxbridge(path, options):
+def with_flaxbridge(path: Callable[[], Path], options: argparse.Namespace) -> Peer:
     import jax
     import torch
 
@@ -67,7 +71,7 @@ def with_flaxbridge(path, options):
     )
 
 
-def with_orbax(path, options):
+def with_orbax(path: Callable[[], Path], options: argparse.Namespace) -> Peer:
     import jax
     import orbax.checkpoint as ocp
 
@@ -85,18 +89,18 @@ def with_orbax(path, options):
     )
 
 
-def with_torch(path, options):
+def with_torch(path: Callable[[], Path], options: argparse.Namespace) -> Peer:
     import torch
 
     return torch.from_numpy, lambda state: torch.save(state, path()), lambda: torch.load(path())
 
 
-def status(field):
+def status(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def measured(action, *arguments):
+def measured(action: Callable[..., Any], *arguments: Any) -> tuple[Any, list[float]]:
     """The result, then seconds, CPU seconds, and the GB by which the peak of memory passed what was held."""
     # A virtual machine hands idle memory back to its host, and whoever touches it next pays several-fold.
     np.ones(2 * GB, np.uint8)
@@ -106,7 +110,7 @@ def measured(action, *arguments):
     return result, [time.perf_counter() - start, time.process_time() - cpu, (status("VmHWM") - held) / GB]
 
 
-def run_peer(options):
+def run_peer(options: argparse.Namespace) -> None:
     name = "warm-up"
     setup = {"flaxbridge": with_flaxbridge, "torch": with_torch}.get(options.peer, with_orbax)
     wrap, save, load = setup(lambda: options.folder / name, options)
@@ -122,11 +126,11 @@ def run_peer(options):
     print(json.dumps(saving + loading))
 
 
-def remove(path):
+def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
-def convert(folder, options):
+def convert(folder: Path, options: argparse.Namespace) -> list[str]:
     """Goes round the three formats. Each file is read by one conversion and written by another."""
     largest = 4 * max(map(math.prod, shapes(options.gb).values())) / GB
     lines, source = (
@@ -153,7 +157,7 @@ def convert(folder, options):
     return lines
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--gb", type=float, default=1)
     parser.add_argument("--rounds", type=int, default=3)

@@ -11,6 +11,8 @@ import functools
 import gc
 import sys
 import time
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,10 @@ from torch import nn
 
 import flaxbridge as fb
 
+Stage = Callable[[Any], Any]
 
-def seconds(fn, repeats):
+
+def seconds(fn: Callable[[], Any], repeats: int) -> float:
     """The time of one call in a row of them, up to the last one's result."""
     start = time.perf_counter()
     for _ in range(repeats):
@@ -29,20 +33,22 @@ def seconds(fn, repeats):
     return (time.perf_counter() - start) / repeats
 
 
-def fastest(ours, peer, repeats, rounds=400):
+def fastest(
+    ours: Callable[[], Any], peer: Callable[[], Any], repeats: int, rounds: int = 400
+) -> Iterator[float]:
     ours(), peer()
     times = [(seconds(ours, repeats), seconds(peer, repeats)) for _ in range(rounds)]
     return map(min, zip(*times, strict=True))
 
 
-def report(name, ours, peer, target, unit="us"):
+def report(name: str, ours: float, peer: float, target: int | str, unit: str = "us") -> None:
     scale = {"us": 1e6, "ms": 1e3}[unit]
     print(
         f"| {name} | {ours * scale:.1f} {unit} | {peer * scale:.1f} {unit} | {ours / peer:.2f} | {target} |"
     )
 
 
-def calls():
+def calls() -> None:
     """A module of 100 linear layers, beside `jax.jit` of the same function on the same arrays."""
     env, model = fb.default_env(), nn.Sequential(*(nn.Linear(8, 8) for _ in range(100)))
     plain, jm = fb.JittableModule(model), fb.JittableModule(env.to_xla(copy.deepcopy(model)))
@@ -50,7 +56,7 @@ def calls():
     params, array = env.t2j_iso((jm.params, x))
 
     @jax.jit
-    def by_hand(params, x):
+    def by_hand(params: dict[str, jax.Array], x: jax.Array) -> jax.Array:
         for i in range(100):
             x = x @ params[f"{i}.weight"].T + params[f"{i}.bias"]
         return x
@@ -66,7 +72,7 @@ def calls():
     report("the same recording gradients, beside a jitted `jax.vjp`", *times, "")
 
 
-def operators():
+def operators() -> None:
     """Warm operators on 8 x 8 tensors inside `with env:`, beside eager `jax.numpy`."""
     a, b = jnp.ones((8, 8)), jnp.ones((8, 8))
     with fb.default_env() as env:
@@ -80,10 +86,10 @@ def operators():
             report(f"eager {name}", *fastest(ours, peer, 20), 5)
 
 
-def tracing():
+def tracing() -> None:
     """A transformer at 48 layers beside the same at 5. The caches of operators are warm, which favours the small."""
 
-    def cpu_seconds(depth, stack, transform, finish):
+    def cpu_seconds(depth: int, stack: Stage, transform: Stage, finish: Stage) -> float:
         layers = [nn.TransformerEncoderLayer(32, 2, 64, 0.0, batch_first=True) for _ in range(depth)]
         jm = fb.JittableModule(stack(layers))
         step = jax.jit(transform(lambda params, x: jm.jax_call(params, {}, x)[0].sum()))
@@ -93,10 +99,10 @@ def tracing():
         finish(step.trace(*arguments))
         return time.process_time() - start
 
-    def same(x):
+    def same(x: Any) -> Any:
         return x
 
-    def in_turn(layers):
+    def in_turn(layers: list[nn.Module]) -> nn.Module:
         return nn.Sequential(*layers)
 
     for name, target, *how in (
