@@ -20,7 +20,7 @@ import flaxbridge as fb
 from tests.conformance.checks import numeric_mode
 from tests.conformance.comparison import Tolerance, in_double, require_same_types, to_host
 
-FULL = os.environ.get("FLAXBRIDGE_FULL") == "1"
+FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 SAMPLES = int(os.environ.get("FLAXBRIDGE_SAMPLES", sys.maxsize if FULL else 1))
 MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}

@@ -10,19 +10,9 @@ from jax.sharding import AxisType
 
 from flaxbridge.kernels import attention, cudnn, explain, nvidia, scores
 from flaxbridge.kernels.call import make_call
+from tests.kernels.cases import CASES
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands
-from tests.kernels.test_backends import CASES
-
-
-def shaped(*shape, dtype=jnp.bfloat16):
-    return jax.ShapeDtypeStruct(shape, dtype)
-
-
-def for_cuda(attend, *inputs, argnums=(0, 1, 2)):
-    def both(*inputs):
-        return jax.value_and_grad(lambda *xs: attend(*xs).sum(), argnums)(*inputs)
-
-    return jax.jit(both).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
+from tests.kernels.programs import for_cuda, shaped
 
 
 def kernels(text):

@@ -38,7 +38,7 @@ def test_the_choice_on_the_cpu():
     ],
 )
 def test_the_choice_on_a_gpu(hopper, shape, dtype, options, chosen):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
     x = jax.ShapeDtypeStruct(shape, dtype)
     assert explain(x, x, x, **options).backend == chosen
 

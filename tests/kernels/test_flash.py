@@ -13,12 +13,12 @@ from flaxbridge.kernels import attention, explain, flash, nvidia, scores
 from flaxbridge.kernels.call import make_call
 from flaxbridge.kernels.flash.spec import Tiling
 from flaxbridge.kernels.flash.visits import list_visits
+from tests.kernels.cases import CASES, segments
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands
-from tests.kernels.test_backends import CASES, segments
-from tests.kernels.test_cudnn import for_cuda, shaped
-from tests.kernels.test_sharding import assert_local_and_right, make_mesh, sharded
+from tests.kernels.programs import assert_local_and_right, for_cuda, shaped
+from tests.meshes import make_mesh, sharded
 
-pytest.importorskip("triton")
+pytest.importorskip("triton", reason="Triton is built for Linux only")
 
 LISTED = [name for name, case in CASES.items() if {"mask", "q_segment_ids"} & set(case[1])]
 

@@ -7,9 +7,9 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.kernels import attention, explain
+from tests.kernels.cases import segments
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands
-from tests.kernels.test_backends import segments
-from tests.kernels.test_sharding import AXIS_TYPES, make_mesh, sharded
+from tests.meshes import AXIS_TYPES, make_mesh, sharded
 
 
 @AXIS_TYPES

@@ -1,37 +1,17 @@
 import functools
-import re
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.kernels import attention, explain
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands
+from tests.kernels.programs import assert_local_and_right
+from tests.meshes import AXIS_TYPES, make_mesh, sharded
 
-AXIS_TYPES = pytest.mark.parametrize(
-    "axis_type", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"]
-)
 BACKENDS = pytest.mark.parametrize("backend", ["reference", "blockwise", "cudnn_on_cpu"], indirect=True)
-
-
-def make_mesh(axis_type, **sizes):
-    return jax.make_mesh(
-        tuple(sizes.values()), tuple(sizes), (axis_type,) * len(sizes), devices=jax.devices("cpu")
-    )
-
-
-def sharded(arrays, mesh, spec):
-    return jax.device_put(arrays, NamedSharding(mesh, spec))
-
-
-def assert_local_and_right(run, inputs, dtype, **options):
-    compiled = run.lower(*inputs).compile()
-    assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
-    results = compiled(*inputs)
-    assert results[0].sharding.is_equivalent_to(inputs[0].sharding, 4)
-    assert_close(results, expected(inputs, **options), dtype)
 
 
 @AXIS_TYPES

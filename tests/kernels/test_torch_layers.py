@@ -13,7 +13,8 @@ import flaxbridge as fb
 from flaxbridge.interop import jax_view
 from flaxbridge.kernels import dispatcher
 from tests.kernels.oracle import assert_close, both_passes, cotangent, expected, operands
-from tests.kernels.test_sharding import AXIS_TYPES, assert_local_and_right, make_mesh, sharded
+from tests.kernels.programs import assert_local_and_right
+from tests.meshes import AXIS_TYPES, make_mesh, sharded
 
 
 @AXIS_TYPES
@@ -54,7 +55,8 @@ def test_every_attention_of_a_transformer_arrives_at_the_dispatcher(monkeypatch,
 
 
 def padded_llama(length):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = transformers.LlamaModel(
         transformers.LlamaConfig(vocab_size=50, num_hidden_layers=1, use_cache=False, **sizes)
@@ -64,7 +66,7 @@ def padded_llama(length):
 
 
 def test_a_hugging_face_model_with_a_padding_mask_keeps_our_kernel(hopper):
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", reason="Triton is built for Linux only")
     model, *inputs = padded_llama(512)
     jm = fb.JittableModule(model.bfloat16())
     params, buffers = jm.jax_state()

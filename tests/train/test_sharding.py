@@ -18,13 +18,8 @@ from torch.utils.data import DataLoader
 import flaxbridge as fb
 from flaxbridge.train import OptaxOptimizer, ScannedModule, make_train_step, prefetch, shard_module
 from tests.compare import assert_same
+from tests.meshes import make_mesh
 from tests.train import llama
-
-
-def make_mesh(kind=AxisType.Explicit, **sizes):
-    return jax.make_mesh(
-        tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes), devices=jax.devices("cpu")
-    )
 
 
 def part(tensor):
