@@ -20,6 +20,7 @@ import flaxbridge as fb
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 Step = Callable[[], Any]
+Arrays = dict[str, jax.Array]
 # loss(params, buffers, batch, key) gives the loss and the new buffers.
 Loss = Callable[..., tuple[jax.Array, Any]]
 
@@ -35,24 +36,40 @@ def with_autocast(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
     return _jax_step(loss, *jm.jax_state(), batch, report)
 
 
-def with_cast_weights(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+def _halving(model: Any) -> Callable[[Arrays], Arrays]:
     """As Flax models do it: everything is bf16, the residual stream included. Batch norm keeps float32."""
-    jm = fb.JittableModule(model)
     kept = tuple(
         f"{name}." for name, layer in model.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)
     )
+    return lambda arrays: {
+        name: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 and not name.startswith(kept) else x
+        for name, x in arrays.items()
+    }
 
-    def half(arrays: dict[str, jax.Array]) -> dict[str, jax.Array]:
-        return {
-            name: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 and not name.startswith(kept) else x
-            for name, x in arrays.items()
-        }
+
+def with_cast_weights(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+    jm, half = fb.JittableModule(model), _halving(model)
 
     def loss(params: Any, buffers: Any, batch: Any, key: jax.Array) -> Any:
         out, buffers = jm.jax_call(half(params), buffers, **half(batch), rng=key)
         return out.loss, buffers
 
     return _jax_step(loss, *jm.jax_state(), batch, report)
+
+
+def in_torchax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+    """With cast weights too. Batch norm's running statistics are not updated."""
+    import torchax
+
+    env, half = torchax.default_env(), _halving(model)
+    params, buffers = fb.default_env().t2j_copy((dict(model.named_parameters()), dict(model.named_buffers())))
+
+    def loss(params: Any, buffers: Any, batch: Any, key: jax.Array) -> Any:
+        with env, env.override_property(prng=key):
+            state, inputs = env.j2t_iso((half(params) | buffers, half(batch)))
+            return torch.func.functional_call(model, state, (), inputs).loss.jax(), buffers
+
+    return _jax_step(loss, params, buffers, batch, report)
 
 
 def in_flax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
@@ -122,12 +139,13 @@ PEERS: dict[str, Callable[[Any, Batch, dict[str, Any]], Step]] = {
     "flaxbridge": with_cast_weights,
     "flaxbridge-autocast": with_autocast,
     "flax": in_flax,
+    "torchax": in_torchax,
     "torch": in_torch,
     "torch-compile": functools.partial(in_torch, compiled=True),
 }
 
 
 def peak_bytes(peer: str) -> float:
-    if peer.startswith("torch"):
+    if peer in ("torch", "torch-compile"):
         return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else math.nan
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", math.nan)

@@ -3,14 +3,17 @@
     python benchmarks/training_steps.py [--workloads gpt2 bert] [--peers flaxbridge flax] [--plot steps.png]
 
 Each peer runs each workload in a process of its own, from the same weights and batch. Only GPT-2 without dropout has
-a Flax version. It exits with 1 if a target is missed.
+a Flax version, and torchax must be installed by hand. It exits with 1 if a target is missed.
 """
 
 import argparse
+import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from typing import Any
 
@@ -20,6 +23,10 @@ from peers import PEERS, peak_bytes
 from workloads import WORKLOADS
 
 WARM_UP, STEPS_PER_SAMPLE = 3, 5
+MAX_WARM_FIRST_STEP = 5
+CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+# torchax does not import beside every torch, nor run every model.
+OPTIONAL = ("torchax",)
 Reports = dict[str, dict[str, Any]]
 
 
@@ -47,11 +54,28 @@ def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, 
     }
 
 
-def run_apart(workload: str, peer: str) -> dict[str, Any]:
-    command = [sys.executable, *sys.argv, "--only", workload, peer]
-    r = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()[-1])
+def run_apart(workload: str, peer: str) -> dict[str, Any] | None:
+    """Each peer starts with empty caches. One of `OPTIONAL` that fails is reported, and the run goes on."""
+    label = f"| {WORKLOADS[workload].label} | {peer} "
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {name: os.path.join(folder, name) for name in CACHES}
+
+        def run(*options: str) -> dict[str, Any]:
+            command = [sys.executable, *sys.argv, *options, "--only", workload, peer]
+            printed = subprocess.check_output(command, env=os.environ | caches)
+            return json.loads(printed.splitlines()[-1])
+
+        try:
+            r = run()
+        except subprocess.CalledProcessError:
+            if peer not in OPTIONAL:
+                raise
+            print(f"{label}| failed, with the error above | | | | |", flush=True)
+            return None
+        if (workload, peer) == ("gpt2", "flaxbridge"):
+            r["warm first step"] = run("--samples", "1")["first step"]
     print(
-        f"| {WORKLOADS[workload].label} | {peer} | {r['ms']:.1f} | {r['range'][0]:.1f} to {r['range'][1]:.1f} "
+        f"{label}| {r['ms']:.1f} | {r['range'][0]:.1f} to {r['range'][1]:.1f} "
         f"| {r['gib']:.1f} | {r['first step']:.0f} | {r['losses'][0]:.3f}, {r['losses'][-1]:.3f} |",
         flush=True,
     )
@@ -66,6 +90,10 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
         return met
     if name != "resnet":
         met[f"attention is fused ({ours['fused attention calls']} calls)"] = ours["fused attention calls"] > 0
+    if warm := ours.get("warm first step"):
+        met[f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({warm:.1f})"] = (
+            warm < MAX_WARM_FIRST_STEP
+        )
     limits = [("flax", "ms", 1.0), ("flax", "gib", 1.0), ("torch-compile", "ms", workload.bound)]
     limits += [("torch-compile", "first step", 1.0)] * (name == "gpt2")
     for peer, figure, limit in limits:
@@ -108,11 +136,10 @@ def main() -> int:
 
     print("| workload | peer | median ms | range | peak GiB | first step, s | losses, steps 1 and 4 |")
     print("| --- " * 7 + "|", flush=True)
-    results = {
-        name: {peer: run_apart(name, peer) for peer in peers}
-        for name in options.workloads
-        if (peers := [peer for peer in options.peers if peer != "flax" or name == "gpt2"])
-    }
+    results: dict[str, Reports] = {}
+    for name, peer in itertools.product(options.workloads, options.peers):
+        if (peer != "flax" or name == "gpt2") and (report := run_apart(name, peer)):
+            results.setdefault(name, {})[peer] = report
     devices = {r["device"] for reports in results.values() for r in reports.values()}
     print(f"\n{', '.join(devices)}, torch {torch.__version__}, jax {jax.__version__}")
     met = {f"{name}: {target}": ok for name in results for target, ok in targets(name, results[name]).items()}
