@@ -17,6 +17,9 @@ from jax._src import config, core, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, xla_client
 
+# Raised by a comparison of symbolic sizes that has no one answer. `jax.errors` lacks it in jax 0.10.0.
+Inconclusive = core.InconclusiveDimensionOperation
+
 
 def current_trace() -> Any:
     """The innermost JAX transformation running on this thread, or None."""

@@ -11,7 +11,7 @@ OLDEST = {
     "jaxlib": "0.10",
     "flax": "0.12.8",
     "optax": "0.2.8",
-    "tensorstore": "0.1.84",
+    "tensorstore": "0.1.85",
     "numpy": "2.0",
 }
 

@@ -12,13 +12,15 @@ import jax
 import pytest
 import torch
 
-from tests.conformance.known_failures import ON_GPU
+from tests.conformance.known_failures import ON_GPU, ON_OLD_JAX
 from tests.small_modules import tied_pair
 
 
 def pytest_runtest_setup(item):
     if item.name in ON_GPU and jax.default_backend() == "gpu":
         item.add_marker(pytest.mark.xfail(reason=ON_GPU[item.name], strict=True))
+    if item.name in ON_OLD_JAX and jax.__version_info__ < (0, 10, 2):
+        item.add_marker(pytest.mark.xfail(reason=ON_OLD_JAX[item.name], raises=ImportError, strict=True))
     if item.get_closest_marker("gpu") and not (torch.cuda.is_available() and jax.default_backend() == "gpu"):
         pytest.skip("needs a CUDA device")
 

@@ -12,7 +12,7 @@ import jax
 import sympy
 import torch
 
-from flaxbridge import compat_torch
+from flaxbridge import compat_jax, compat_torch
 from flaxbridge.ops import sizes
 from flaxbridge.ops.sizes import Size
 from flaxbridge.runtime import expressions
@@ -59,7 +59,7 @@ class Dimensions:
             if size.free_symbols <= bindings.keys() and size.is_polynomial():
                 try:
                     bool(expressions.size(size, bindings) >= 0)
-                except jax.errors.InconclusiveDimensionOperation as error:
+                except compat_jax.Inconclusive as error:
                     self.settle(error)
 
     def settle(self, error: BaseException | None) -> bool:
@@ -67,11 +67,7 @@ class Dimensions:
 
         JAX checks the constraints at each call.
         """
-        question = (
-            _QUESTION.search(str(error))
-            if isinstance(error, jax.errors.InconclusiveDimensionOperation)
-            else None
-        )
+        question = _QUESTION.search(str(error)) if isinstance(error, compat_jax.Inconclusive) else None
         if question is None:
             return False
         left, relation, right = question.groups()

@@ -16,7 +16,7 @@ from jax import Array, lax
 from flaxbridge.compat_jax import cudnn_attention_passes
 from flaxbridge.kernels import blockwise, fused, nvidia, scores
 from flaxbridge.kernels.call import Call, aligned, pad_to
-from flaxbridge.kernels.derivatives import attend_with
+from flaxbridge.kernels.derivatives import attend_with, varying_like
 
 # Head sizes must be multiples of this. So are lengths made beside a bias, where odd ones have no backward.
 _ALIGNMENT = 8
@@ -148,7 +148,8 @@ def _passes(call: Call) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 
 def _forward(call: Call) -> tuple[Array, Array]:
-    return _passes(call)[0]()
+    # In jax 0.10.0, the results of both passes forget how they vary inside `shard_map`.
+    return varying_like(_passes(call)[0](), call.q)
 
 
 def _plain_forward(call: Call) -> tuple[Array, Array]:
@@ -156,4 +157,4 @@ def _plain_forward(call: Call) -> tuple[Array, Array]:
 
 
 def _backward(call: Call, out: Array, log_sums: Array, d_out: Array, *, with_bias: bool) -> tuple[Array, ...]:
-    return _passes(call)[1](out, log_sums, d_out, with_bias)
+    return varying_like(_passes(call)[1](out, log_sums, d_out, with_bias), call.q)

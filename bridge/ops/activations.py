@@ -165,7 +165,8 @@ pointwise(lambda grad, y: grad * jnp.conj(1 - y * y), aten.tanh_backward.default
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:
-    return 0.5 * (1 + lax.erf(x * math.sqrt(0.5)))
+    # In jax 0.10.0, erf levels off just short of -1.
+    return jnp.where(x < -9, 0, 0.5 * (1 + lax.erf(x * math.sqrt(0.5))))
 
 
 def _gelu_tanh(x: jax.Array) -> jax.Array:

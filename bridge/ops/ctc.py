@@ -75,7 +75,8 @@ def _states(targets: Array, lengths: Array, longest: int, blank: int) -> Array:
 def _align(log_probs: Array, states: Array, input_lengths: Array, lengths: Array) -> tuple[Array, Array]:
     """The forward recursion: each sample's loss, and the log-probability of each state at each step."""
     place = jnp.arange(states.shape[1])
-    emitted = jnp.take_along_axis(log_probs, states[None], 2, wrap_negative_indices=False)
+    # A negative label is out of range too, and reads as NaN.
+    emitted = jnp.take_along_axis(log_probs, jnp.where(states < 0, log_probs.shape[2], states)[None], 2)
     may_skip = (place >= 2) & (states != jnp.roll(states, 2, 1))
 
     def step(alpha: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -69,7 +69,7 @@ def take_span(x: Array, dim: int, start: Size, count: Size, step: Size) -> Array
     stop = start + (count - 1) * step + 1
     try:
         part = lax.slice_in_dim(x, start, stop, step, dim)
-    except jax.errors.InconclusiveDimensionOperation:
+    except compat_jax.Inconclusive:
         # JAX slices only what it can prove to be in range.
         x = _within(x, dim, stop)
         return jnp.take(x, jnp.asarray(start) + jnp.asarray(step) * jnp.arange(count), dim, mode="clip")

@@ -64,6 +64,11 @@ ON_GPU = {
     "test_half_bias_is_added_before_rounding": "XLA may round a half-precision product before it adds the bias.",
 }
 
+# Tests that fail only with a JAX before 0.10.2.
+ON_OLD_JAX = {
+    "test_whole_modules_and_state_dicts[linen]": "The file has a key that jax 0.10.2 pickled, in a module new to it.",
+}
+
 
 def find(key):
     for known in KNOWN:

@@ -146,7 +146,13 @@ def test_the_core_set_was_found():
 
 
 def test_every_rule_names_an_operator_of_some_supported_torch():
-    assert {"cholesky", "_upsample_lanczos2d_aa", "_upsample_lanczos2d_aa_backward"} >= table.SKIPPED
+    added = {
+        "_upsample_lanczos2d_aa",
+        "_upsample_lanczos2d_aa_backward",
+        "linalg_matrix_sqrth",
+        "linalg_polar",
+    }
+    assert added | {"cholesky"} >= table.SKIPPED
 
 
 @pytest.mark.parametrize("name", sorted(CORE))

@@ -1,5 +1,7 @@
 """A custom function gives torch's gradients whether it is applied by its class or by an alias bound earlier."""
 
+import functools
+
 import pytest
 import torch
 from torch.autograd import Function
@@ -81,10 +83,24 @@ CASES = {
 }
 
 
+def takes_keywords():
+    """Torch 2.11 refuses them."""
+    try:
+        Scale.apply(x=torch.ones(()), factor=0.5)
+    except TypeError:
+        return False
+    return True
+
+
 @pytest.mark.parametrize("apply", [lambda cls: cls.apply, ALIASES.get], ids=["class", "alias"])
 @pytest.mark.parametrize("case", CASES)
 def test_gradients(case, apply):
-    check_gradients(lambda x: CASES[case](apply, x), torch.randn(4))
+    fn = functools.partial(CASES[case], apply)
+    if case == "keywords" and not takes_keywords():
+        with fb.default_env(), pytest.raises(TypeError, match="keyword"):
+            fn(torch.randn(4).to("jax"))
+    else:
+        check_gradients(fn, torch.randn(4))
 
 
 def test_the_classes_are_left_as_they_were():
