@@ -54,6 +54,11 @@ def svd(
 ) -> Arrays:
     if not compute_uv:
         return jnp.zeros(out[0].shape, a.dtype), jnp.linalg.svdvals(a), jnp.zeros(out[2].shape, a.dtype)
+    # The vectors' gradient magnifies their rounding.
+    return allowing_64_bits(lambda a: _singular_vectors(widest(a), full_matrices))(a)
+
+
+def _singular_vectors(a: jax.Array, full_matrices: bool) -> Arrays:
     u, s, vh = jnp.linalg.svd(a, full_matrices=False)
     if full_matrices and a.shape[-2] != a.shape[-1]:
         # The extra vectors are any basis of what remains, and have no gradient.

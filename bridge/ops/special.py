@@ -12,7 +12,7 @@ import torch
 from jax import lax
 from jax.scipy import special
 
-from flaxbridge.ops.double_precision import widest
+from flaxbridge.ops.double_precision import allowing_64_bits, widest
 from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, with_tangents, zero_where
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -78,9 +78,8 @@ def _polygamma_value(n: int, x: jax.Array) -> jax.Array:
 
 
 def _polygamma(n: int, x: jax.Array) -> jax.Array:
-    return with_tangents(
-        lambda x: _polygamma_value(n, widest(x)).astype(x.dtype), lambda t, _, x: t * _polygamma(n + 1, x)
-    )(x)
+    value = allowing_64_bits(lambda x: _polygamma_value(n, widest(x)).astype(x.dtype))
+    return with_tangents(value, lambda t, _, x: t * _polygamma(n + 1, x))(x)
 
 
 @lowering(aten.polygamma.default)

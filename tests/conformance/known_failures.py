@@ -34,6 +34,14 @@ KNOWN = [
         "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
     ),
     Known(
+        "float_power",
+        GRADIENTS,
+        "It works in float64, which the default mode stores in 32 bits, with a warning. Up to 3 times the tolerance.",
+        dtypes="float32",
+        modes="default",
+        status="wrong value",
+    ),
+    Known(
         "matrix_exp",
         EVERY_CHECK,
         "Torch's own bfloat16 result is NaN or garbage, even for the identity. This one is its float64 answer.",

@@ -2,6 +2,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import torch
+import torch.nn.functional as F
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.ops.double_precision import allowing_64_bits, widest
@@ -53,3 +55,23 @@ def test_an_explicit_sharding_is_kept():
         gradient = jax.jit(jax.grad(total))(x)
     assert gradient.sharding.spec == P("data")
     np.testing.assert_array_equal(gradient, 2 * np.arange(8))
+
+
+def bicubic(x):
+    return F.grid_sample(x[None, None], x.view(1, 3, 6, 2) / 4, "bicubic", align_corners=False)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.linalg.svd(x).U.abs(),
+        lambda x: torch.linalg.pinv(x + x.T, hermitian=True),
+        lambda x: torch.polygamma(4, x),
+        lambda x: torch.special.hermite_polynomial_he(x, 9),
+        bicubic,
+    ],
+    ids=["svd", "pinv", "polygamma", "hermite", "bicubic"],
+)
+def test_ill_conditioned_operators_round_once(fn, env):
+    x = (torch.randn(6, 6) * 2**10).round() / 2**9  # So that sums of two are exact.
+    torch.testing.assert_close(fn(x.to("jax")).cpu(), fn(x.double()).float(), rtol=2e-7, atol=1e-12)
