@@ -3,9 +3,9 @@
 The weights are float32 and the products bf16.
 """
 
+import contextlib
 import functools
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,45 +19,56 @@ from workloads import Batch
 import flaxbridge as fb
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
+OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
 Step = Callable[[], Any]
-Arrays = dict[str, jax.Array]
 # loss(params, buffers, batch, key) gives the loss and the new buffers.
 Loss = Callable[..., tuple[jax.Array, Any]]
 
 
-def with_autocast(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
-    jm = fb.JittableModule(model)
-
-    def loss(params: Any, buffers: Any, batch: Any, key: jax.Array) -> Any:
-        with fb.amp.autocast("jax"):
-            out, buffers = jm.jax_call(params, buffers, **batch, rng=key)
-        return out.loss, buffers
-
-    return _jax_step(loss, *jm.jax_state(), batch, report)
-
-
-def _halving(model: Any) -> Callable[[Arrays], Arrays]:
+def _halving(model: Any) -> Callable[[dict[str, Any]], dict[str, Any]]:
     """As Flax models do it: everything is bf16, the residual stream included. Batch norm keeps float32."""
     kept = tuple(
         f"{name}." for name, layer in model.named_modules() if isinstance(layer, torch.nn.BatchNorm2d)
     )
-    return lambda arrays: {
-        name: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 and not name.startswith(kept) else x
-        for name, x in arrays.items()
-    }
+
+    def half(x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.bfloat16() if x.is_floating_point() else x
+        return x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x
+
+    return lambda named: {name: x if name.startswith(kept) else half(x) for name, x in named.items()}
 
 
-def with_cast_weights(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+def with_train_step(model: Any, batch: Batch, autocast: bool = False) -> Step:
+    jm, half = fb.JittableModule(model), dict if autocast else _halving(model)
+
+    def forward(params: Any, buffers: Any, batch: Any) -> Any:
+        with fb.amp.autocast("jax") if autocast else contextlib.nullcontext():
+            return jm.functional_call("forward", half(params), buffers, **half(batch))
+
+    train = fb.train.make_train_step(forward, lambda out, _: out.loss, OPTIMIZER)
+    (params, buffers), arrays = jm.jax_state(), fb.default_env().t2j_copy(batch)
+    opt_state = OPTIMIZER.init(params)
+
+    def step() -> jax.Array:
+        nonlocal params, opt_state
+        value, params, opt_state = train(params, buffers, opt_state, arrays, None)
+        return value
+
+    return step
+
+
+def under_jax_jit(model: Any, batch: Batch) -> Step:
     jm, half = fb.JittableModule(model), _halving(model)
 
     def loss(params: Any, buffers: Any, batch: Any, key: jax.Array) -> Any:
         out, buffers = jm.jax_call(half(params), buffers, **half(batch), rng=key)
         return out.loss, buffers
 
-    return _jax_step(loss, *jm.jax_state(), batch, report)
+    return _jax_step(loss, *jm.jax_state(), batch)
 
 
-def in_torchax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+def in_torchax(model: Any, batch: Batch) -> Step:
     """With cast weights too. Batch norm's running statistics are not updated."""
     import torchax
 
@@ -69,10 +80,10 @@ def in_torchax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
             state, inputs = env.j2t_iso((half(params) | buffers, half(batch)))
             return torch.func.functional_call(model, state, (), inputs).loss.jax(), buffers
 
-    return _jax_step(loss, params, buffers, batch, report)
+    return _jax_step(loss, params, buffers, batch)
 
 
-def in_flax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
+def in_flax(model: Any, batch: Batch) -> Step:
     c = model.config
     module = flax_gpt2.GPT2(c.vocab_size, c.n_positions, c.n_embd, c.n_layer, c.n_head)
     params = flax_gpt2.params_from_hugging_face(fb.JittableModule(model).jax_state()[0])
@@ -80,13 +91,12 @@ def in_flax(model: Any, batch: Batch, report: dict[str, Any]) -> Step:
     def loss(params: Any, buffers: Any, batch: Any, key: jax.Array) -> Any:
         return module.apply({"params": params}, batch["input_ids"]), buffers
 
-    return _jax_step(loss, params, {}, batch, report)
+    return _jax_step(loss, params, {}, batch)
 
 
-def _jax_step(loss: Loss, params: Any, buffers: Any, batch: Batch, report: dict[str, Any]) -> Step:
-    optimizer = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
+def _jax_step(loss: Loss, params: Any, buffers: Any, batch: Batch) -> Step:
     state, arrays = (
-        (params, buffers, optimizer.init(params), jax.random.key(0)),
+        (params, buffers, OPTIMIZER.init(params), jax.random.key(0)),
         fb.default_env().t2j_copy(batch),
     )
 
@@ -94,13 +104,10 @@ def _jax_step(loss: Loss, params: Any, buffers: Any, batch: Batch, report: dict[
         params, buffers, opt_state, key = state
         key, used = jax.random.split(key)
         (value, buffers), grads = jax.value_and_grad(loss, has_aux=True)(params, buffers, batch, used)
-        updates, opt_state = optimizer.update(grads, opt_state, params)
+        updates, opt_state = OPTIMIZER.update(grads, opt_state, params)
         return (optax.apply_updates(params, updates), buffers, opt_state, key), value
 
-    compiled = jax.jit(update, donate_argnums=0).lower(state, arrays).compile()
-    report["fused attention calls"] = len(
-        re.findall(r'custom_call_target="(__cudnn\$fmha|__gpu\$xla.gpu.ptx)', compiled.as_text() or "")
-    )
+    compiled = jax.jit(update, donate_argnums=0)
 
     def step() -> jax.Array:
         nonlocal state
@@ -110,7 +117,7 @@ def _jax_step(loss: Loss, params: Any, buffers: Any, batch: Batch, report: dict[
     return step
 
 
-def in_torch(model: Any, batch: Batch, report: dict[str, Any], compiled: bool = False) -> Step:
+def in_torch(model: Any, batch: Batch, compiled: bool = False) -> Step:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
     model, batch = model.to(device), {name: x.to(device) for name, x in batch.items()}
@@ -135,17 +142,26 @@ def in_torch(model: Any, batch: Batch, report: dict[str, Any], compiled: bool = 
     return step
 
 
-PEERS: dict[str, Callable[[Any, Batch, dict[str, Any]], Step]] = {
-    "flaxbridge": with_cast_weights,
-    "flaxbridge-autocast": with_autocast,
+PEERS: dict[str, Callable[[Any, Batch], Step]] = {
+    "flaxbridge": with_train_step,
+    "flaxbridge-autocast": functools.partial(with_train_step, autocast=True),
+    "flaxbridge-jit": under_jax_jit,
     "flax": in_flax,
     "torchax": in_torchax,
     "torch": in_torch,
     "torch-compile": functools.partial(in_torch, compiled=True),
 }
+IN_TORCH = ("torch", "torch-compile")
+
+
+def start_device(peer: str) -> None:
+    if peer not in IN_TORCH:
+        jax.device_put(0).block_until_ready()
+    elif torch.cuda.is_available():
+        torch.cuda.synchronize()
 
 
 def peak_bytes(peer: str) -> float:
-    if peer in ("torch", "torch-compile"):
+    if peer in IN_TORCH:
         return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else math.nan
     return (jax.devices()[0].memory_stats() or {}).get("peak_bytes_in_use", math.nan)

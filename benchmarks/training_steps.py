@@ -4,22 +4,28 @@
 
 Each peer runs each workload in a process of its own, from the same weights and batch. Only GPT-2 without dropout has
 a Flax version, and torchax must be installed by hand. It exits with 1 if a target is missed.
+
+With `--jobs`, several compile at once, and the others are stopped while one is timed. Their first steps are then
+slower than they would be alone, since they share the processor.
 """
 
 import argparse
-import itertools
 import json
 import os
+import pathlib
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
 import torch
-from peers import PEERS, peak_bytes
+from kernel_times import by_kind, kernel_times
+from peers import IN_TORCH, PEERS, peak_bytes, start_device
+from turns import Card, wait_for_turn
 from workloads import WORKLOADS
 
 WARM_UP, STEPS_PER_SAMPLE = 3, 5
@@ -27,59 +33,64 @@ MAX_WARM_FIRST_STEP = 5
 CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 # torchax does not import beside every torch, nor run every model.
 OPTIONAL = ("torchax",)
+# These need up to twice a workload's room.
+HUNGRY = ("torch", "torchax")
 Reports = dict[str, dict[str, Any]]
 
 
 def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     model, batch = WORKLOADS[workload].build(options.tiny)
-    report: dict[str, Any] = {}
+    start_device(peer)
+    wait_for_turn()
+    if options.warm:
+        wait_for_turn()
     start = time.perf_counter()
-    step = PEERS[peer](model.train(), batch, report)
+    step = PEERS[peer](model.train(), batch)
+    set_up = time.perf_counter() - start
     losses = [float(step())]
     first_step = time.perf_counter() - start
+    if options.warm:
+        return {"warm first step": first_step, "warm set-up": set_up}
+    first_step -= wait_for_turn()
     losses += [float(step()) for _ in range(WARM_UP)]
     times = []
     for _ in range(options.samples):
         start = time.perf_counter()
         float([step() for _ in range(STEPS_PER_SAMPLE)][-1])
         times.append((time.perf_counter() - start) / STEPS_PER_SAMPLE * 1e3)
-    return report | {
+    return {
         "ms": statistics.median(times),
         "range": (min(times), max(times)),
         "gib": peak_bytes(peer) / 2**30,
         "first step": first_step,
         "losses": losses,
-        "device": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
+        "kernels": kernel_times(step, peer in IN_TORCH) if peer in options.profile else {},
     }
 
 
-def run_apart(workload: str, peer: str) -> dict[str, Any] | None:
-    """Each peer starts with empty caches. One of `OPTIONAL` that fails is reported, and the run goes on."""
-    label = f"| {WORKLOADS[workload].label} | {peer} "
+def run_apart(workload: str, peer: str, card: Card, gib: float, jobs: int) -> dict[str, Any]:
+    """Each peer starts with empty caches."""
+    room = min(gib, WORKLOADS[workload].gib * (2 if peer in HUNGRY else 1))
     with tempfile.TemporaryDirectory() as folder:
-        caches = {name: os.path.join(folder, name) for name in CACHES}
-
-        def run(*options: str) -> dict[str, Any]:
-            command = [sys.executable, *sys.argv, *options, "--only", workload, peer]
-            printed = subprocess.check_output(command, env=os.environ | caches)
-            return json.loads(printed.splitlines()[-1])
-
-        try:
-            r = run()
-        except subprocess.CalledProcessError:
-            if peer not in OPTIONAL:
-                raise
-            print(f"{label}| failed, with the error above | | | | |", flush=True)
-            return None
+        env = os.environ | {name: os.path.join(folder, name) for name in CACHES}
+        env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        if jobs > 1:
+            env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+            env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{room / gib * 0.95:.3f}"
+        command = [sys.executable, *sys.argv, "--only", workload, peer]
+        report = card.run(command, env, room)
         if (workload, peer) == ("gpt2", "flaxbridge"):
-            r["warm first step"] = run("--samples", "1")["first step"]
-    print(
-        f"{label}| {r['ms']:.1f} | {r['range'][0]:.1f} to {r['range'][1]:.1f} "
-        f"| {r['gib']:.1f} | {r['first step']:.0f} | {r['losses'][0]:.3f}, {r['losses'][-1]:.3f} |",
-        flush=True,
+            report |= card.run([*command, "--warm"], env, room)
+    return report
+
+
+def row(workload: str, peer: str, r: dict[str, Any]) -> str:
+    kinds = ", ".join(f"{ms:.1f}" for ms in by_kind(r["kernels"]).values()) if r["kernels"] else ""
+    return (
+        f"| {WORKLOADS[workload].label} | {peer} | {r['ms']:.1f} | {r['range'][0]:.1f} to {r['range'][1]:.1f} "
+        f"| {r['gib']:.1f} | {r['first step']:.0f} | {r['losses'][0]:.3f}, {r['losses'][-1]:.3f} | {kinds} |"
     )
-    return r
 
 
 def targets(name: str, reports: Reports) -> dict[str, bool]:
@@ -88,10 +99,11 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
     met = {f"the losses agree to {workload.loss_gap}": all(gap < workload.loss_gap for gap in gaps)}
     if (ours := reports.get("flaxbridge")) is None:
         return met
-    if name != "resnet":
-        met[f"attention is fused ({ours['fused attention calls']} calls)"] = ours["fused attention calls"] > 0
+    if name != "resnet" and ours["kernels"]:
+        met["attention is fused"] = by_kind(ours["kernels"])["attention"] > 0
     if warm := ours.get("warm first step"):
-        met[f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({warm:.1f})"] = (
+        parts = f"{warm:.1f}, of which {ours['warm set-up']:.1f} to make the state"
+        met[f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({parts})"] = (
             warm < MAX_WARM_FIRST_STEP
         )
     limits = [("flax", "ms", 1.0), ("flax", "gib", 1.0), ("torch-compile", "ms", workload.bound)]
@@ -119,6 +131,33 @@ def plot(results: dict[str, Reports], path: str) -> None:
     figure.savefig(path, dpi=100)
 
 
+def run_all(options: argparse.Namespace, gib: float) -> tuple[dict[str, Reports], bool]:
+    """The reports in the table's order, and whether every peer that must run did."""
+    print("| workload | peer | median ms | range | peak GiB | first step, s | losses, steps 1 and 4 ", end="")
+    print("| attention, products, the rest, ms |\n" + "| --- " * 8 + "|", flush=True)
+    found = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
+    card, complete = Card(gib), True
+    with ThreadPoolExecutor(options.jobs) as pool:
+        runs = {
+            pool.submit(run_apart, name, peer, card, gib, options.jobs): (name, peer)
+            for peer in options.peers
+            for name in options.workloads
+            if peer != "flax" or name == "gpt2"
+        }
+        for run in as_completed(runs):
+            name, peer = runs[run]
+            if isinstance(run.exception(), subprocess.CalledProcessError):
+                print(f"| {WORKLOADS[name].label} | {peer} | failed, with the error above |", flush=True)
+                complete &= peer in OPTIONAL
+                continue
+            found.setdefault(name, {})[peer] = run.result()
+            print(row(name, peer, run.result()), flush=True)
+            if options.results:
+                options.results.write_text(json.dumps(found))
+    ordered = {n: {p: found[n][p] for p in PEERS if p in found[n]} for n in WORKLOADS if n in found}
+    return ordered, complete
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -128,26 +167,29 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=10)
     parser.add_argument("--tiny", action="store_true", help="small models, to try the script")
     parser.add_argument("--plot", help="an image file to draw the times in; needs matplotlib")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes may prepare at once")
+    parser.add_argument("--profile", nargs="+", choices=PEERS, default=[], help="time these peers' kernels")
+    parser.add_argument(
+        "--results", type=pathlib.Path, help="a JSON file of earlier rows, to which these are added"
+    )
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--warm", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if options.profile and not torch.cuda.is_available():
+        parser.error("--profile needs an NVIDIA GPU")
     if options.only:
-        print(json.dumps(measure(*options.only, options)))
-        return 0
+        print(json.dumps(measure(*options.only, options)), flush=True)
+        os._exit(0)  # The others are stopped until this process ends, and tidying up takes seconds.
 
-    print("| workload | peer | median ms | range | peak GiB | first step, s | losses, steps 1 and 4 |")
-    print("| --- " * 7 + "|", flush=True)
-    results: dict[str, Reports] = {}
-    for name, peer in itertools.product(options.workloads, options.peers):
-        if (peer != "flax" or name == "gpt2") and (report := run_apart(name, peer)):
-            results.setdefault(name, {})[peer] = report
-    devices = {r["device"] for reports in results.values() for r in reports.values()}
-    print(f"\n{', '.join(devices)}, torch {torch.__version__}, jax {jax.__version__}")
+    gpu = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
+    print(f"{gpu.name if gpu else 'CPU'}, torch {torch.__version__}, jax {jax.__version__}\n")
+    results, complete = run_all(options, gpu.total_memory // 2**30 - options.jobs if gpu else 80)
     met = {f"{name}: {target}": ok for name in results for target, ok in targets(name, results[name]).items()}
     for target, ok in met.items():
         print("met:   " if ok else "MISSED:", target)
     if options.plot:
         plot(results, options.plot)
-    return 0 if all(met.values()) else 1
+    return 0 if complete and all(met.values()) else 1
 
 
 if __name__ == "__main__":

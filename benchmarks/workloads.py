@@ -15,11 +15,12 @@ class Workload:
     """`build(tiny)` gives the model and a batch with labels. `bound` limits our time over `torch.compile`'s.
 
     `loss_gap` is how far the peers' losses may differ. It is wider where they draw different dropout masks, and where
-    a model with bf16 weights gives its loss in bf16.
+    a model with bf16 weights gives its loss in bf16. `gib` is the room that a compiled peer gets on a shared card.
     """
 
     label: str
     build: Callable[[bool], tuple[Any, Batch]]
+    gib: float
     bound: float = 1.05
     loss_gap: float = 0.02
 
@@ -73,10 +74,12 @@ def resnet(tiny: bool) -> tuple[Any, Batch]:
 
 
 WORKLOADS = {
-    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, bound=1.0),
-    "gpt2-dropout": Workload("GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), bound=1.0, loss_gap=0.1),
-    "llama": Workload("Llama 1B, 4 x 2048", llama),
-    "bert": Workload("BERT-base, 64 x 512, padded", bert, loss_gap=0.1),
-    "vit": Workload("ViT-B/16, batch 128", vit, loss_gap=0.05),
-    "resnet": Workload("ResNet-50, batch 128", resnet, loss_gap=0.05),
+    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 18, bound=1.0),
+    "gpt2-dropout": Workload(
+        "GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 19, bound=1.0, loss_gap=0.1
+    ),
+    "llama": Workload("Llama 1B, 4 x 2048", llama, 52),
+    "bert": Workload("BERT-base, 64 x 512, padded", bert, 25, loss_gap=0.1),
+    "vit": Workload("ViT-B/16, batch 128", vit, 18, loss_gap=0.05),
+    "resnet": Workload("ResNet-50, batch 128", resnet, 14, loss_gap=0.05),
 }

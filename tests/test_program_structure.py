@@ -6,9 +6,13 @@ import re
 import jax
 import jax.numpy as jnp
 import pytest
+import torch
+import torch.nn.functional as F
 import transformers
 
 import flaxbridge as fb
+from flaxbridge import compat_jax
+from tests.ops.layer_checks import gradient_program
 
 BATCH, LENGTH, HEADS, WIDTH, VOCABULARY = 4, 384, 8, 512, 5003
 
@@ -45,3 +49,21 @@ def test_the_logits_are_only_ever_aligned_and_in_half_precision(buffers_of_a_ste
         if math.prod(s) >= BATCH * LENGTH * VOCABULARY and len(s) > 1
     }
     assert logits == {("bf16", 5056)}
+
+
+@pytest.mark.gpu
+def test_no_activation_is_kept_in_float32(buffers_of_a_step):
+    kept = {dtype for dtype, s in buffers_of_a_step if s[:2] == (BATCH, LENGTH) and math.prod(s[2:]) >= WIDTH}
+    assert kept - {"pred"} == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shapes"),
+    [(F.linear, [(4096, 8), (8, 8)]), (F.conv2d, [(1, 8, 64, 64), (8, 8, 1, 1)])],
+    ids=["linear", "convolution"],
+)
+def test_the_gradient_of_a_half_bias_is_summed_in_float32(layer, shapes, monkeypatch):
+    monkeypatch.setattr(compat_jax, "default_platform", lambda: "gpu")
+    bias, x, weight = (torch.ones(shape, dtype=torch.bfloat16) for shape in [(8,), *shapes])
+    program = gradient_program(lambda bias, x, weight: layer(x, weight, bias), bias, x, weight)
+    assert set(re.findall(r"stablehlo.reduce\(.*-> tensor<.*?(b?f\d+)>", program)) == {"f32"}

@@ -159,9 +159,20 @@ def hardswish(x: jax.Array) -> jax.Array:
 # Smooth
 
 pointwise(lax.logistic, aten.sigmoid.default)
-pointwise(jnp.tanh, aten.tanh.default)
 pointwise(lambda grad, y: grad * jnp.conj((1 - y) * y), aten.sigmoid_backward.default)
 pointwise(lambda grad, y: grad * jnp.conj(1 - y * y), aten.tanh_backward.default)
+
+
+@lowering(aten.tanh.default)
+def tanh(x: jax.Array, *, out: Out) -> jax.Array:
+    (x,) = promote(out.dtype, x)
+    if out.dtype != jnp.bfloat16:
+        return jnp.tanh(x)
+    # XLA keeps the result of its own tanh in float32 for the backward pass, which doubles the traffic.
+    return with_tangents(
+        lambda x: jnp.where(jnp.abs(x) < 2**-7, x, 2 * lax.logistic(2 * x) - 1),
+        lambda t, y, _: t * (1 - y * y),
+    )(x)
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:

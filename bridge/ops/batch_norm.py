@@ -33,7 +33,7 @@ def _meta(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bo
 
 def _with_batch_statistics(x: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, ...]:
     axes, shape = _layout(x)
-    unit, mean, variance = standardize(widen(x), axes, eps)
+    unit, mean, variance = standardize(x, axes, eps)
     return affine(unit, weight, bias, shape), mean.ravel(), variance.ravel()
 
 

@@ -15,6 +15,7 @@ from jax import Array, lax
 from flaxbridge import compat_jax
 from flaxbridge.ops import sizes
 from flaxbridge.ops.matmul import biased_product_dtype
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -131,7 +132,9 @@ def convolution(x: Array, weight: Array, bias: Array | None, *options: Any, out:
     if 0 in out.shape:
         return jnp.zeros(out.shape, out.dtype)
     y = _convolve(x, weight, options, biased_product_dtype(x.dtype))
-    return y if bias is None else y + cast(bias, y.dtype).reshape(-1, *(1,) * (x.ndim - 2))
+    if bias is None:
+        return y
+    return y + broadcast(cast(bias, y.dtype).reshape(-1, *(1,) * (x.ndim - 2)), y.shape)
 
 
 def _backward_meta(grad: Any, x: Any, weight: Any, *rest: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops.elementwise import with_tangent_of
 from flaxbridge.ops.positions import check_range
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, lowering
@@ -37,11 +38,14 @@ def _like_input(grad: torch.Tensor, x: torch.Tensor, *_: Any) -> torch.Tensor:
 def _pick(x: Array, target: Array, axis: int) -> Array:
     """The entries of `x` at `target` along `axis`, or NaN where there is none.
 
-    A gather's gradient is scattered into an array the size of `x`. This one fuses into whatever reads it.
+    A gather's gradient is scattered into an array the size of `x`. That of a masked sum fuses into its reader.
     """
-    chosen = lax.broadcasted_iota(target.dtype, x.shape, axis) == jnp.expand_dims(target, axis)
+    places = jnp.expand_dims(target, axis)
+    picked = jnp.where(lax.broadcasted_iota(target.dtype, x.shape, axis) == places, x, 0).sum(axis)
+    if 0 not in x.shape:
+        picked = with_tangent_of(picked, jnp.take_along_axis(x, places, axis, mode="clip").squeeze(axis))
     valid = (target >= 0) & (target < x.shape[axis])
-    return jnp.where(chosen, x, 0).sum(axis) * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
+    return picked * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
 
 
 def _check_nll(x: Array, target: Array, weight: Any, reduction: int, ignore_index: int) -> None:

@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from flaxbridge import compat_jax
 from flaxbridge.ops.double_precision import widest
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -112,7 +113,7 @@ def _scaled_sum(addend: Array, term: Array, beta: Any, alpha: Any) -> Array:
         # The addend may be uninitialised, so that not even its NaNs count.
         return term
     addend = cast(addend, term.dtype)
-    return term + (addend if beta == 1 else addend * cast(beta, term.dtype))
+    return term + broadcast(addend if beta == 1 else addend * cast(beta, term.dtype), term.shape)
 
 
 def biased_product_dtype(dtype: Any) -> Any:

@@ -1,35 +1,35 @@
 """Max pooling with fixed, adaptive and fractional windows, and unpooling.
 
 Indices count through the pooled axes of one channel. Among equal maxima the first wins, among NaNs the last.
-Under `jax.grad`, a fixed window with several NaNs gives its gradient to the first of them.
 """
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
 from jax import Array, lax
 
 from flaxbridge.ops import sizes
+from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.pooling import Window, adaptive_windows
 from flaxbridge.ops.positions import bounded, check_range, write
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
 Ints = Sequence[int]
+_NOWHERE, _MOST_TILES = np.iinfo(np.int32).max, 9
 
 
 def _identity(dtype: Any) -> tuple[np.ndarray, np.ndarray]:
     """The value and the index that lose to every real entry."""
     lowest = -np.inf if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype).min
-    return np.array(lowest, dtype), np.array(np.iinfo(np.int32).max, np.int32)
+    return np.array(lowest, dtype), np.array(_NOWHERE, np.int32)
 
 
 def _better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -51,30 +51,53 @@ def _pick(x: Array, indices: Array, rank: int) -> Array:
     return jnp.take_along_axis(_planes(x, rank), flat, 1, mode="clip").reshape(indices.shape)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _window_maximum(x: Array, window: Window) -> Array:
-    return window.reduce(x, _identity(x.dtype)[0], lax.max)
+def _winners(x: Array, indices: Array, window: Window) -> Array:
+    """`x` at `indices`, or 0 where a window saw only padding. The transpose is the pooling's gradient.
+
+    A gather's transpose is a scatter, which is slow. So `x` is cut into tiles of one stride, and each window takes a
+    masked sum of the few tiles that it touches.
+    """
+    rank = len(window.size)
+    lead, plane, outputs = x.shape[:-rank], x.shape[-rank:], indices.shape[-rank:]
+    spans = [
+        d * (k - 1) // s + 1 for k, s, d in zip(window.size, window.stride, window.dilation, strict=True)
+    ]
+    if math.prod(spans) > _MOST_TILES or sizes.symbolic(*plane):
+        return jnp.where(indices == _NOWHERE, 0, _pick(x, indices, rank))
+    counts = [output + span - 1 for output, span in zip(outputs, spans, strict=True)]
+    axes = list(zip(counts, window.stride, window.padding, plane, strict=True))
+    edges = [(low, count * stride - low - length, 0) for count, stride, (low, _), length in axes]
+    shape = [size for count, stride, _, _ in axes for size in (count, stride)]
+    tiles = lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * len(lead) + edges).reshape(*lead, *shape)
+    # A place in the padding may get the index of a real one, but it holds zero.
+    places = jnp.zeros(shape, jnp.int32)
+    for axis, (_, stride, (low, _), length) in enumerate(axes):
+        tile, inside = (lax.broadcasted_iota(jnp.int32, shape, 2 * axis + i) for i in range(2))
+        places = places * length + tile * stride + inside - low
+    within = tuple(range(len(lead) + 1, tiles.ndim, 2))
+    wanted, total = jnp.expand_dims(indices, within), jnp.zeros(indices.shape, x.dtype)
+    for offsets in itertools.product(*map(range, spans)):
+        touched = (
+            ...,
+            *(s for i, n in zip(offsets, outputs, strict=True) for s in (slice(i, i + n), slice(None))),
+        )
+        total += jnp.where(places[touched] == wanted, tiles[touched], 0).sum(within)
+    return total
 
 
-@_window_maximum.defjvp
-def _window_maximum_jvp(window: Window, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    # JAX's rule passes over a NaN, and gives the gradient of a window full of -inf to the padding.
-    (x,) = primals
-    ranked = jnp.where(jnp.isnan(x), jnp.inf, jnp.maximum(x, jnp.finfo(x.dtype).min))
-    _, tangent = jax.jvp(lambda x: _window_maximum.fun(x, window), (lax.stop_gradient(ranked),), tangents)
-    return _window_maximum(x, window), tangent
+def _winning_indices(x: Array, window: Window) -> Array:
+    plane = x.shape[-len(window.size) :]
+    positions = jnp.broadcast_to(lax.iota(jnp.int32, math.prod(plane)).reshape(plane), x.shape)
+    return window.reduce((lax.stop_gradient(x), positions), _identity(x.dtype), _better)[1]
 
 
 def _max_pool(x: Array, window: Window) -> tuple[Array, Array]:
-    rank, identity = len(window.size), _identity(x.dtype)
-    plane = x.shape[-rank:]
-    positions = jnp.broadcast_to(lax.iota(jnp.int32, math.prod(plane)).reshape(plane), x.shape)
-    _, indices = window.reduce((lax.stop_gradient(x), positions), identity, _better)
-    if max(window.dilation) > 1:
-        # JAX can't differentiate a dilated maximum. Such a window may also miss the input altogether.
-        return jnp.where(indices == identity[1], identity[0], _pick(x, indices, rank)), indices
-    # A reduction of its own, so that XLA drops the one above when the indices are unused.
-    return _window_maximum(x, window), indices
+    # The maximum is a reduction of its own, so that unused indices are never computed.
+    maximum = with_tangents(
+        lambda x: window.reduce(x, _identity(x.dtype)[0], lax.max),
+        lambda t, _, x: _winners(widen(t), _winning_indices(x, window), window),
+    )
+    return maximum(x), _winning_indices(x, window)
 
 
 def _max_among(x: Array, positions: Sequence[Array]) -> tuple[Array, Array]:

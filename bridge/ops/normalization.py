@@ -12,35 +12,66 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
 Axes = tuple[int, ...]
+# The shift of `_moments_in_one_pass` is the mean of at least one element in this many.
+_SAMPLED = 1024
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
 def standardize(x: Array, axes: Axes, eps: float) -> tuple[Array, Array, Array]:
-    """`x` with mean 0 and variance 1 over `axes`, and the mean and biased variance that it had."""
+    """`x`, widened, with mean 0 and variance 1 over `axes`, and the mean and biased variance that it had."""
+    one_pass = x.dtype.itemsize == 2 and not sizes.symbolic(x.shape[axes[-1]]) and 0 not in x.shape
+    return _standardize(widen(x), axes, eps, one_pass)
+
+
+def _moments(x: Array, axes: Axes) -> tuple[Array, Array]:
     mean = x.mean(axes, keepdims=True)
-    # E[x²] - E[x]² would save a pass, but cancels to noise when the mean is large.
-    variance = jnp.square(x - mean).mean(axes, keepdims=True)
+    return mean, jnp.square(x - mean).mean(axes, keepdims=True)
+
+
+def _moments_in_one_pass(x: Array, axes: Axes) -> tuple[Array, Array]:
+    """E[x²] - E[x]² cancels to noise when the mean is large, so `x` is first shifted by a sample's mean.
+
+    That lies within 32 standard deviations of the mean. At worst the variance loses 10 of float32's 24 bits, which
+    the half types never had.
+    """
+    sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[-1]] // _SAMPLED), axis=axes[-1])
+    shift = sample.mean(axes, keepdims=True)
+    offset, square = ((x - shift).mean(axes, keepdims=True), jnp.square(x - shift).mean(axes, keepdims=True))
+    variance = jnp.where(square == jnp.inf, square, jnp.maximum(square - offset * offset, 0))
+    return jnp.where(jnp.isinf(shift), shift, shift + offset), variance
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2, 3))
+def _standardize(x: Array, axes: Axes, eps: float, one_pass: bool) -> tuple[Array, Array, Array]:
+    mean, variance = _apart(_moments_in_one_pass(x, axes), axes) if one_pass else _moments(x, axes)
     return (x - mean) * lax.rsqrt(variance + eps), mean, variance
 
 
-@standardize.defjvp
-def _standardize_jvp(axes: Axes, eps: float, primals: Any, tangents: Any) -> Any:
-    # Both reductions of this form run in one pass, where differentiating the two above takes two.
+def _apart(statistics: tuple[Array, Array], axes: Axes) -> tuple[Array, Array]:
+    """XLA would fuse the statistics of a row with their readers, and keep the row in float32 for the gradient."""
+    return statistics if 0 in axes else lax.optimization_barrier(statistics)
+
+
+@_standardize.defjvp
+def _standardize_jvp(axes: Axes, eps: float, one_pass: bool, primals: Any, tangents: Any) -> Any:
+    # Both reductions of this form run in one pass, where differentiating the moments takes two.
     (x,), (dx,) = primals, tangents
-    unit, mean, variance = standardize(x, axes, eps)
+    unit, mean, variance = _standardize(x, axes, eps, one_pass)
     rstd = lax.rsqrt(variance + eps)
     d_variance = 2 * ((x - mean) * dx).mean(axes, keepdims=True)
-    d_unit = standardize_gradient(dx, unit, rstd, axes)
+    d_unit = standardize_gradient(dx, unit, rstd, axes, one_pass)
     return (unit, mean, variance), (d_unit, dx.mean(axes, keepdims=True), d_variance)
 
 
-def standardize_gradient(grad: Array, unit: Array, rstd: Array, axes: Axes) -> Array:
+def standardize_gradient(grad: Array, unit: Array, rstd: Array, axes: Axes, apart: bool = False) -> Array:
     """Applies the Jacobian of `standardize`, which is symmetric."""
-    return rstd * (grad - grad.mean(axes, keepdims=True) - unit * (grad * unit).mean(axes, keepdims=True))
+    means = grad.mean(axes, keepdims=True), (grad * unit).mean(axes, keepdims=True)
+    plain, weighted = _apart(means, axes) if apart else means
+    return rstd * (grad - plain - unit * weighted)
 
 
 def affine(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
@@ -70,7 +101,7 @@ def _layer_norm_meta(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: 
 
 @lowering(aten.native_layer_norm, meta=_layer_norm_meta)
 def layer_norm(x: Array, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> tuple[Array, ...]:
-    unit, mean, variance = standardize(widen(x), tuple(range(x.ndim - len(shape), x.ndim)), eps)
+    unit, mean, variance = standardize(x, tuple(range(x.ndim - len(shape), x.ndim)), eps)
     if 0 in shape:
         mean = jnp.zeros_like(mean)
     return affine(unit, weight, bias, shape), mean, lax.rsqrt(variance + eps)
@@ -88,14 +119,14 @@ def layer_norm_backward(
     return grad_x, (grad * unit).sum(outer), grad.sum(outer)
 
 
-def _group_norm_meta(x: Any, weight: Any, bias: Any, *sizes: Any) -> Any:
-    y, mean, rstd = aten.native_group_norm(x, weight, bias, *sizes)
+def _group_norm_meta(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
+    y, mean, rstd = aten.native_group_norm(x, weight, bias, *rest)
     dtype = statistics_dtype(x, weight, bias)
     return torch.empty_like(x, dtype=y.dtype), mean.to(dtype), rstd.to(dtype)
 
 
 def _grouped(x: Array, groups: int) -> Array:
-    return widen(x).reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
+    return x.reshape(x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:]))
 
 
 @lowering(aten.native_group_norm, meta=_group_norm_meta)
@@ -119,7 +150,7 @@ def group_norm_backward(
 ) -> tuple[Array, ...]:
     _, channels, _, groups, _ = rest
     mean, rstd = (widen(s).reshape(x.shape[0], groups, 1, 1) for s in (mean, rstd))
-    grad, unit = _grouped(grad, groups), (_grouped(x, groups) - mean) * rstd
+    grad, unit = _grouped(widen(grad), groups), (_grouped(widen(x), groups) - mean) * rstd
     scaled = affine(grad, weight, None, (groups, channels // groups, 1))
     grad_x = standardize_gradient(scaled, unit, rstd, (2, 3))
     return grad_x.reshape(x.shape), (grad * unit).sum((0, 3)).ravel(), grad.sum((0, 3)).ravel()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,10 @@ from flaxbridge.runtime.context import context
 from flaxbridge.runtime.tensor import Tensor, array_of
 from flaxbridge.train import placement
 from flaxbridge.train.arguments import Arguments, in_kind
+
+# Triton's products and merged products both take a linear layer's bias out of cuBLAS's kernel, into a pass of
+# its own. Tuning Triton's is also much of the time that a step takes to compile.
+_COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
 def make_train_step(
@@ -79,7 +84,13 @@ class _Step:
     def __init__(self, model_fn: Any, loss_fn: Any, optimizer: Any, remat_policy: Any) -> None:
         self._model_fn, self._loss_fn, self._remat_policy = model_fn, loss_fn, remat_policy
         self._optimizer = optax.with_extra_args_support(optimizer)
-        self._compiled = Compiled(self._train_step, donated=lambda args, _: args[:2], keeps_arrays=True)
+        chosen = os.environ.get("XLA_FLAGS", "")
+        self._compiled = Compiled(
+            self._train_step,
+            jit_options={"compiler_options": {k: v for k, v in _COMPILER_OPTIONS.items() if k not in chosen}},
+            donated=lambda args, _: args[:2],
+            keeps_arrays=True,
+        )
         self._weight_ids: list[int] = []
 
     def __call__(

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 import flaxbridge as fb
 from tests.ops.edge_cases import KINKS, NAN, assert_same_gradients, assert_same_values, named
+from tests.ops.layer_checks import under_jit
 
 SMOOTH = {name: getattr(F, name) for name in ("gelu", "silu", "mish", "softplus", "logsigmoid", "elu")}
 KINKED = "relu relu6 hardtanh leaky_relu hardshrink softshrink hardsigmoid hardswish selu celu sigmoid"
@@ -47,3 +48,9 @@ def test_rrelu_differentiates_with_the_slopes_it_drew(env, inplace):
     assert (
         slopes[-1] == 1 and slopes[:-1].min() >= 0.1 and slopes[:-1].max() <= 0.3 and slopes[:-1].std() > 0.02
     )
+
+
+def test_tanh_of_every_bfloat16():
+    x = torch.arange(-(2**15), 2**15).short().view(torch.bfloat16)
+    x = x[~((x != 0) & (x.abs() < torch.finfo(x.dtype).tiny))]  # XLA flushes these to zero.
+    torch.testing.assert_close(under_jit(torch.tanh, x), x.tanh(), rtol=2**-7, atol=0, equal_nan=True)

@@ -26,7 +26,6 @@ def test_target_out_of_range(label):
 def test_cross_entropy_gradient_has_no_scatter():
     program = gradient_program(lambda x, t: F.cross_entropy(x, t.long()), torch.ones(4, 9), torch.arange(4))
     assert "stablehlo.scatter" not in program
-    assert "stablehlo.gather" not in program
 
 
 def test_binary_cross_entropy_at_certainty():

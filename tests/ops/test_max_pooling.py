@@ -1,7 +1,10 @@
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
 
+import flaxbridge as fb
 from tests.compare import assert_same_error
 from tests.ops.layer_checks import assert_like_torch, gradient_program, learned, under_jit
 
@@ -28,13 +31,26 @@ def test_nan_and_masked_windows(name):
 
 @pytest.mark.parametrize("name", POOLS)
 def test_last_nan_gives_the_index(name):
-    assert_like_torch(POOLS[name], torch.full((1, 6, 7), torch.nan))
+    assert_like_torch(POOLS[name], torch.full((1, 6, 7), torch.nan, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("size", "stride", "padding", "dilation"),
+    [(2, 2, 0, 1), (3, 1, 1, 1), (2, 3, 1, 1), ((3, 2), (2, 4), (1, 0), 1), (3, 2, 1, 2), (5, 1, 2, 1)],
+)
+@pytest.mark.parametrize("ceil", [False, True])
+def test_gradient_of_every_kind_of_window(size, stride, padding, dilation, ceil):
+    x = torch.randint(4, (2, 2, 9, 11)).float().requires_grad_()
+    assert_like_torch(lambda x: F.max_pool2d(x, size, stride, padding, dilation, ceil), x)
 
 
 def test_unused_indices_cost_nothing():
-    program = gradient_program(lambda x: F.max_pool2d(x, 3, 2, 1), torch.ones(1, 2, 8, 8))
-    assert program.count("stablehlo.reduce_window") == 1
-    assert "stablehlo.gather" not in program
+    pool = jax.jit(fb.interop.jax_view(lambda x: F.max_pool2d(x, 3, 2, 1)))
+    assert pool.lower(jnp.ones((1, 2, 8, 8))).as_text().count("stablehlo.reduce_window") == 1
+
+
+def test_the_gradient_of_a_small_window_scatters_nothing():
+    assert "scatter" not in gradient_program(lambda x: F.max_pool2d(x, 3, 2, 1), torch.ones(1, 2, 8, 8))
 
 
 def test_unpooling_overlapping_windows():

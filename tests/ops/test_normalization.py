@@ -7,6 +7,7 @@ from tests.ops.layer_checks import (
     assert_like_torch,
     learned,
     on_jax,
+    under_jit,
 )
 
 
@@ -15,6 +16,40 @@ def test_large_mean_does_not_cancel():
     with fb.default_env():
         y = F.layer_norm(*on_jax(x), [4]).cpu()
     torch.testing.assert_close(y, F.layer_norm(x.double(), [4]).float())
+
+
+def far_from_zero(dtype):
+    return (torch.randint(2, (4, 3, 3000)) * 1024 * torch.finfo(dtype).eps + 1024).to(dtype)
+
+
+def with_a_first_outlier(dtype):
+    x = torch.randn(4, 3, 3000)
+    x[..., :3] = 3000
+    return x.to(dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("make", [far_from_zero, with_a_first_outlier])
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: F.layer_norm(x, [3000]),
+        lambda x: F.group_norm(x, 1),
+        lambda x: F.batch_norm(x, None, None, training=True),
+    ],
+    ids=["layer", "group", "batch"],
+)
+def test_half_statistics_do_not_cancel(norm, make, dtype):
+    x = make(dtype)
+    torch.testing.assert_close(under_jit(norm, x), norm(x.double()).to(dtype))
+
+
+@pytest.mark.parametrize("value", [0.0, 1000.0, torch.inf, torch.nan])
+def test_half_rows_that_are_constant_or_not_finite(value):
+    x = torch.full((3, 8), value, dtype=torch.bfloat16)
+    x[1, 1:], x[2, :-1] = 1, 1
+    exact = F.layer_norm(x.double(), [8]).bfloat16()
+    torch.testing.assert_close(under_jit(lambda x: F.layer_norm(x, [8]), x), exact, equal_nan=True)
 
 
 def test_half_input_with_float32_parameters():

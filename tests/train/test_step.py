@@ -153,3 +153,16 @@ def test_per_sample_gradients_and_hessian_products_match_torch_func(accuracy_mod
 
     got = jax.jit(functools.partial(both, jax, in_jax))(*fb.to_jax((params, direction, x, y)))
     assert_same(got, both(torch.func, in_torch, params, direction, x, y), rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.parametrize("flags", ["", "--xla_gpu_enable_triton_gemm=true"])
+def test_xla_flags_outrank_the_steps_own_compiler_options(flags, monkeypatch):
+    jm, jit, given = fb.JittableModule(nn.Linear(4, 3)), jax.jit, {}
+    weights, buffers = jm.jax_state()
+    monkeypatch.setenv("XLA_FLAGS", flags)
+    monkeypatch.setattr(
+        jax, "jit", lambda fn, **kw: given.update(kw.get("compiler_options", {})) or jit(fn, **kw)
+    )
+    step_for(jm)(weights, buffers, SGD.init(weights), torch.randn(8, 4), torch.randint(3, (8,)))
+    assert "xla_gpu_dot_merger_threshold_mb" in given
+    assert ("xla_gpu_enable_triton_gemm" in given) == (not flags)
