@@ -41,8 +41,8 @@ Reports = dict[str, dict[str, Any]]
 def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     model, batch = WORKLOADS[workload].build(options.tiny)
-    start_device(peer)
     wait_for_turn()
+    start_device(peer)
     if options.warm:
         wait_for_turn()
     start = time.perf_counter()
@@ -71,13 +71,12 @@ def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, 
 
 def run_apart(workload: str, peer: str, card: Card, gib: float, jobs: int) -> dict[str, Any]:
     """Each peer starts with empty caches."""
-    room = min(gib, WORKLOADS[workload].gib * (2 if peer in HUNGRY else 1))
+    room = min(gib - 2, WORKLOADS[workload].gib * (2 if peer in HUNGRY else 1))
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {name: os.path.join(folder, name) for name in CACHES}
         env["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
         if jobs > 1:
-            env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-            env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{room / gib * 0.95:.3f}"
+            env["XLA_PYTHON_CLIENT_MEM_FRACTION"] = f"{(room - 1) / gib:.3f}"  # CUDA itself takes the rest.
         command = [sys.executable, *sys.argv, "--only", workload, peer]
         report = card.run(command, env, room)
         if (workload, peer) == ("gpt2", "flaxbridge"):
@@ -183,7 +182,7 @@ def main() -> int:
 
     gpu = torch.cuda.get_device_properties() if torch.cuda.is_available() else None
     print(f"{gpu.name if gpu else 'CPU'}, torch {torch.__version__}, jax {jax.__version__}\n")
-    results, complete = run_all(options, gpu.total_memory // 2**30 - options.jobs if gpu else 80)
+    results, complete = run_all(options, gpu.total_memory // 2**30 if gpu else 80)
     met = {f"{name}: {target}": ok for name in results for target, ok in targets(name, results[name]).items()}
     for target, ok in met.items():
         print("met:   " if ok else "MISSED:", target)

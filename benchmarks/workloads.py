@@ -74,12 +74,12 @@ def resnet(tiny: bool) -> tuple[Any, Batch]:
 
 
 WORKLOADS = {
-    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 18, bound=1.0),
+    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 16, bound=1.0),
     "gpt2-dropout": Workload(
-        "GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 19, bound=1.0, loss_gap=0.1
+        "GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 17, bound=1.0, loss_gap=0.1
     ),
-    "llama": Workload("Llama 1B, 4 x 2048", llama, 52),
-    "bert": Workload("BERT-base, 64 x 512, padded", bert, 25, loss_gap=0.1),
-    "vit": Workload("ViT-B/16, batch 128", vit, 18, loss_gap=0.05),
-    "resnet": Workload("ResNet-50, batch 128", resnet, 14, loss_gap=0.05),
+    "llama": Workload("Llama 1B, 4 x 2048", llama, 46),
+    "bert": Workload("BERT-base, 64 x 512, padded", bert, 22, loss_gap=0.1),
+    "vit": Workload("ViT-B/16, batch 128", vit, 15, loss_gap=0.05),
+    "resnet": Workload("ResNet-50, batch 128", resnet, 12, loss_gap=0.05),
 }
