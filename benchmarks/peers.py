@@ -120,6 +120,7 @@ def _jax_step(loss: Loss, params: Any, buffers: Any, batch: Batch) -> Step:
 def in_torch(model: Any, batch: Batch, compiled: bool = False) -> Step:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("high")
     model, batch = model.to(device), {name: x.to(device) for name, x in batch.items()}
     if "pixel_values" in batch:
         model.to(memory_format=torch.channels_last)

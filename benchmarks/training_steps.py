@@ -10,6 +10,7 @@ slower than they would be alone, since they share the processor.
 """
 
 import argparse
+import collections
 import json
 import os
 import pathlib
@@ -18,13 +19,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 import jax
 import torch
 from kernel_times import by_kind, kernel_times
-from peers import IN_TORCH, PEERS, peak_bytes, start_device
+from peers import IN_TORCH, PEERS, Step, peak_bytes, start_device
 from turns import Card, wait_for_turn
 from workloads import WORKLOADS
 
@@ -38,6 +40,22 @@ HUNGRY = ("torch", "torchax")
 Reports = dict[str, dict[str, Any]]
 
 
+def first_step_in_parts(make_step: Callable[[], Step]) -> dict[str, float]:
+    start = time.perf_counter()
+    step = make_step()
+    set_up, events = time.perf_counter() - start, collections.Counter[str]()
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda name, seconds, **_: events.update({name: seconds})
+    )
+    float(step())
+    parts = {
+        "making the state": set_up,
+        "lowering": events["/jax/core/compile/jaxpr_to_mlir_module_duration"],
+        "loading programs": events["/jax/core/compile/backend_compile_duration"],
+    }
+    return parts | {"tracing and running": time.perf_counter() - start - sum(parts.values())}
+
+
 def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
     model, batch = WORKLOADS[workload].build(options.tiny)
@@ -45,13 +63,11 @@ def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, 
     start_device(peer)
     if options.warm:
         wait_for_turn()
+        return {"warm": first_step_in_parts(lambda: PEERS[peer](model.train(), batch))}
     start = time.perf_counter()
     step = PEERS[peer](model.train(), batch)
-    set_up = time.perf_counter() - start
     losses = [float(step())]
     first_step = time.perf_counter() - start
-    if options.warm:
-        return {"warm first step": first_step, "warm set-up": set_up}
     first_step -= wait_for_turn()
     losses += [float(step()) for _ in range(WARM_UP)]
     times = []
@@ -100,11 +116,13 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
         return met
     if name != "resnet" and ours["kernels"]:
         met["attention is fused"] = by_kind(ours["kernels"])["attention"] > 0
-    if warm := ours.get("warm first step"):
-        parts = f"{warm:.1f}, of which {ours['warm set-up']:.1f} to make the state"
-        met[f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({parts})"] = (
-            warm < MAX_WARM_FIRST_STEP
+    if warm := ours.get("warm"):
+        total, parts = (
+            sum(warm.values()),
+            ", ".join(f"{part} {seconds:.1f}" for part, seconds in warm.items()),
         )
+        target = f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({total:.1f}: {parts})"
+        met[target] = total < MAX_WARM_FIRST_STEP
     limits = [("flax", "ms", 1.0), ("flax", "gib", 1.0), ("torch-compile", "ms", workload.bound)]
     limits += [("torch-compile", "first step", 1.0)] * (name == "gpt2")
     for peer, figure, limit in limits:

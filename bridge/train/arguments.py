@@ -136,7 +136,9 @@ class Arguments:
             seen.add(id(x))
 
     def as_arrays(self) -> list[Any]:
-        others = map(jnp.asarray, self.arrays[self.carried_count :])
+        others = (
+            x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self.arrays[self.carried_count :]
+        )
         carried = jax.tree.unflatten(self._structure, self.arrays[: self.carried_count])
         return [*carried, *(trees.unflatten(spec, others) for spec in self._specs)]
 

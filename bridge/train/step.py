@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -117,6 +118,10 @@ class _Step:
                 stack.enter_context(randomness.keyed(randomness.next_key()))  # As a compiled call does.
             if mesh is not None and mesh.auto_axes and env.mesh is None:
                 stack.enter_context(env.override_property(mesh=mesh))
+            if gc.isenabled():
+                # A trace's many new objects set off full collections, which take a fifth of its time.
+                stack.callback(gc.enable)
+                gc.disable()
             loss, new_weights, new_state, written = self._compiled(*given.as_arrays(), form)
         with compat_torch.no_torch_functions():
             given.write_buffers(written)
