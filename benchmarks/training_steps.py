@@ -154,12 +154,14 @@ def run_all(options: argparse.Namespace, gib: float) -> tuple[dict[str, Reports]
     print("| attention, products, the rest, ms |\n" + "| --- " * 8 + "|", flush=True)
     found = json.loads(options.results.read_text()) if options.results and options.results.exists() else {}
     card, complete = Card(gib), True
+    for name, reports in found.items():
+        print(*(row(name, peer, report) for peer, report in reports.items()), sep="\n")
     with ThreadPoolExecutor(options.jobs) as pool:
         runs = {
             pool.submit(run_apart, name, peer, card, gib, options.jobs): (name, peer)
             for peer in options.peers
             for name in options.workloads
-            if peer != "flax" or name == "gpt2"
+            if (peer != "flax" or name == "gpt2") and peer not in found.get(name, {})
         }
         for run in as_completed(runs):
             name, peer = runs[run]
@@ -187,7 +189,9 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=1, help="how many processes may prepare at once")
     parser.add_argument("--profile", nargs="+", choices=PEERS, default=[], help="time these peers' kernels")
     parser.add_argument(
-        "--results", type=pathlib.Path, help="a JSON file of earlier rows, to which these are added"
+        "--results",
+        type=pathlib.Path,
+        help="a JSON file that keeps the rows. Those in it are not measured again",
     )
     parser.add_argument("--only", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("--warm", action="store_true", help=argparse.SUPPRESS)

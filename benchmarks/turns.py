@@ -22,7 +22,8 @@ def wait_for_turn() -> float:
 
 class Card:
     def __init__(self, gib: float) -> None:
-        self._free, self._room, self._timing = gib, threading.Condition(), threading.Lock()
+        self._free, self._room = gib, threading.Condition()
+        self._queue, self._timing = threading.Lock(), threading.Lock()
         self._stopped_for: dict[subprocess.Popen[str], float] = {}
 
     def run(self, command: list[str], env: dict[str, str], gib: float) -> Any:
@@ -45,7 +46,7 @@ class Card:
 
     @contextlib.contextmanager
     def _reserved(self, gib: float) -> Iterator[None]:
-        with self._room:
+        with self._queue, self._room:
             self._room.wait_for(lambda: self._free >= gib)
             self._free -= gib
         try:

@@ -60,6 +60,16 @@ def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (_widens_inside if broadcasts else call_natively)(func, args, kwargs)
 
 
+def _float_power(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """With x64 off its float64 is stored in 32 bits, so it is `pow` under another dtype."""
+    with compat_torch.no_subclass_functions():
+        kinds = [tensor.dtype for tensor in signatures.tensors_in(args, kwargs)]
+    as_power = kinds == [torch.float32] * 2 and "out" not in kwargs and involves_jax(args, kwargs)
+    if dtypes.x64_enabled() or not as_power:
+        return call_natively(func, args, kwargs)
+    return _power(torch.pow, args, kwargs).double()
+
+
 HANDLERS = {
     **dict.fromkeys((torch.linalg.svd, torch.svd, torch.Tensor.svd, torch.linalg.eigh), _in_double),
     **dict.fromkeys((torch.svd_lowrank, torch.pca_lowrank), _in_double),
@@ -68,4 +78,5 @@ HANDLERS = {
     **dict.fromkeys((torch.renorm, torch.Tensor.renorm), _in_double),
     **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),
     **dict.fromkeys((torch.ldexp, torch.Tensor.ldexp), _power),
+    **dict.fromkeys((torch.float_power, torch.Tensor.float_power), _float_power),
 }

@@ -123,12 +123,17 @@ def _differentiated(entry, call, tensors, device):
     return leaves(call.before_gradient(call.run(entry.op, tensors, device)))
 
 
+def _storable(x):
+    """Rounded as the bridge stores it, so that torch is given the same cotangent."""
+    return x if jax.config.jax_enable_x64 else x.to(torch.complex64 if x.is_complex() else torch.float32)
+
+
 def _cotangents(entry, call):
     """A seeded cotangent for each result that torch differentiates, by its place among the results."""
     results = _differentiated(entry, call, call.copies("cpu", True), "cpu")
     generator = torch.Generator().manual_seed(call.number)
     return {
-        place: torch.randn(x.shape, generator=generator, dtype=in_double(x.dtype)).to(x.dtype)
+        place: _storable(torch.randn(x.shape, generator=generator, dtype=in_double(x.dtype))).to(x.dtype)
         for place, x in enumerate(results)
         if torch.is_tensor(x) and x.requires_grad
     }

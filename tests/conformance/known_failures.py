@@ -34,14 +34,6 @@ KNOWN = [
         "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
     ),
     Known(
-        "float_power",
-        GRADIENTS,
-        "It works in float64, which the default mode stores in 32 bits, with a warning. Up to 3 times the tolerance.",
-        dtypes="float32",
-        modes="default",
-        status="wrong value",
-    ),
-    Known(
         "polygamma.polygamma_n_0",
         "variants",
         "Only into a float64 `out`, near a pole, where torch is 29 times the tolerance from its float64 answer. "
