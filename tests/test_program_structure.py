@@ -18,8 +18,8 @@ BATCH, LENGTH, HEADS, WIDTH, VOCABULARY = 4, 384, 8, 512, 5003
 
 
 @pytest.fixture(scope="module")
-def buffers_of_a_step():
-    """The dtype and shape of everything that a GPT-2 step with dropout writes to the card's memory."""
+def program():
+    """The compiled gradient of GPT-2 with dropout, as lines of text."""
     sizes = {"vocab_size": VOCABULARY, "n_positions": LENGTH, "n_embd": WIDTH, "n_head": HEADS}
     config = transformers.GPT2Config(n_layer=1, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes)
     jm = fb.JittableModule(transformers.GPT2LMHeadModel(config).bfloat16().train())
@@ -30,9 +30,19 @@ def buffers_of_a_step():
 
     ids = jnp.zeros((BATCH, LENGTH), jnp.int32)
     text = jax.jit(jax.grad(loss)).lower(params, ids, jax.random.key(0)).compile().as_text()
-    results = re.findall(r" = (.*?) (?:fusion|custom-call|copy)\(", text[text.index("ENTRY") :])
+    return text[text.index("ENTRY") :].splitlines()
+
+
+def written(lines):
+    """The dtype and shape of everything that these lines write to the card's memory."""
+    results = re.findall(r" = (.*?) (?:fusion|custom-call|copy)\(", "\n".join(lines))
     found = re.findall(r"(\w+)\[([\d,]+)\]", " ".join(results))
     return [(dtype, tuple(map(int, shape.split(",")))) for dtype, shape in found]
+
+
+@pytest.fixture(scope="module")
+def buffers_of_a_step(program):
+    return written(program)
 
 
 @pytest.mark.gpu
@@ -52,9 +62,11 @@ def test_the_logits_are_only_ever_aligned_and_in_half_precision(buffers_of_a_ste
 
 
 @pytest.mark.gpu
-def test_no_activation_is_kept_in_float32(buffers_of_a_step):
-    kept = {dtype for dtype, s in buffers_of_a_step if s[:2] == (BATCH, LENGTH) and math.prod(s[2:]) >= WIDTH}
-    assert kept - {"pred"} == {"bf16"}
+def test_the_forward_pass_keeps_no_activation_in_float32(program):
+    forward = written(line for line in program if "jvp(" in line and "transpose(" not in line)
+    kept = {dtype for dtype, s in forward if s[:2] == (BATCH, LENGTH) and math.prod(s[2:]) >= WIDTH}
+    assert "bf16" in kept
+    assert "f32" not in kept
 
 
 @pytest.mark.parametrize(

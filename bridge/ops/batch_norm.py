@@ -115,6 +115,13 @@ decomposition(aten._batch_norm_with_update.default)(lambda *args: _with_reserve(
 decomposition(aten._batch_norm_no_update.default)(lambda *args: _with_reserve(False, *args))
 
 
+def _unrounded(saved: Array, exact: Array) -> Array:
+    """A statistic that was saved in a half type, with the digits that it lost there."""
+    lost = exact.reshape(saved.shape) - widen(saved)
+    is_rounding = jnp.abs(lost) <= float(jnp.finfo(saved.dtype).eps) * jnp.abs(widen(saved))
+    return widen(saved) + lax.stop_gradient(jnp.where(is_rounding, lost, 0))
+
+
 @lowering(aten.native_batch_norm_backward, aten.batch_norm_backward)
 def batch_norm_backward(
     grad: Array,
@@ -131,6 +138,9 @@ def batch_norm_backward(
     axes, shape = _layout(x)
     if not training:
         mean, rstd = running_mean, lax.rsqrt(widen(running_var) + eps)
+    elif mean.dtype.itemsize == 2:
+        _, exact_mean, variance = standardize(x, axes, eps)
+        mean, rstd = _unrounded(mean, exact_mean), _unrounded(rstd, lax.rsqrt(variance + eps))
     mean, rstd = widen(mean).reshape(shape), widen(rstd).reshape(shape)
     grad, unit = widen(grad), (widen(x) - mean) * rstd
     scale = affine(rstd, weight, None, shape)
@@ -143,6 +153,8 @@ def _register_out_form(packet: Any) -> None:
 
     @decomposition(packet.out)
     def into_outs(*args: Any, **outs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if (given := outs["out"].dtype) != args[0].dtype:
+            raise RuntimeError(f"Expected out tensor to have dtype {args[0].dtype}, but got {given} instead")
         pairs = zip(outs.values(), packet.default(*args), strict=True)
         return tuple(out.resize_(result.shape).copy_(result) for out, result in pairs)
 

@@ -106,9 +106,12 @@ def test_tiles_shrink_to_fit_a_smaller_gpu(monkeypatch):
     [(2, P("a", None, "b")), (1, P(None, None, ("a", "b"))), (4, P(("a", "b")))],
     ids=["grouped", "one_kv_head", "batch"],
 )
-def test_the_compiler_can_split_the_kernel(hopper, kv_heads, spec):
+def test_the_compiler_can_split_the_kernel(hopper, kv_heads, spec, monkeypatch):
     """Under `jit`, Auto axes don't show in the trace. On the CPU the blockwise code is each device's kernel."""
     mesh = make_mesh(AxisType.Auto, a=2, b=2)
+    monkeypatch.setattr(
+        jax, "device_count", lambda *_: mesh.size
+    )  # A machine's real GPU may be its only one.
     q, k, v = operands(batch=4, kv_heads=kv_heads)
     inputs = [sharded(q, mesh, spec), *sharded([k, v], mesh, spec if kv_heads > 1 else P())]
     inputs.append(sharded(normal(4, 24, 24), mesh, P()))

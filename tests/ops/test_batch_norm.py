@@ -2,8 +2,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import flaxbridge as fb
 from tests.compare import assert_same_error
-from tests.ops.layer_checks import assert_like_torch, learned
+from tests.ops.layer_checks import assert_like_torch, learned, on_jax
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -25,3 +26,23 @@ def test_running_statistics_carry_no_gradient():
 
 def test_wrong_number_of_channels_raises():
     assert_same_error(F.batch_norm, torch.ones(2, 3), torch.zeros(1), torch.ones(1), match="3 elements")
+
+
+def test_statistics_saved_in_bfloat16_do_not_blur_the_gradient():
+    x, grad = (torch.randn(16, 4) + 50).bfloat16(), torch.randn(16, 4).bfloat16()
+
+    def gradient(x, grad):
+        y = F.batch_norm(x.requires_grad_(), None, None, training=True)
+        return torch.autograd.grad(y, x, grad)[0]
+
+    exact = gradient(x.double(), grad.double())
+    with fb.default_env():
+        torch.testing.assert_close(gradient(*on_jax(x, grad)).cpu(), exact.bfloat16())
+
+
+def test_an_out_of_another_dtype_is_refused():
+    def into_double(x, s):
+        outs = x.double(), s.clone(), s.clone()
+        return torch._native_batch_norm_legit(x, s, s, s.clone(), s.clone(), True, 0.1, 1e-5, out=outs)
+
+    assert_same_error(into_double, torch.randn(4, 3), torch.ones(3))
