@@ -9,6 +9,7 @@ rounds, and tracing's is the process's CPU time, so that a busy machine changes 
 import copy
 import functools
 import gc
+import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -117,8 +118,9 @@ def tracing() -> None:
         ),
     ):
         cpu_seconds(2, *how)
-        times = [(cpu_seconds(48, *how), cpu_seconds(5, *how)) for _ in range(5)]
-        report(f"{name}, 48 layers beside 5", *map(min, zip(*times, strict=True)), target, "ms")
+        # Medians, since a short run is likelier than a long one to fall wholly in a quiet moment.
+        times = [(cpu_seconds(48, *how), cpu_seconds(5, *how)) for _ in range(11)]
+        report(f"{name}, 48 layers beside 5", *map(statistics.median, zip(*times, strict=True)), target, "ms")
 
 
 if __name__ == "__main__":

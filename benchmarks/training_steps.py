@@ -135,7 +135,7 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
 def plot(results: dict[str, Reports], path: str) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(7, 0.6 + 1.5 * len(results)), layout="constrained")
+    figure = Figure(figsize=(7, 0.4 + 1.8 * len(results)), layout="constrained")
     for (axes,), (name, reports) in zip(
         figure.subplots(len(results), squeeze=False), results.items(), strict=True
     ):

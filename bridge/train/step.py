@@ -24,8 +24,7 @@ from flaxbridge.runtime.tensor import Tensor, array_of
 from flaxbridge.train import placement
 from flaxbridge.train.arguments import Arguments, in_kind
 
-# Triton's products and merged products both take a linear layer's bias out of cuBLAS's kernel, into a pass of
-# its own. Tuning Triton's is also much of the time that a step takes to compile.
+# Without Triton's products and merged products, a step compiles in about two thirds of the time and runs as fast.
 _COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_dot_merger_threshold_mb": 0}
 
 
