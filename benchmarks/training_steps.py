@@ -11,6 +11,7 @@ slower than they would be alone, since they share the processor.
 
 import argparse
 import collections
+import contextlib
 import json
 import os
 import pathlib
@@ -64,11 +65,11 @@ def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, 
     if options.warm:
         wait_for_turn()
         return {"warm": first_step_in_parts(lambda: PEERS[peer](model.train(), batch))}
-    start = time.perf_counter()
+    start = time.monotonic()
     step = PEERS[peer](model.train(), batch)
     losses = [float(step())]
-    first_step = time.perf_counter() - start
-    first_step -= wait_for_turn()
+    end = time.monotonic()
+    first_step = end - start - sum(max(0, min(b, end) - max(a, start)) for a, b in wait_for_turn())
     losses += [float(step()) for _ in range(WARM_UP)]
     times = []
     for _ in range(options.samples):
@@ -117,10 +118,8 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
     if name != "resnet" and ours["kernels"]:
         met["attention is fused"] = by_kind(ours["kernels"])["attention"] > 0
     if warm := ours.get("warm"):
-        total, parts = (
-            sum(warm.values()),
-            ", ".join(f"{part} {seconds:.1f}" for part, seconds in warm.items()),
-        )
+        total = sum(warm.values())
+        parts = ", ".join(f"{part} {seconds:.1f}" for part, seconds in warm.items())
         target = f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({total:.1f}: {parts})"
         met[target] = total < MAX_WARM_FIRST_STEP
     limits = [("flax", "ms", 1.0), ("flax", "gib", 1.0), ("torch-compile", "ms", workload.bound)]
@@ -156,7 +155,9 @@ def run_all(options: argparse.Namespace, gib: float) -> tuple[dict[str, Reports]
     card, complete = Card(gib), True
     for name, reports in found.items():
         print(*(row(name, peer, report) for peer, report in reports.items()), sep="\n")
-    with ThreadPoolExecutor(options.jobs) as pool:
+    with contextlib.ExitStack() as stack:
+        pool = ThreadPoolExecutor(options.jobs)
+        stack.callback(pool.shutdown, cancel_futures=True)  # After Ctrl-C, no further peer starts.
         runs = {
             pool.submit(run_apart, name, peer, card, gib, options.jobs): (name, peer)
             for peer in options.peers

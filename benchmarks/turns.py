@@ -14,32 +14,34 @@ from typing import Any
 _WAITING = "waiting for my turn"
 
 
-def wait_for_turn() -> float:
-    """Called by a process before it first fills the card, and before it is timed. Gives its seconds spent stopped."""
+def wait_for_turn() -> list[tuple[float, float]]:
+    """Called by a process before it first fills the card, and before it is timed.
+
+    Gives the spans, by `time.monotonic`, for which all but one process were stopped so far.
+    """
     print(_WAITING, flush=True)
-    return float(sys.stdin.readline())
+    return json.loads(sys.stdin.readline())
 
 
 class Card:
     def __init__(self, gib: float) -> None:
         self._free, self._room = gib, threading.Condition()
         self._queue, self._timing = threading.Lock(), threading.Lock()
-        self._stopped_for: dict[subprocess.Popen[str], float] = {}
+        self._processes: list[subprocess.Popen[str]] = []
+        self._pauses: list[tuple[float, float]] = []
 
     def run(self, command: list[str], env: dict[str, str], gib: float) -> Any:
         """The JSON on the last line that `command` prints. It calls `wait_for_turn` twice."""
         with self._timing:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
             process = subprocess.Popen(command, env=env, process_group=0, **pipes)
-            self._stopped_for[process] = 0.0
+            self._processes.append(process)
         _read_until_waiting(process)
         with self._reserved(gib):
-            with self._timing:
-                self._stopped_for[process] = 0.0
-                print(0, file=process.stdin)
+            print(json.dumps(self._pauses), file=process.stdin)
             _read_until_waiting(process)
             with self._alone(process):
-                printed, _ = process.communicate(f"{self._stopped_for[process]}\n")
+                printed, _ = process.communicate(f"{json.dumps(self._pauses)}\n")
         if process.returncode:
             raise subprocess.CalledProcessError(process.returncode, command)
         return json.loads(printed.splitlines()[-1])
@@ -59,14 +61,13 @@ class Card:
     @contextlib.contextmanager
     def _alone(self, process: subprocess.Popen[str]) -> Iterator[None]:
         with self._timing:
-            others, start = [other for other in self._stopped_for if other is not process], time.monotonic()
+            others, start = [other for other in self._processes if other is not process], time.monotonic()
             _signal(others, signal.SIGSTOP)
             try:
                 yield
             finally:
                 _signal(others, signal.SIGCONT)
-                for other in others:
-                    self._stopped_for[other] += time.monotonic() - start
+                self._pauses.append((start, time.monotonic()))
 
 
 def _signal(processes: list[subprocess.Popen[str]], number: int) -> None:
