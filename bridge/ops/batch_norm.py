@@ -139,7 +139,7 @@ def batch_norm_backward(
     if not training:
         mean, rstd = running_mean, lax.rsqrt(widen(running_var) + eps)
     elif mean.dtype.itemsize == 2:
-        _, exact_mean, variance = standardize(x, axes, eps)
+        exact_mean, variance = standardize(x, axes, eps)[1:]
         mean, rstd = _unrounded(mean, exact_mean), _unrounded(rstd, lax.rsqrt(variance + eps))
     mean, rstd = widen(mean).reshape(shape), widen(rstd).reshape(shape)
     grad, unit = widen(grad), (widen(x) - mean) * rstd
