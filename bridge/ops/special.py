@@ -14,6 +14,7 @@ from jax.scipy import special
 
 from flaxbridge.ops.double_precision import allowing_64_bits, widest
 from flaxbridge.ops.elementwise import Out, pointwise, polynomial, promote, with_tangents, zero_where
+from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 pointwise(lax.erf, aten.erf.default)
@@ -64,12 +65,15 @@ pointwise(_ndtri, aten.special_ndtri.default)
 # Gamma and zeta
 
 
-def _polygamma_value(n: int, x: jax.Array) -> jax.Array:
+def _polygamma_value(n: int, given: jax.Array) -> jax.Array:
+    x = widest(given)
     if n == 0:
         return jnp.where(x == 0, jnp.copysign(jnp.inf, -x), lax.digamma(x))
     if n == 1:
         tail = _hurwitz(jnp.full_like(x, 2), jnp.where(x < 0.5, 1 - x, x))
-        return jnp.where(x < 0.5, (math.pi / jnp.sin(math.pi * (x - jnp.round(x)))) ** 2 - tail, tail)
+        # Torch rounds the angle, which decides the value near a pole and keeps it finite on one.
+        angle = (math.pi * widen(given)).astype(x.dtype)
+        return jnp.where(x < 0.5, (math.pi / jnp.sin(angle)) ** 2 - tail, tail)
     return (
         (-1) ** (n + 1)
         * jnp.exp(jnp.asarray(math.lgamma(n + 1), x.dtype))
@@ -78,7 +82,7 @@ def _polygamma_value(n: int, x: jax.Array) -> jax.Array:
 
 
 def _polygamma(n: int, x: jax.Array) -> jax.Array:
-    value = allowing_64_bits(lambda x: _polygamma_value(n, widest(x)).astype(x.dtype))
+    value = allowing_64_bits(lambda x: _polygamma_value(n, x).astype(x.dtype))
     return with_tangents(value, lambda t, _, x: t * _polygamma(n + 1, x))(x)
 
 

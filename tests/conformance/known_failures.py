@@ -34,14 +34,6 @@ KNOWN = [
         "Only for tall matrices with the drivers gelsd and gelss, whose residuals are empty if the rank is low.",
     ),
     Known(
-        "polygamma.polygamma_n_0",
-        "variants",
-        "Only into a float64 `out`, near a pole, where torch is 29 times the tolerance from its float64 answer. "
-        "This one is that answer in float32.",
-        dtypes="float32",
-        status="wrong value",
-    ),
-    Known(
         "matrix_exp",
         EVERY_CHECK,
         "Torch's own bfloat16 result is NaN or garbage, even for the identity. This one is its float64 answer.",

@@ -30,6 +30,12 @@ def test_double_precision_over_a_wide_range(fn, accuracy_mode):
     assert_same_values(fn, torch.arange(-25, 60, 0.7, dtype=torch.float64) + 0.013, rtol=1e-8, atol=1e-12)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_trigamma_at_and_near_its_poles(dtype):
+    x = -torch.tensor([0, 1, 2, 7, 100])[:, None] + torch.tensor([0, 0.003, -0.0255, 0.5])
+    assert_same_values(lambda x: special.polygamma(1, x), x.to(dtype))
+
+
 def test_zeta_at_its_poles():
     assert_same_values(special.zeta, *pairs(torch.tensor([-2, -0.25, 0, 1, 2, 2.5, 3])))
 
