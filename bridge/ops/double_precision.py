@@ -92,14 +92,22 @@ def _differentiate(primals: Sequence[Array], tangents: Sequence[Any], *, fn: Fla
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, fn: Flat) -> list[Any]:
     count, linear = len(operands), [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    # An unused result is left out, since its derivative may be infinite and zero times that is NaN.
+    used = [i for i, c in enumerate(cotangents) if not isinstance(c, ad.Zero)]
+    if not used:
+        return [None] * count
 
     def pull(*arrays: Array) -> Any:
         point = arrays[:count]
-        _, pull_back = jax.vjp(lambda *xs: list(fn(*_with(point, linear, xs))), *(point[i] for i in linear))
-        return pull_back(list(arrays[count:]))
+
+        def used_results(*xs: Array) -> list[Array]:
+            results = fn(*_with(point, linear, xs))
+            return [results[i] for i in used]
+
+        return jax.vjp(used_results, *(point[i] for i in linear))[1](list(arrays[count:]))
 
     point = _with(operands, linear, [ad.zeros_like_aval(operands[i].aval) for i in linear])
-    return _with([None] * count, linear, _block.bind(*point, *map(ad.instantiate_zeros, cotangents), fn=pull))
+    return _with([None] * count, linear, _block.bind(*point, *(cotangents[i] for i in used), fn=pull))
 
 
 def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, fn: Flat) -> tuple[Any, list[int]]:

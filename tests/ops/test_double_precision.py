@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.ops.double_precision import allowing_64_bits, widest
+from tests.ops.edge_cases import assert_same_gradients
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Accelerators keep float32.")
 X = np.float32([0.5, 1.25, 3.0])
@@ -75,3 +76,19 @@ def bicubic(x):
 def test_ill_conditioned_operators_round_once(fn, env):
     x = (torch.randn(6, 6) * 2**10).round() / 2**9  # So that sums of two are exact.
     torch.testing.assert_close(fn(x.to("jax")).cpu(), fn(x.double()).float(), rtol=2e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.linalg.svd(x).S,
+        lambda x: torch.linalg.matrix_norm(x, "nuc"),
+        lambda x: torch.linalg.svdvals(x).square(),
+    ],
+    ids=["svd", "nuclear norm", "svdvals"],
+)
+@pytest.mark.parametrize(
+    "x", [torch.eye(3), torch.zeros(3, 3), 2 * torch.eye(4, 3)], ids=["eye", "0", "tall"]
+)
+def test_repeated_singular_values_have_a_gradient(fn, x):
+    assert_same_gradients(lambda x: fn(x).sum(), x)
