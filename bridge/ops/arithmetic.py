@@ -24,6 +24,7 @@ from flaxbridge.ops.elementwise import (
     with_tangents,
     zero_where,
 )
+from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import result_type
 from flaxbridge.ops.table import aten, lowering
 
@@ -148,8 +149,13 @@ def div(a: Operand, b: Operand, *, rounding_mode: str | None, out: Out) -> jax.A
     return jnp.trunc(divide(a, b)) if is_inexact(a) else lax.div(*jnp.broadcast_arrays(a, b))
 
 
-pointwise(jnp.fmod, aten.fmod, check=_check_divisor)
-pointwise(jnp.remainder, aten.remainder, check=_check_divisor)
+def _left_over(fn: Callable[..., jax.Array], quotient: Callable[..., jax.Array]) -> Any:
+    """JAX's derivative takes a quotient that XLA may round below a whole number."""
+    return with_tangents(fn, lambda t, *_: t, lambda t, _, a, b: -t * lax.stop_gradient(quotient(a, b)))
+
+
+pointwise(_left_over(jnp.fmod, lambda a, b: jnp.trunc(divide(a, b))), aten.fmod, check=_check_divisor)
+pointwise(_left_over(jnp.remainder, jnp.floor_divide), aten.remainder, check=_check_divisor)
 pointwise(jnp.gcd, aten.gcd)
 
 
@@ -279,7 +285,7 @@ pointwise(_copysign, aten.copysign)
 @lowering(aten.nextafter)
 def nextafter(a: jax.Array, b: jax.Array, *, out: Out) -> jax.Array:
     step = with_tangents(jnp.nextafter, lambda t, _, a, b: zero_where(a == b, t), None)
-    return step(a.astype(out.dtype), b.astype(out.dtype))
+    return step(broadcast(a.astype(out.dtype), out.shape), b.astype(out.dtype))
 
 
 @lowering(aten.complex)

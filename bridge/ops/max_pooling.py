@@ -18,7 +18,7 @@ from jax import Array, lax
 from flaxbridge.ops import sizes
 from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.pooling import Window, adaptive_windows
-from flaxbridge.ops.positions import bounded, check_range, write
+from flaxbridge.ops.positions import bounded, check_range, repeating, write
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -110,7 +110,7 @@ def _max_among(x: Array, positions: Sequence[Array]) -> tuple[Array, Array]:
     flat = jnp.broadcast_to(flat, x.shape[:-rank] + flat.shape[-2 * rank :])
     candidates = _pick(lax.stop_gradient(x), flat, rank), flat
     _, indices = lax.reduce(candidates, _identity(x.dtype), _better, range(x.ndim, flat.ndim))
-    return _pick(x, indices, rank), indices
+    return repeating(lambda x, indices: _pick(x, indices, rank), x, indices), indices
 
 
 @lowering(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)

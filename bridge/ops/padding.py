@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from flaxbridge.ops.positions import repeating
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -33,7 +34,7 @@ def _pad_from_input(x: Array, padding: Sequence[int], mode: str) -> Array:
 def _register(name: str, mode: str) -> None:
     @lowering(*(getattr(aten, f"{name}_pad{rank}d") for rank in (1, 2, 3)))
     def pad(x: Array, padding: Sequence[int]) -> Array:
-        return _pad_from_input(x, padding, mode)
+        return repeating(lambda x: _pad_from_input(x, padding, mode), x)
 
     @lowering(*(getattr(aten, f"{name}_pad{rank}d_backward") for rank in (1, 2, 3)))
     def pad_backward(grad: Array, x: Array, padding: Sequence[int]) -> Array:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxbridge.ops.promotion import cast, widen
+from flaxbridge.ops.promotion import cast, math_dtype, widen
 
 # One entry for each leading axis: positions that broadcast together, or None for the whole axis.
 Positions = tuple[jax.Array | None, ...]
@@ -46,6 +46,21 @@ def along(axis: int, index: jax.Array) -> Positions:
 def broadcast(x: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     """`broadcast_to`, with a gradient that sums half types in float32 as torch does. JAX's would not."""
     return x if x.shape == shape else jnp.broadcast_to(widen(x), shape).astype(x.dtype)
+
+
+def repeating(select: Callable[..., jax.Array], x: jax.Array, *indices: Any) -> jax.Array:
+    """`select(x, *indices)`, which may read an element many times. Its gradient sums half types in float32."""
+    if math_dtype(x.dtype) == x.dtype:
+        return select(x, *indices)
+    wrapped = jax.custom_jvp(lambda x, *indices: select(x, *indices))
+
+    @wrapped.defjvp
+    def differentiate(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        x, *indices = primals
+        _, tangent = jax.jvp(lambda x: select(x, *indices), (widen(x),), (widen(tangents[0]),))
+        return wrapped(*primals), tangent.astype(x.dtype)
+
+    return wrapped(x, *indices)
 
 
 def nan_unless(valid: jax.Array, values: jax.Array) -> jax.Array:
@@ -95,7 +110,17 @@ def read(x: jax.Array, positions: Positions) -> jax.Array:
     """The elements at `bounded` positions."""
     if not x.size:
         return nan_unless(jnp.asarray(False), jnp.zeros(selection_shape(x.shape, positions), x.dtype))
-    return _at(x, positions).get(mode="fill", wrap_negative_indices=False)
+    return repeating(lambda x, p: _at(x, p).get(mode="fill", wrap_negative_indices=False), x, positions)
+
+
+def read_along(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    """For each element of `index`, the one of `x` at that `bounded` position of `axis`."""
+    return repeating(lambda x, index: jnp.take_along_axis(x, index, axis, mode="fill"), x, index)
+
+
+def take(x: jax.Array, index: jax.Array, axis: int) -> jax.Array:
+    """The slices at positions of `axis`. One that is out of range gives the nearest."""
+    return repeating(lambda x, index: jnp.take(x, index, axis, mode="clip"), x, index)
 
 
 def write(

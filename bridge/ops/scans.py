@@ -12,6 +12,7 @@ from jax import lax
 from flaxbridge.ops.arithmetic import log_add_exp
 from flaxbridge.ops.double_precision import widest
 from flaxbridge.ops.elementwise import Out, promote, zero_where
+from flaxbridge.ops.positions import read_along
 from flaxbridge.ops.table import aten, lowering
 
 Pair = tuple[jax.Array, Any]
@@ -66,7 +67,7 @@ def _running_extreme(fn: Callable[[jax.Array, int], jax.Array], op: Any) -> None
         keys = x.astype(jnp.uint8) if x.dtype == jnp.bool_ else lax.stop_gradient(x)
         records = (keys == fn(keys, axis)) | jnp.isnan(keys)
         latest = lax.cummax(jnp.where(records, lax.broadcasted_iota(out[1].dtype, x.shape, axis), 0), axis)
-        return jnp.take_along_axis(x, latest, axis), latest
+        return read_along(x, latest, axis), latest
 
 
 _running_extreme(lax.cummax, aten.cummax.default)

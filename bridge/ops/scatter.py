@@ -47,7 +47,7 @@ def gather(x: jax.Array, dim: int, index: jax.Array, *, sparse_grad: bool, out: 
     x, axis = _with_axis(x, dim)
     index = jnp.atleast_1d(index)
     x = x[tuple(slice(None if a == axis else size) for a, size in enumerate(index.shape))]
-    return jnp.take_along_axis(x, at.bounded(index, x.shape[axis]), axis, mode="fill").reshape(out.shape)
+    return at.read_along(x, at.bounded(index, x.shape[axis]), axis).reshape(out.shape)
 
 
 @lowering(aten.scatter_reduce.two, check=_bounds(RuntimeError))

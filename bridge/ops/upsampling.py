@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from flaxbridge.ops.positions import repeating
 from flaxbridge.ops.promotion import math_dtype, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -144,7 +145,7 @@ def _resize(
 def _register(name: str, taps: Callable[[_Axis], Taps]) -> None:
     def resize(x: Array, size: Sequence[int], *options: Any) -> Array:
         if taps in (_nearest, _nearest_exact):
-            options = (False, *options)
+            return repeating(lambda x: _resize(x, taps, size, False, options), x)
         return _resize(x, taps, size, options[0], options[1:])
 
     lowering(getattr(aten, name).default)(resize)

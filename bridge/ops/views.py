@@ -16,7 +16,7 @@ from jax import lax
 from flaxbridge import compat_jax, dtypes
 from flaxbridge.ops import sizes
 from flaxbridge.ops.elementwise import Out, with_tangents
-from flaxbridge.ops.positions import broadcast
+from flaxbridge.ops.positions import broadcast, take
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import aten, decomposition, lowering, view
 
@@ -149,7 +149,7 @@ def unfold(base: Array, dim: int, size: int, step: int, *, out: Out) -> Array:
     if not math.prod(out.shape):
         return jnp.zeros(out.shape, base.dtype)
     positions = step * jnp.arange(out.shape[dim])[:, None] + jnp.arange(size)
-    return jnp.moveaxis(jnp.take(base, positions, axis=dim, mode="clip"), dim + 1, -1)
+    return jnp.moveaxis(take(base, positions, dim), dim + 1, -1)
 
 
 def strided_positions(shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
@@ -158,6 +158,10 @@ def strided_positions(shape: Sequence[int], strides: Sequence[int], offset: int)
     for dim, stride in enumerate(strides):
         positions += stride * lax.broadcasted_iota(positions.dtype, tuple(shape), dim)
     return positions
+
+
+def read_strided(flat: Array, shape: Sequence[int], strides: Sequence[int], offset: int) -> Array:
+    return take(flat, strided_positions(shape, strides, offset), 0)
 
 
 def _put_complex(base: Array, new: Array) -> Array:

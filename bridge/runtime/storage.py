@@ -265,7 +265,7 @@ def _flattening(shape: tuple[int, ...], order: list[int]) -> Step:
 def _striding(layout: Layout) -> Step:
     order = layout.memory_order()
     if order is None:
-        return Step(lambda flat: flat[views.strided_positions(*symbols.for_jax(layout[:3]))])
+        return Step(lambda flat: views.read_strided(flat, *symbols.for_jax(layout[:3])))
     flattening: Any = _flattening(layout.shape, order)
     span = slice(*symbols.for_jax((layout.offset, layout.offset + math.prod(layout.shape))))
     return Step(

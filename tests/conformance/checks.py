@@ -73,7 +73,7 @@ class Trial:
         try:
             return tolerance.require_close(actual, self.expected, self.exact)
         except WrongValue:
-            if self.is_gradient or self.entry.name not in properties.INVARIANTS:
+            if self.entry.name not in (properties.BREAK_TIES if self.is_gradient else properties.INVARIANTS):
                 raise
         return tolerance.require_close(
             self._invariants(actual), self._invariants(self.expected), lambda: self._invariants(self.exact())
@@ -82,6 +82,8 @@ class Trial:
     def _invariants(self, result):
         if result is None:
             return None
+        if self.is_gradient:
+            return [properties.gradient_of_each_value(*result, *self.call.tensors)]
         result = result[: len(result) - len(self.call.tensors)]
         invariant = functools.partial(properties.INVARIANTS[self.entry.name], result)
         return self.call.run(invariant, self.call.copies("cpu"), "cpu")

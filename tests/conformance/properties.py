@@ -89,6 +89,16 @@ INVARIANTS = {
     ),
 }
 
+
+def gradient_of_each_value(gradient, x):
+    """Which of several equal elements is selected is open, but not the gradient that they get together."""
+    values, places = x.detach().unique(return_inverse=True)
+    totals = torch.zeros(len(values), dtype=torch.float64)
+    return totals.index_add(0, places.flatten(), gradient.flatten().double()).to(gradient.dtype)
+
+
+BREAK_TIES = {"sort", "msort", "topk", "kthvalue", "median", "nanmedian", "mode"}
+
 # Random results are compared with this many of torch's own.
 DRAWS = 200
 

@@ -38,6 +38,13 @@ def test_a_wrong_distribution_is_found():
         assert_conforms(draw, torch.zeros(2000), name="randn_like", only=["eager"])
 
 
+def test_a_gradient_may_move_only_among_equal_elements():
+    x = torch.tensor([1.0, 5.0, 5.0], requires_grad=True)
+    assert_conforms(on_bridge(lambda x: x[2], lambda x: x[1]), x, name="topk", only=["backward"])
+    with pytest.raises(AssertionError, match="times the tolerance"):
+        assert_conforms(on_bridge(lambda x: x[0], lambda x: x[1]), x, name="topk", only=["backward"])
+
+
 def test_float64_judges_only_as_far_as_torch_is_off():
     tolerance, exact = Tolerance(torch.float32), lambda: [torch.tensor(1.0, dtype=torch.float64)]
     assert tolerance.require_close([torch.tensor(0.9995)], [torch.tensor(1.001)], exact)

@@ -81,3 +81,9 @@ def test_a_number_beyond_narrowed_integers_raises(env):
 def test_a_mask_does_not_hide_nan():
     x, mask = torch.tensor([torch.inf, torch.nan, -1, 2]), torch.tensor([False, False, False, True])
     assert_conforms(lambda x, mask: (x * mask, mask.float() * x, x.bfloat16() * mask), x, mask)
+
+
+@named(fmod=torch.fmod, remainder=torch.remainder)
+def test_gradient_of_a_remainder_at_whole_multiples(fn):
+    divisors = torch.arange(-60.0, 60) + 0.5
+    assert_same_gradients(fn, torch.arange(-7.0, 8)[:, None] * divisors, divisors)
