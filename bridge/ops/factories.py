@@ -147,11 +147,21 @@ def linspace(start: Any, end: Any, steps: int, *, out: Out) -> jax.Array:
     return _spaced(jnp, start, end, steps)
 
 
+def _rounded(x: Any, dtype: Any) -> Any:
+    if isinstance(x, jax.Array):
+        # XLA would drop a conversion there and back.
+        return lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+    return x.astype(dtype).astype(x.dtype)
+
+
 @lowering(aten.logspace)
 def logspace(start: Any, end: Any, steps: int, base: float, *, out: Out) -> jax.Array:
     xp, start, end = _in_double(start, end, out)
     if jnp.issubdtype(out.dtype, jnp.integer) and steps > 1:
         start, end = xp.trunc(start), xp.trunc(end)
+    elif math_dtype(out.dtype) != out.dtype and steps > 1:
+        # Torch rounds the exponents to a half type, which the power magnifies.
+        start, end = _rounded(start, out.dtype), _rounded(end, out.dtype)
     with np.errstate(all="ignore"):
         return jnp.asarray(xp.power(base, _spaced(xp, start, end, steps)).astype(out.dtype))
 

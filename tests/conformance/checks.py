@@ -11,6 +11,7 @@ from collections.abc import Callable
 import jax
 import numpy as np
 import torch
+from torch.testing._internal.common_utils import set_default_dtype
 
 import flaxbridge as fb
 from tests.conformance import properties, samples
@@ -58,7 +59,9 @@ class Trial:
 
     def exact(self):
         try:
-            return self.on_cpu(in_double)
+            # The default dtype is the one in which integers are computed.
+            with set_default_dtype(torch.float64):
+                return self.on_cpu(in_double)
         except (RuntimeError, TypeError):
             return None
 

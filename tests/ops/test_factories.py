@@ -18,6 +18,11 @@ def test_linspace(dtype):
     assert_conforms(torch.linspace, -7, 23, 11, dtype=dtype)
 
 
+@pytest.mark.parametrize("start", [4.3, torch.tensor(4.3)], ids=["number", "tensor"])
+def test_logspace_rounds_its_ends_to_a_half_type(start):
+    assert_conforms(torch.logspace, start, 2, 5, dtype=torch.bfloat16)
+
+
 @pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])
 def test_window(name):
     window = getattr(torch, f"{name}_window")
