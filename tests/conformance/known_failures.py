@@ -7,6 +7,7 @@ GRADIENTS = "backward jax_grad"
 TRACED = "jit jax_grad"
 EVERY_CHECK = f"{VALUES} {GRADIENTS}"
 VALUE_SHAPED = "The result's shape depends on values, which a trace does not know."
+ROUNDING = "Terms that nearly cancel are rounded to bfloat16 at other steps than in torch."
 
 
 class Known(NamedTuple):
@@ -54,6 +55,36 @@ KNOWN = [
         GRADIENTS,
         "Torch's gradient of the complex maximum norm is NaN. This one is its complex128 answer.",
         dtypes="complex64",
+        status="wrong value",
+    ),
+    Known(
+        "std_mean __rmatmul__ nn.functional.cosine_similarity nn.functional.triplet_margin_loss "
+        "nn.functional.triplet_margin_with_distance_loss",
+        "jax_grad",
+        ROUNDING,
+        dtypes="bfloat16",
+        status="wrong value",
+    ),
+    Known(
+        "nn.functional.linear_cross_entropy nn.functional.linear_cross_entropy.chunked "
+        "nn.functional.linear_cross_entropy.chunked_none",
+        "jax_grad backward jit",
+        ROUNDING,
+        dtypes="bfloat16",
+        status="wrong value",
+    ),
+    Known(
+        "__rpow__",
+        "jax_grad",
+        "Only where the power is NaN. So is this gradient, while torch rounds its exponent to a whole number.",
+        dtypes="bfloat16",
+        status="wrong value",
+    ),
+    Known(
+        "_segment_reduce.lengths",
+        GRADIENTS,
+        "Tied extremes share the gradient. In torch they share a positive one, and each get a negative one whole.",
+        dtypes="bfloat16",
         status="wrong value",
     ),
 ]

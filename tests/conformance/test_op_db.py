@@ -2,6 +2,7 @@
 
 import random
 
+import jax
 import pytest
 
 from tests.conformance import checks, known_failures, samples
@@ -46,6 +47,8 @@ def test_entry_matches_torch(name, dtype, mode):
 
 def known_cases():
     for known in known_failures.KNOWN:
+        if known.reason == known_failures.ROUNDING and jax.default_backend() != "cpu":
+            continue  # Other devices round at other steps again.
         failure = WrongValue if known.status == "wrong value" else Raised
         xfail = pytest.mark.xfail(reason=known.reason, raises=failure, strict=True)
         setting = [words.split()[0] for words in (known.dtypes or "float32", known.modes, known.checks)]

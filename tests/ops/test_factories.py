@@ -20,7 +20,7 @@ def test_linspace(dtype):
 
 @pytest.mark.parametrize("start", [4.3, torch.tensor(4.3)], ids=["number", "tensor"])
 def test_logspace_rounds_its_ends_to_a_half_type(start):
-    assert_conforms(torch.logspace, start, 2, 5, dtype=torch.bfloat16)
+    assert_conforms(torch.logspace, start, 2, 5, dtype=torch.bfloat16, device="cpu")
 
 
 @pytest.mark.parametrize("name", ["hann", "hamming", "blackman", "bartlett", "kaiser"])
