@@ -14,7 +14,8 @@ import torch
 from jax import Array
 
 from flaxbridge import arrays, compat_jax, compat_torch, dtypes
-from flaxbridge.runtime import errors, meshes, values
+from flaxbridge.ops import sizes
+from flaxbridge.runtime import errors, meshes, symbols, values
 from flaxbridge.runtime.context import context
 from flaxbridge.runtime.layout import MARKER, Layout
 from flaxbridge.runtime.storage import Detach, Storage, View
@@ -52,6 +53,12 @@ class Tensor(torch.Tensor):
     @staticmethod
     def wrap(array: Array, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor over `array`, without a copy. It reports `dtype` if the array is how that is stored."""
+        if isinstance(array, values.Tracer) and sizes.symbolic(*array.shape) and not symbols.active():
+            raise TypeError(
+                f"Torch code can't take an array of the symbolic shape {array.shape}. For dynamic sizes, use "
+                "flaxbridge.export.save(model, args, path, dynamic_shapes=...), or pass a program from "
+                "torch.export.export to flaxbridge.export.exported_program_to_jax."
+            )
         if dtype is None or dtypes.storage_dtype(dtype) != array.dtype:
             dtype = dtypes.torch_dtype(array.dtype)
         if getattr(array, "weak_type", False):

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+RECORDED_TORCH = "2.13."
 VALUES = "eager jit variants"
 GRADIENTS = "backward jax_grad"
 TRACED = "jit jax_grad"
@@ -13,7 +14,8 @@ ROUNDING = "Terms that nearly cancel are rounded to bfloat16 at other steps than
 class Known(NamedTuple):
     """`names`, `checks`, `dtypes` and `modes` are lists of words. With no dtypes, it holds for all.
 
-    Pytest runs each name with the first check, dtype and mode, so those must fail.
+    Pytest runs each name with the first check, dtype and mode, so those must fail. One that fails `by_chance`
+    needs certain draws and roundings, so it is run only with `RECORDED_TORCH` on the CPU.
     """
 
     names: str
@@ -22,6 +24,7 @@ class Known(NamedTuple):
     dtypes: str = ""
     modes: str = "accuracy default"
     status: str = "raises"
+    by_chance: bool = False
 
 
 KNOWN = [
@@ -64,6 +67,7 @@ KNOWN = [
         ROUNDING,
         dtypes="bfloat16",
         status="wrong value",
+        by_chance=True,
     ),
     Known(
         "nn.functional.linear_cross_entropy nn.functional.linear_cross_entropy.chunked "
@@ -72,6 +76,7 @@ KNOWN = [
         ROUNDING,
         dtypes="bfloat16",
         status="wrong value",
+        by_chance=True,
     ),
     Known(
         "__rpow__",
@@ -79,6 +84,7 @@ KNOWN = [
         "Only where the power is NaN. So is this gradient, while torch rounds its exponent to a whole number.",
         dtypes="bfloat16",
         status="wrong value",
+        by_chance=True,
     ),
     Known(
         "_segment_reduce.lengths",
@@ -86,6 +92,7 @@ KNOWN = [
         "Tied extremes share the gradient. In torch they share a positive one, and each get a negative one whole.",
         dtypes="bfloat16",
         status="wrong value",
+        by_chance=True,
     ),
 ]
 
@@ -98,6 +105,15 @@ ON_GPU = {
 # Tests that fail only with a JAX before 0.10.2.
 ON_OLD_JAX = {
     "test_whole_modules_and_state_dicts[linen]": "The file has a key that jax 0.10.2 pickled, in a module new to it.",
+}
+
+# Modules that fail in the default mode once every sample is run, and the ways in which they do.
+MODULE_ROUNDING = "Float32 rounding in the gradient of an ill-conditioned sample, a few times the tolerance."
+ON_EVERY_SAMPLE = {
+    "nn.MultiheadAttention": "compiled jax_grad",
+    "nn.TransformerDecoderLayer": "eager",
+    "nn.TransformerEncoder": "eager compiled jax_grad",
+    "nn.TransformerEncoderLayer": "eager compiled jax_grad",
 }
 
 

@@ -18,10 +18,12 @@ from torch.testing._internal.common_modules import module_db
 
 import flaxbridge as fb
 from tests.conformance.checks import numeric_mode
-from tests.conformance.comparison import Tolerance, in_double, require_same_types, to_host
+from tests.conformance.comparison import Tolerance, WrongValue, in_double, require_same_types, to_host
+from tests.conformance.known_failures import MODULE_ROUNDING, ON_EVERY_SAMPLE
 
 FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 SAMPLES = int(os.environ.get("FLAXBRIDGE_SAMPLES", sys.maxsize if FULL else 1))
+EVERY_SAMPLE = FULL and "FLAXBRIDGE_SAMPLES" not in os.environ
 MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}
 
@@ -155,8 +157,10 @@ def cases():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("mode", ["default", "accuracy"] if FULL else ["default"])
 @pytest.mark.parametrize(("name", "way"), list(cases()))
-def test_module_matches_torch(name, way, mode):
+def test_module_matches_torch(name, way, mode, request):
     info = MODULES[name]
+    if EVERY_SAMPLE and mode == "default" and way.__name__ in ON_EVERY_SAMPLE.get(name, "").split():
+        request.applymarker(pytest.mark.xfail(reason=MODULE_ROUNDING, raises=WrongValue, strict=True))
     with numeric_mode(mode):
         for training in (True, False) if info.train_and_eval_differ else (True,):
             samples = info.module_inputs_func(info, "cpu", torch.float32, True, training)

@@ -4,6 +4,7 @@ import random
 
 import jax
 import pytest
+import torch
 
 from tests.conformance import checks, known_failures, samples
 from tests.conformance.comparison import WrongValue
@@ -46,9 +47,12 @@ def test_entry_matches_torch(name, dtype, mode):
 
 
 def known_cases():
+    as_recorded = (
+        torch.__version__.startswith(known_failures.RECORDED_TORCH) and jax.default_backend() == "cpu"
+    )
     for known in known_failures.KNOWN:
-        if known.reason == known_failures.ROUNDING and jax.default_backend() != "cpu":
-            continue  # Other devices round at other steps again.
+        if known.by_chance and not as_recorded:
+            continue
         failure = WrongValue if known.status == "wrong value" else Raised
         xfail = pytest.mark.xfail(reason=known.reason, raises=failure, strict=True)
         setting = [words.split()[0] for words in (known.dtypes or "float32", known.modes, known.checks)]

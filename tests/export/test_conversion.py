@@ -266,3 +266,9 @@ def test_a_program_that_was_exported_on_cuda():
     )
     weights, stablehlo = exported_program_to_stablehlo(on_cuda)
     assert_same(stablehlo.call(weights, ([x.numpy()],)), model(x))
+
+
+def test_a_symbolic_shape_from_jax_points_to_dynamic_shapes():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 4"), jnp.float32)
+    with pytest.raises(TypeError, match=r"symbolic shape \(batch, 4\).*dynamic_shapes"):
+        jax.export.export(jax.jit(fb.interop.jax_view(torch.relu)))(x)
