@@ -27,9 +27,17 @@ def first(x):
     adaptive_max_pool=lambda x: F.adaptive_max_pool1d(x[None], 2 * READS),
     cummax=lambda x: torch.cat([x, -x.new_ones(READS)]).cummax(0).values,
     unfold=lambda x: F.pad(x, (512, 512)).unfold(0, 512, 1),
-    nextafter=lambda x: x.nextafter(x.new_full((READS, 2), 9)),
 )
 def test_an_element_that_is_read_often(fn, dtype, env):
+    assert_sums_in_float32(fn, dtype, env)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Torch has no derivative for it.")
+def test_nextafter_of_a_broadcast_element(env):
+    assert_sums_in_float32(lambda x: x.nextafter(x.new_full((READS, 2), 9)), torch.bfloat16, env)
+
+
+def assert_sums_in_float32(fn, dtype, env):
     x = torch.tensor([1.0, 0.5], dtype=dtype)
 
     def loss(x):
