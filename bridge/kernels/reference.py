@@ -26,7 +26,8 @@ def _softmax(logits: Array) -> Array:
 
 @_softmax.defjvp
 def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    # Its transpose is torch's formula, which loses fewer digits than the quotient rule where a weight is near 1.
+    # The gradient cancels where a weight is near 1. Centring it again removes the first centre's rounding.
     weights = _softmax(*primals)
     moved = weights * tangents[0]
+    moved -= weights * moved.sum(-1, keepdims=True)
     return weights, moved - weights * moved.sum(-1, keepdims=True)

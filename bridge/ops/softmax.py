@@ -30,9 +30,10 @@ def softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
         return weights / _sum(weights, dim)
 
     def tangent(t: Array, y: Array, _: Array) -> Array:
-        # Its transpose is torch's formula, which loses fewer digits than the quotient rule near 1.
-        weighted = y * t
-        return weighted - y * _sum(weighted, dim)
+        # The gradient cancels where a weight is near 1. Centring it again removes the first centre's rounding.
+        moved = y * t
+        moved -= y * _sum(moved, dim)
+        return moved - y * _sum(moved, dim)
 
     return with_tangents(normalize, tangent)(widen(x) - _peak(x, dim))
 
