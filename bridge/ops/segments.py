@@ -8,8 +8,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from flaxbridge.ops import positions as at
+from flaxbridge.ops.elementwise import with_tangent_of
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -36,6 +38,18 @@ def _check_lengths(data: jax.Array, reduce: str, *, lengths: Any, axis: int, uns
         )
 
 
+def _with_gradient_of_extremes(extremes: jax.Array, places: Any, values: jax.Array) -> jax.Array:
+    """In torch, tied values share a positive gradient, and each of them gets a negative one whole."""
+    chosen, zeros = (values == extremes[places]) | jnp.isnan(values), jnp.zeros_like(extremes)
+    ties = jnp.maximum(at.write(zeros, places, chosen.astype(zeros.dtype), "sum"), 1)
+    mean = at.write(zeros, places, jnp.where(chosen, values, 0), "sum") / ties
+    # An identity with a transpose of our choice. Unlike `custom_vjp`, it keeps forward mode.
+    mean = lax.custom_linear_solve(
+        lambda x: x, mean, lambda _, x: x, lambda _, grad: jnp.where(grad > 0, grad, grad * ties)
+    )
+    return with_tangent_of(mean, extremes)
+
+
 @lowering(aten.segment_reduce.default, check=_check_lengths)
 def segment_reduce(
     data: jax.Array, reduce: str, *, lengths: Any, offsets: Any, axis: int, initial: Any, **_: Any
@@ -54,7 +68,11 @@ def segment_reduce(
     )
     start = cast(identity if initial is None else initial, values.dtype)
     start = jnp.broadcast_to(start, (rows, bounds + 1, *values.shape[2:]))
-    result = at.write(start, (jnp.arange(rows)[:, None], segments), values, method)[:, 1:-1]
+    places = jnp.arange(rows)[:, None], segments
+    result = at.write(start, places, values, method)
+    if method in ("amax", "amin"):
+        result = _with_gradient_of_extremes(lax.stop_gradient(result), places, values)
+    result = result[:, 1:-1]
     result = result.reshape(*data.shape[:axis], *result.shape[1:])
     if reduce != "mean":
         return result

@@ -40,9 +40,8 @@ def std(x: jax.Array, dim: Dims, *, correction: float | None, keepdim: bool) -> 
 
 @lowering(aten.var_mean.correction)
 def var_mean(x: jax.Array, dim: Dims, *, correction: float | None, keepdim: bool) -> tuple[jax.Array, ...]:
-    return var(x, dim, correction=correction, keepdim=keepdim), average(
-        widen(x), reduced_axes(x, dim), keepdim
-    )
+    x = widen(x)
+    return var(x, dim, correction=correction, keepdim=keepdim), average(x, reduced_axes(x, dim), keepdim)
 
 
 @lowering(aten.std_mean.correction)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from tests.conformance.one_call import assert_conforms
 from tests.ops.edge_cases import INF, assert_same_gradients, assert_same_values
 
 
@@ -28,3 +29,8 @@ def test_variance_without_degrees_of_freedom():
 
 def test_a_half_precision_norm_does_not_overflow():
     assert_same_values(torch.linalg.vector_norm, torch.full((100,), 300.0).half())
+
+
+@pytest.mark.parametrize("fn", [torch.var_mean, torch.std_mean])
+def test_half_gradients_of_spread_and_mean_are_summed_before_rounding(fn):
+    assert_conforms(fn, torch.randn(200, 5, dtype=torch.bfloat16, requires_grad=True), 1, only=["jax_grad"])
