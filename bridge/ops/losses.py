@@ -14,6 +14,7 @@ from jax import Array, lax
 from flaxbridge.ops.elementwise import with_tangent_of
 from flaxbridge.ops.positions import check_range
 from flaxbridge.ops.promotion import cast, math_dtype, widen
+from flaxbridge.ops.softmax import log_softmax
 from flaxbridge.ops.table import aten, lowering
 
 NONE, MEAN, SUM = range(3)
@@ -93,6 +94,36 @@ def nll_loss(x: Array, target: Array, weight: Any, reduction: int, ignore_index:
 @lowering(aten.nll_loss_backward, aten.nll_loss2d_backward, meta=_like_input)
 def nll_loss_backward(grad: Array, x: Array, *args: Any) -> Array:
     return _pull_back(lambda x: nll_loss(x, *args[:4])[0], x, grad)
+
+
+def linear_cross_entropy(
+    x: Array,
+    matrix: Array,
+    target: Array,
+    bias: Array,
+    weight: Array,
+    *,
+    reduction: int,
+    ignore_index: int,
+    rows: int | None,
+    precision: str,
+) -> Array:
+    """Holds the logits of only so many rows at a time, in both passes. By default they are as large as `x`."""
+    # Widened outside the loop, so that their gradients are summed in float32.
+    matrix, bias = widen(matrix), widen(bias)
+    # Half-precision values lose nothing in a fast float32 product.
+    precision = "default" if x.dtype.itemsize == 2 else precision
+
+    @jax.checkpoint
+    def of_row(row: tuple[Array, Array]) -> tuple[Array, Array]:
+        logits = jnp.matmul(matrix, widen(row[0]), precision=precision) + bias
+        return _weighted_nll(log_softmax(logits, 0), row[1], weight, ignore_index)
+
+    rows = rows or max(1, x.size // max(1, len(matrix)))
+    losses, weights = lax.map(of_row, (jnp.atleast_2d(x), target.ravel()), batch_size=rows)
+    if reduction == NONE:
+        return losses.reshape(x.shape[:-1]).astype(x.dtype)
+    return (losses.sum() / (weights.sum() if reduction == MEAN else 1)).astype(x.dtype)
 
 
 def _check_margin(x: Array, target: Array, *_: Any) -> None:

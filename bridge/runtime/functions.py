@@ -11,15 +11,20 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge import compat_torch
+from flaxbridge.ops import losses
 from flaxbridge.runtime import (
     assumptions,
+    calls,
     composites,
     custom_gradients,
     devices,
     dispatch,
     indexing,
     leaves,
+    meshes,
     patches,
+    plans,
+    products,
     widening,
 )
 from flaxbridge.runtime.context import context
@@ -88,9 +93,10 @@ def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _out_by_copy(func: Any, args: Args, kwargs: Kwargs) -> Any:
     # Torch's own `out=` forms go wrong: matmul compares storages, and matrix_rank skips the write under a mode.
+    run = call_natively if func is torch.linalg.matrix_rank else products.matmul
+    result = run(func, args, {name: value for name, value in kwargs.items() if name != "out"})
     if (out := kwargs.get("out")) is None:
-        return call_natively(func, args, kwargs)
-    result = call_natively(func, args, {name: value for name, value in kwargs.items() if name != "out"})
+        return result
     if result.dtype != out.dtype and func is not torch.linalg.matrix_rank:
         raise RuntimeError(f"Expected out tensor to have dtype {result.dtype}, but got {out.dtype} instead")
     return out.resize_(result.shape).copy_(result)
@@ -109,8 +115,25 @@ def _tensor_split(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _linear_cross_entropy(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    # With options, torch precomputes the gradients of the inputs that require grad, which JAX's need not.
-    return call_natively(func, args, kwargs | {"options": None} if context.tracing() else kwargs)
+    """With options, torch precomputes the gradients of the inputs that require grad, which JAX's need not."""
+    if (options := kwargs.get("options")) is None or not context.tracing():
+        return call_natively(func, args, kwargs)
+    # It raises torch's errors, and XLA drops it if it is not used.
+    whole = call_natively(func, args, kwargs | {"options": None})
+    x, matrix, target = args
+    known_sizes = all(isinstance(size, int) for size in (*x.shape, *matrix.shape))
+    if matrix.ndim > 2 or target.is_floating_point() or kwargs["label_smoothing"] or not known_sizes:
+        return whole
+    loss = functools.partial(
+        losses.linear_cross_entropy,
+        reduction=("none", "mean", "sum").index(kwargs["reduction"]),
+        ignore_index=-100 if kwargs["ignore_index"] is None else kwargs["ignore_index"],
+        rows=options.batch_chunk_size,
+        precision=plans.precision_of("matmul"),
+    )
+    bias = matrix.new_zeros(len(matrix)) if kwargs["linear_bias"] is None else kwargs["linear_bias"]
+    weight = matrix.new_ones(len(matrix)) if kwargs["weight"] is None else kwargs["weight"]
+    return calls.call_with_autograd(meshes.call, (loss, *args, bias, weight), {}, twice_differentiable=True)
 
 
 def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -134,6 +157,7 @@ _HANDLERS: dict[Any, dispatch.Handler] = {
     **devices.HANDLERS,
     **assumptions.HANDLERS,
     **widening.HANDLERS,
+    **products.HANDLERS,
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),
     F.multi_head_attention_forward: _with_modes_on,

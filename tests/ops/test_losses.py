@@ -1,7 +1,10 @@
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
 
+from flaxbridge.interop import jax_view
 from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import assert_like_torch, gradient_program, under_jit
@@ -55,3 +58,35 @@ def test_kinks_and_large_values(loss):
 def test_multilabel_margin_loss_of_one_sample():
     x, target = torch.randn(4, requires_grad=True), torch.tensor([2, 0, -1, 1])
     assert_conforms(F.multilabel_margin_loss, x, target, reduction="none")
+
+
+needs_linear_cross_entropy = pytest.mark.skipif(
+    not hasattr(F, "linear_cross_entropy"), reason="linear_cross_entropy is new in torch 2.13"
+)
+
+
+@needs_linear_cross_entropy
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_chunked_linear_cross_entropy(reduction, dtype):
+    x, matrix, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((7, 4), (5, 4), 5))
+    assert_conforms(
+        F.linear_cross_entropy,
+        x,
+        matrix,
+        torch.tensor([0, 4, -100, 2, 2, 1, 3]),
+        linear_bias=bias,
+        weight=torch.rand(5, dtype=dtype),
+        reduction=reduction,
+        options=torch.nn.LinearCrossEntropyOptions(batch_chunk_size=3),
+    )
+
+
+@needs_linear_cross_entropy
+@pytest.mark.parametrize("rows", [None, 32])
+def test_chunked_linear_cross_entropy_never_holds_all_logits(rows):
+    options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
+    loss = jax_view(lambda x, matrix, target: F.linear_cross_entropy(x, matrix, target, options=options))
+    x, target = jnp.ones((2048, 16)), jnp.zeros(2048, int)
+    step = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(x, x, target).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 2048 * 2048 * 4 / 8
