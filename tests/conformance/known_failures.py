@@ -61,7 +61,7 @@ KNOWN = [
         status="wrong value",
     ),
     Known(
-        "std_mean __rmatmul__ nn.functional.cosine_similarity nn.functional.triplet_margin_loss "
+        "nn.functional.cosine_similarity nn.functional.triplet_margin_loss "
         "nn.functional.triplet_margin_with_distance_loss",
         "jax_grad",
         ROUNDING,
@@ -70,9 +70,8 @@ KNOWN = [
         by_chance=True,
     ),
     Known(
-        "nn.functional.linear_cross_entropy nn.functional.linear_cross_entropy.chunked "
-        "nn.functional.linear_cross_entropy.chunked_none",
-        "jax_grad backward jit",
+        "nn.functional.linear_cross_entropy",
+        "jax_grad backward",
         ROUNDING,
         dtypes="bfloat16",
         status="wrong value",
@@ -82,14 +81,6 @@ KNOWN = [
         "__rpow__",
         "jax_grad",
         "Only where the power is NaN. So is this gradient, while torch rounds its exponent to a whole number.",
-        dtypes="bfloat16",
-        status="wrong value",
-        by_chance=True,
-    ),
-    Known(
-        "_segment_reduce.lengths",
-        GRADIENTS,
-        "Tied extremes share the gradient. In torch they share a positive one, and each get a negative one whole.",
         dtypes="bfloat16",
         status="wrong value",
         by_chance=True,
@@ -107,13 +98,14 @@ ON_OLD_JAX = {
     "test_whole_modules_and_state_dicts[linen]": "The file has a key that jax 0.10.2 pickled, in a module new to it.",
 }
 
-# Modules that fail in the default mode once every sample is run, and the ways in which they do.
-MODULE_ROUNDING = "Float32 rounding in the gradient of an ill-conditioned sample, a few times the tolerance."
-ON_EVERY_SAMPLE = {
-    "nn.MultiheadAttention": "compiled jax_grad",
-    "nn.TransformerDecoderLayer": "eager",
-    "nn.TransformerEncoder": "eager compiled jax_grad",
-    "nn.TransformerEncoderLayer": "eager compiled jax_grad",
+# The samples of `module_db` that miss, by module, training flag and number, and the ways in which they do. They
+# depend on the draws, so they miss only when every sample is run. Each must pass at twice the tolerance.
+MODULE_ROUNDING = (
+    "Attention magnifies the float32 rounding of large scores. In torch, two roundings cancel here."
+)
+MODULE_SAMPLES = {
+    ("nn.TransformerDecoderLayer", True, 47): "eager",
+    ("nn.TransformerEncoder", False, 8): "eager compiled jax_grad",
 }
 
 

@@ -14,18 +14,24 @@ import pytest
 import torch
 import torch.utils._pytree as pytree
 from torch.nn.utils.rnn import PackedSequence
+from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_modules import module_db
 
 import flaxbridge as fb
 from tests.conformance.checks import numeric_mode
 from tests.conformance.comparison import Tolerance, WrongValue, in_double, require_same_types, to_host
-from tests.conformance.known_failures import MODULE_ROUNDING, ON_EVERY_SAMPLE
+from tests.conformance.known_failures import MODULE_ROUNDING, MODULE_SAMPLES
 
 FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 SAMPLES = int(os.environ.get("FLAXBRIDGE_SAMPLES", sys.maxsize if FULL else 1))
-EVERY_SAMPLE = FULL and "FLAXBRIDGE_SAMPLES" not in os.environ
 MODULES_IN_THE_SLICE = 12
 MODULES = {info.name: info for info in module_db}
+TOLERANCE = Tolerance(torch.float32)
+TWICE_THE_TOLERANCE = Tolerance(torch.float32, *(2 * x for x in default_tolerances(torch.float32)))
+
+
+class KnownMiss(AssertionError):
+    """The listed samples missed by little, and all others passed."""
 
 
 def map_tensors(fn, tree):
@@ -132,7 +138,7 @@ def jax_grad(module, inputs):
     return [x.long() if like.dtype == torch.int64 else x for x, like in found]
 
 
-def check(module, inputs, way):
+def check(module, inputs, way, tolerance=TOLERANCE):
     state = torch.get_rng_state()
     expected = run(copy.deepcopy(module), copy_inputs(inputs, lambda x: x), "cpu")
     draws = not torch.equal(state, torch.get_rng_state())
@@ -144,7 +150,7 @@ def check(module, inputs, way):
     def exact():
         return run(copy.deepcopy(module).double(), copy_inputs(inputs, in_double), "cpu")
 
-    Tolerance(torch.float32).require_close(actual, expected, exact)
+    tolerance.require_close(actual, expected, exact)
 
 
 def cases():
@@ -159,19 +165,29 @@ def cases():
 @pytest.mark.parametrize(("name", "way"), list(cases()))
 def test_module_matches_torch(name, way, mode, request):
     info = MODULES[name]
-    if EVERY_SAMPLE and mode == "default" and way.__name__ in ON_EVERY_SAMPLE.get(name, "").split():
-        request.applymarker(pytest.mark.xfail(reason=MODULE_ROUNDING, raises=WrongValue, strict=True))
+    known = [
+        key[1:] for key, ways in MODULE_SAMPLES.items() if key[0] == name and way.__name__ in ways.split()
+    ]
+    known, missed = known if sys.maxsize == SAMPLES else [], []
+    if known:
+        request.applymarker(pytest.mark.xfail(reason=MODULE_ROUNDING, raises=KnownMiss, strict=True))
     with numeric_mode(mode):
         for training in (True, False) if info.train_and_eval_differ else (True,):
             samples = info.module_inputs_func(info, "cpu", torch.float32, True, training)
             samples = [(n, sample) for n, sample in enumerate(samples) if sample.forward_input is not None]
             assert samples
             for number, sample in random.Random(name).sample(samples, min(SAMPLES, len(samples))):
+                module, inputs = build(info, sample, training)
                 try:
-                    check(*build(info, sample, training), way)
+                    check(module, inputs, way)
                 except Exception as error:
                     error.add_note(f"in sample {number} ({sample.desc}), training={training}")
-                    raise
+                    if not (isinstance(error, WrongValue) and (training, number) in known):
+                        raise
+                    check(module, inputs, way, TWICE_THE_TOLERANCE)
+                    missed.append(error)
     if FULL:
         # Each compiled program holds memory maps, of which a process has only so many.
         jax.clear_caches()
+    if missed:
+        raise KnownMiss(missed)
