@@ -18,9 +18,15 @@ from flaxbridge.runtime.devices import involves_jax
 from flaxbridge.runtime.signatures import Args, Kwargs
 
 
-def _is_batch_and_matrix(batch: Any, matrix: Any) -> bool:
-    tensors = isinstance(batch, torch.Tensor) and isinstance(matrix, torch.Tensor)
-    return tensors and batch.ndim > 2 >= matrix.ndim > 0 and involves_jax((batch, matrix), {})
+def _meets_batch(matrix: Any, batch: Any) -> bool:
+    if not (isinstance(batch, torch.Tensor) and batch.ndim > 2 and isinstance(matrix, torch.Tensor)):
+        return False
+    shared = 0 < matrix.ndim <= batch.ndim and _has_one_matrix(matrix) and not _has_one_matrix(batch)
+    return shared and involves_jax((batch, matrix), {})
+
+
+def _has_one_matrix(x: torch.Tensor) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in x.shape[:-2])
 
 
 def _rows_are_evenly_spaced(batch: torch.Tensor) -> bool:
@@ -43,10 +49,11 @@ def matmul(func: Any, args: Args, kwargs: Kwargs) -> Any:
         a, b = b, a
     with compat_torch.no_subclass_functions():
         # Sizes that do not match are left to torch, for its message.
-        if _is_batch_and_matrix(a, b) and a.shape[-1] == b.shape[0] and not _rows_are_evenly_spaced(a):
-            return _folded(torch.matmul, a, b)
-        if _is_batch_and_matrix(b, a) and a.shape[-1] == b.shape[-2]:
-            result = _folded(torch.matmul, b.mT, a.t())
+        if _meets_batch(b, a) and a.shape[-1] == b.shape[-min(b.ndim, 2)]:
+            if b.ndim > 2 or not _rows_are_evenly_spaced(a):
+                return _folded(torch.matmul, a, b.flatten(0, -2) if b.ndim > 2 else b)
+        elif _meets_batch(a, b) and a.shape[-1] == b.shape[-2]:
+            result = _folded(torch.matmul, b.mT, (a.flatten(0, -2) if a.ndim > 2 else a).t())
             return result if a.ndim == 1 else result.mT.clone(memory_format=torch.contiguous_format)
         return func(*args, **kwargs)
 
@@ -54,7 +61,7 @@ def matmul(func: Any, args: Args, kwargs: Kwargs) -> Any:
 def _linear(func: Any, args: Args, kwargs: Kwargs) -> Any:
     x, weight, bias = _operands(args, kwargs, "input", "weight", "bias")[:3]
     with compat_torch.no_subclass_functions():
-        if "out" in kwargs or not _is_batch_and_matrix(x, weight) or _rows_are_evenly_spaced(x):
+        if "out" in kwargs or not _meets_batch(weight, x) or weight.ndim > 2 or _rows_are_evenly_spaced(x):
             return func(*args, **kwargs)
         if bias is None or (weight.ndim == 2 and bias.ndim < 2):
             return _folded(F.linear, x, weight, bias)

@@ -22,6 +22,8 @@ PRODUCTS = {
     "right": lambda x, w: x.transpose(0, 1) @ w,
     "right, by name": lambda x, w: torch.matmul(x.transpose(0, 1)[None], other=w),
     "right, vector": lambda x, w: x.transpose(0, 1).matmul(w[0]),
+    "right, batch of one": lambda x, w: x[:, None] @ w[None],
+    "left, batch of one": lambda x, w: w[None, :7] @ x.mT,
     "left": lambda x, w: w[:7] @ x.mT,
     "left, reflected": lambda x, w: x.mT.__rmatmul__(w[:7]),
     "left, vector": lambda x, w: torch.linalg.matmul(w[0, :5], x),
