@@ -12,6 +12,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge.ops.elementwise import with_tangent_of
+from flaxbridge.ops.matmul import biased_product_dtype, matmul
 from flaxbridge.ops.positions import check_range
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.softmax import log_softmax
@@ -110,17 +111,19 @@ def linear_cross_entropy(
 ) -> Array:
     """Holds the logits of only so many rows at a time, in both passes. By default they are as large as `x`."""
     # Widened outside the loop, so that their gradients are summed in float32.
-    matrix, bias = widen(matrix), widen(bias)
-    # Half-precision values lose nothing in a fast float32 product.
-    precision = "default" if x.dtype.itemsize == 2 else precision
+    matrix, bias, dtype = widen(matrix), widen(bias), biased_product_dtype(x.dtype)
 
     @jax.checkpoint
-    def of_row(row: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits = jnp.matmul(matrix, widen(row[0]), precision=precision) + bias
-        return _weighted_nll(log_softmax(logits, 0), row[1], weight, ignore_index)
+    def of_chunk(chunk: tuple[Array, ...]) -> tuple[Array, Array]:
+        with jax.default_matmul_precision(precision if dtype == jnp.float32 else None):
+            logits = widen(matmul(chunk[0].astype(dtype), matrix.astype(dtype).T, dtype)) + bias
+        return _weighted_nll(log_softmax(logits, 1), chunk[1], weight, ignore_index)
 
-    rows = rows or max(1, x.size // max(1, len(matrix)))
-    losses, weights = lax.map(of_row, (jnp.atleast_2d(x), target.ravel()), batch_size=rows)
+    batch, rows = (jnp.atleast_2d(x), target.ravel()), rows or max(1, x.size // max(1, len(matrix)))
+    count = target.size // rows
+    looped = lax.map(of_chunk, tuple(a[: count * rows].reshape(count, rows, *a.shape[1:]) for a in batch))
+    rest = of_chunk(tuple(a[count * rows :] for a in batch))
+    losses, weights = (jnp.append(*parts) for parts in zip(looped, rest, strict=True))
     if reduction == NONE:
         return losses.reshape(x.shape[:-1]).astype(x.dtype)
     return (losses.sum() / (weights.sum() if reduction == MEAN else 1)).astype(x.dtype)

@@ -69,7 +69,7 @@ def _mv_meta(matrix: torch.Tensor, vector: torch.Tensor) -> torch.Tensor:
     return _product_meta(2, matrix, vector[:, None]).squeeze(1)
 
 
-def _matmul(a: Array, b: Array, dtype: Any) -> Array:
+def matmul(a: Array, b: Array, dtype: Any) -> Array:
     if jnp.iscomplexobj(a):
         # XLA's complex products lose more digits than torch's.
         return jnp.matmul(widest(a), widest(b))
@@ -77,6 +77,11 @@ def _matmul(a: Array, b: Array, dtype: Any) -> Array:
         inner, columns = ((0, -size % _TILE if size % _ALIGNMENT else 0) for size in b.shape)
         padded = jnp.pad(a, ((0, 0), inner)), jnp.pad(b, (inner, columns))
         return jnp.matmul(*padded, preferred_element_type=dtype)[:, : b.shape[1]]
+    if compat_jax.default_platform() == "gpu" and (
+        min(a.ndim, b.ndim) == 1 or 1 in (a.shape[-2], b.shape[-1])
+    ):
+        # XLA makes an elementwise product and a sum of this, and would round each term to a half type.
+        dtype = math_dtype(dtype)
     return jnp.matmul(a, b, preferred_element_type=dtype)
 
 
@@ -98,7 +103,7 @@ def _gains_by_padding(a: Array, b: Array) -> bool:
 @lowering(aten.mv, meta=_mv_meta)
 @lowering(aten.dot, aten._int_mm)
 def product(a: Array, b: Array, out_dtype: Any = None, *, out: Any) -> Array:
-    return _matmul(a, b, out.dtype)
+    return matmul(a, b, out.dtype)
 
 
 @lowering(aten.vdot)
@@ -131,7 +136,7 @@ def biased_product_dtype(dtype: Any) -> Any:
 def add_product(
     x: Array, a: Array, b: Array, out_dtype: Any = None, *, beta: Any, alpha: Any, out: Any
 ) -> Array:
-    term = _matmul(a, b, biased_product_dtype(out.dtype))
+    term = matmul(a, b, biased_product_dtype(out.dtype))
     if alpha == 0:
         term = jnp.zeros_like(term)
     return _scaled_sum(x, term if alpha == 1 and beta in (0, 1) else widen(term), beta, alpha)

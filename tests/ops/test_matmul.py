@@ -7,6 +7,7 @@ import flaxbridge as fb
 from flaxbridge import compat_jax
 from flaxbridge.interop import jax_view
 from tests.compare import assert_same_error
+from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import assert_like_torch, learned
 
 
@@ -60,3 +61,9 @@ def test_a_gpus_large_odd_product_is_padded_and_keeps_its_values(monkeypatch):
     out = a.float() @ b.float()
     for got, wanted in zip(run(*arrays), [out, *torch.autograd.grad(out, [a, b], out)], strict=True):
         assert (fb.to_torch(got).cpu().float() - wanted).norm() < 2e-3 * wanted.float().norm()
+
+
+@pytest.mark.parametrize("shapes", [((64, 8), (8,)), ((1, 8), (8, 64)), ((4, 64, 8), (4, 8, 1))])
+def test_terms_of_a_half_product_with_a_vector_are_not_rounded(shapes):
+    a, b = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
+    assert_conforms(torch.matmul, a, b)
