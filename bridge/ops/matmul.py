@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
-from flaxbridge import compat_jax
+from flaxbridge import compat_jax, dtypes
 from flaxbridge.ops.double_precision import widest
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype, widen
@@ -77,12 +77,17 @@ def matmul(a: Array, b: Array, dtype: Any) -> Array:
         inner, columns = ((0, -size % _TILE if size % _ALIGNMENT else 0) for size in b.shape)
         padded = jnp.pad(a, ((0, 0), inner)), jnp.pad(b, (inner, columns))
         return jnp.matmul(*padded, preferred_element_type=dtype)[:, : b.shape[1]]
-    if compat_jax.default_platform() == "gpu" and (
-        min(a.ndim, b.ndim) == 1 or 1 in (a.shape[-2], b.shape[-1])
-    ):
-        # XLA makes an elementwise product and a sum of this, and would round each term to a half type.
-        dtype = math_dtype(dtype)
-    return jnp.matmul(a, b, preferred_element_type=dtype)
+    return jnp.matmul(a, b, preferred_element_type=math_dtype(dtype) if _needs_exact_terms(a, b) else dtype)
+
+
+def _needs_exact_terms(a: Array, b: Array) -> bool:
+    """On a GPU, XLA makes an elementwise product and a sum of a vector's product, and rounds each half-precision term.
+
+    Exact terms for a matrix with one row would slow decoding by 8%, so that takes accuracy mode.
+    """
+    if compat_jax.default_platform() != "gpu":
+        return False
+    return min(a.ndim, b.ndim) == 1 or (dtypes.x64_enabled() and 1 in (a.shape[-2], b.shape[-1]))
 
 
 def _gains_by_padding(a: Array, b: Array) -> bool:

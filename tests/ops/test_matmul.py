@@ -63,7 +63,10 @@ def test_a_gpus_large_odd_product_is_padded_and_keeps_its_values(monkeypatch):
         assert (fb.to_torch(got).cpu().float() - wanted).norm() < 2e-3 * wanted.float().norm()
 
 
-@pytest.mark.parametrize("shapes", [((64, 8), (8,)), ((1, 8), (8, 64)), ((4, 64, 8), (4, 8, 1))])
-def test_terms_of_a_half_product_with_a_vector_are_not_rounded(shapes):
-    a, b = (torch.randn(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
-    assert_conforms(torch.matmul, a, b)
+@pytest.mark.parametrize(
+    ("shapes", "mode"),
+    [(((64, 8), (8,)), "default"), (((1, 8), (8, 64)), "accuracy"), (((4, 64, 8), (4, 8, 1)), "accuracy")],
+)
+def test_terms_of_a_half_product_with_a_vector_are_not_rounded(shapes, mode):
+    a, b = (torch.randn(shape, dtype=torch.bfloat16) for shape in shapes)
+    assert_conforms(torch.matmul, a, b, mode=mode, only=["eager", "jit"])

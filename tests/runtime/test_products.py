@@ -73,4 +73,4 @@ def test_sizes_that_do_not_match(case):
 def test_half_gradient_is_rounded_once():
     x = torch.randn(40, 40, 8, dtype=torch.bfloat16)
     w = torch.randn(8, dtype=torch.bfloat16, requires_grad=True)
-    assert_conforms(lambda x, w: w @ x.mT.contiguous(), x, w)
+    assert_conforms(lambda x, w: w @ x.mT.contiguous(), x, w, mode="accuracy")
