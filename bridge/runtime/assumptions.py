@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from flaxbridge import compat_torch
 from flaxbridge.runtime import errors, values
-from flaxbridge.runtime.devices import call_natively
+from flaxbridge.runtime.devices import call_natively, involves_jax
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.tensor import Tensor, array_of, value_of
 
@@ -78,24 +78,46 @@ def _cov(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (centred @ (centred * weights).mH / (total - lost).clamp(min=0)).squeeze()
 
 
-class _WindowsOverlap(compat_torch.DispatchMode):
-    """Torch reads whether the windows leave a gap through `equal`."""
+class _Answering(compat_torch.DispatchMode):
+    """Torch's C++ code reads a condition through `equal`. It gets `answer`, which the program then checks."""
+
+    def __init__(self, answer: bool, failure: str) -> None:
+        super().__init__()
+        self.answer, self.failure = answer, failure
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if func is not torch.ops.aten.equal.default or not any(map(_is_unknown, args)):
             return func(*args, **(kwargs or {}))
-        _require(args[0] != args[1], "istft(): the window overlap add is zero somewhere")
-        return False
+        _require((args[0] == args[1]) == self.answer, self.failure)
+        return self.answer
 
 
 def _istft(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not any(map(_is_unknown, (*args, *kwargs.values()))):
         return call_natively(func, args, kwargs)
-    with compat_torch.dispatch_mode_on(_WindowsOverlap()):
+    with compat_torch.dispatch_mode_on(
+        _Answering(False, "istft(): the window overlap add is zero somewhere")
+    ):
+        return call_natively(func, args, kwargs)
+
+
+def _quantile(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Newer releases of torch check the range of `q` only on plain tensors."""
+    q = args[1] if len(args) > 1 else kwargs.get("q")
+    if not isinstance(q, torch.Tensor) or not involves_jax(args, kwargs):
+        return call_natively(func, args, kwargs)
+    in_range, failure = ((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]"
+    if _is_unknown(in_range):
+        _require(in_range, failure)
+    elif not in_range:
+        raise RuntimeError(failure)
+    with compat_torch.dispatch_mode_on(_Answering(True, failure)):
         return call_natively(func, args, kwargs)
 
 
 HANDLERS: dict[Any, Any] = {
+    **dict.fromkeys((torch.quantile, torch.Tensor.quantile), _quantile),
+    **dict.fromkeys((torch.nanquantile, torch.Tensor.nanquantile), _quantile),
     **dict.fromkeys((torch.istft, torch.Tensor.istft), _istft),
     **dict.fromkeys(compat_torch.IS_ALL_TRUE, _is_all_true),
     F.gaussian_nll_loss: _gaussian_nll_loss,

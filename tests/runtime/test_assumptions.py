@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 
 import flaxbridge as fb
+from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
 
 
@@ -36,3 +37,11 @@ def test_istft_is_traced_and_refuses_a_gap_between_windows():
     invert = jax.jit(fb.interop.jax_view(lambda x, window: torch.istft(x, 8, 2, window=window)))
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="overlap"):
         jax.block_until_ready(invert(fb.to_jax(spectrum.detach()), jax.numpy.zeros(8)))
+
+
+@pytest.mark.parametrize("fn", [torch.quantile, torch.Tensor.nanquantile])
+def test_quantiles_are_traced_and_must_be_in_range(fn):
+    assert_conforms(fn, torch.randn(6, requires_grad=True), torch.tensor([0.1, 0.7]))
+    assert_same_error(fn, torch.ones(6), torch.tensor([-0.2]), match="must be in the range")
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="must be in the range"):
+        jax.block_until_ready(jax.jit(fb.interop.jax_view(fn))(jax.numpy.ones(6), jax.numpy.array([-0.2])))
