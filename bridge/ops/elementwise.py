@@ -34,6 +34,12 @@ def cast_checked(x: Operand, dtype: Any) -> jax.Array:
     return converted
 
 
+def check_fill_value(x: jax.Array, *args: Any) -> None:
+    """For an operator whose last argument is a 0-d tensor that torch reads as a number."""
+    if args[-1].dtype != x.dtype:
+        cast_checked(args[-1].item(), x.dtype)
+
+
 def _fits(x: Number, dtype: np.dtype) -> bool:
     if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.complexfloating):
         return True

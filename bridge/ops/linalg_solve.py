@@ -79,7 +79,12 @@ def _check_pivots(lu: jax.Array, pivots: jax.Array, *_: Any, **__: Any) -> None:
         raise RuntimeError(f"LU pivots must be between 1 and {lu.shape[-2]}, as lu_factor returns them.")
 
 
-@lowering(aten.lu_unpack.default)
+def _check_unpack(lu: jax.Array, pivots: jax.Array, unpack_data: bool, unpack_pivots: bool) -> None:
+    if unpack_pivots:
+        _check_pivots(lu, pivots)
+
+
+@lowering(aten.lu_unpack.default, check=_check_unpack)
 def lu_unpack(lu: jax.Array, pivots: jax.Array, unpack_data: bool, unpack_pivots: bool) -> Arrays:
     rows, rank = lu.shape[-2], min(lu.shape[-2:])
     p = lower = upper = jnp.zeros(0, lu.dtype)

@@ -11,7 +11,7 @@ import torch
 from jax import lax
 
 from flaxbridge.ops import positions as at
-from flaxbridge.ops.elementwise import Out
+from flaxbridge.ops.elementwise import Out, check_fill_value
 from flaxbridge.ops.factories import checking_last_scalar
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, lowering
@@ -137,10 +137,16 @@ def index_reduce(
     return _write_slices(x, dim, index, source, _OTHER_NAMES.get(reduce, reduce), include_self)
 
 
+def _check_index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> None:
+    _bounds(IndexError, wrap=True)(x, dim, index, value)
+    if isinstance(value, jax.Array):
+        check_fill_value(x, value)
+
+
 @lowering(
     aten.index_fill.int_Scalar,
     aten.index_fill.int_Tensor,
-    check=_bounds(IndexError, wrap=True),
+    check=_check_index_fill,
     meta=checking_last_scalar(aten.index_fill),
 )
 def index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> jax.Array:

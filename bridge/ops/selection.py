@@ -13,6 +13,7 @@ from flaxbridge.ops.elementwise import (
     Operand,
     Out,
     cast_checked,
+    check_fill_value,
     pointwise,
     with_tangents,
     zero_where,
@@ -33,7 +34,8 @@ def where(condition: jax.Array, a: Operand, b: Operand, *, out: Out) -> jax.Arra
     return _select(condition, cast(a, out.dtype), cast(b, out.dtype), out.shape)
 
 
-@lowering(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+@lowering(aten.masked_fill.Scalar)
+@lowering(aten.masked_fill.Tensor, check=check_fill_value)
 def masked_fill(x: jax.Array, mask: jax.Array, value: Operand, *, out: Out) -> jax.Array:
     if mask.dtype != jnp.bool_:
         raise RuntimeError(f"masked_fill only supports boolean masks, but got mask with dtype {mask.dtype}")

@@ -83,3 +83,9 @@ def test_matrix_exp_of_small_and_large_norms_in_one_batch():
 @pytest.mark.parametrize("a", [torch.eye(3), torch.tensor([[2.0, 1, 0], [1, 3, 1], [0, 1, 4]])])
 def test_polar_and_hermitian_root_with_and_without_repeated_eigenvalues(a):
     assert_conforms(lambda a: (*torch.linalg.polar(a), torch.linalg.matrix_sqrth(a)), a)
+
+
+def test_unpacking_pivots_out_of_range():
+    assert_same_error(
+        torch.lu_unpack, torch.eye(2), torch.tensor([3, 1], dtype=torch.int32), match="between 1"
+    )

@@ -29,3 +29,12 @@ def test_masked_fill_refuses_a_value_that_overflows():
     x, mask = torch.ones(2).half(), torch.tensor([True, False])
     assert_same_values(lambda x, mask: x.masked_fill(mask, -torch.inf), x, mask)
     assert_same_error(lambda x, mask: x.masked_fill(mask, -1e9), x, mask, match="without overflow")
+
+
+@named(
+    masked_fill=lambda x, value: x.masked_fill(x > 0, value),
+    masked_fill_=lambda x, value: x.masked_fill_(x > 0, value),
+    index_fill=lambda x, value: x.index_fill(0, x.long() * 0, value),
+)
+def test_a_fill_value_in_a_tensor_must_fit(fn):
+    assert_same_error(fn, torch.ones(2, dtype=torch.int8), torch.tensor(300), match="without overflow")
