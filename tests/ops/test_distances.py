@@ -1,7 +1,12 @@
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
 
+from flaxbridge.interop import jax_view
+from flaxbridge.ops import distances
+from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import (
     assert_like_torch,
 )
@@ -16,3 +21,17 @@ def test_equal_rows_and_tied_columns(p):
 def test_equal_rows_by_matrix_product():
     x = torch.tensor([[0.0, 1], [0, 1], [2, 1]], requires_grad=True)
     assert_like_torch(lambda x: torch.cdist(x, x, compute_mode="use_mm_for_euclid_dist"), x)
+
+
+@pytest.mark.parametrize("held", [1, 150])
+def test_rows_taken_some_at_a_time(held, monkeypatch):
+    monkeypatch.setattr(distances, "_HELD", held)
+    a, b = torch.randn(2, 1, 7, 4, requires_grad=True), torch.randn(3, 3, 4, requires_grad=True)
+    # Each case has its own exponent, so that none finds another's program.
+    assert_conforms(lambda a, b: (torch.cdist(a, b, 1 + held / 100), F.pdist(a[0, 0], 1 + held / 100)), a, b)
+
+
+@pytest.mark.parametrize("fn", [F.pdist, lambda x: torch.cdist(x, x, 1)], ids=["pdist", "cdist"])
+def test_a_gradient_never_holds_all_differences(fn):
+    step = jax.jit(jax.grad(jax_view(lambda x: fn(x).square().sum()))).lower(jnp.ones((1024, 512))).compile()
+    assert step.memory_analysis().temp_size_in_bytes < 1024 * 1024 * 512 * 4 / 8
