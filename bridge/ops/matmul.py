@@ -81,7 +81,7 @@ def matmul(a: Array, b: Array, dtype: Any) -> Array:
 
 
 def _needs_exact_terms(a: Array, b: Array) -> bool:
-    """On a GPU, XLA makes an elementwise product and a sum of a vector's product, and rounds each half-precision term.
+    """On a GPU, XLA multiplies by a vector elementwise and then sums, so it rounds each half-precision term.
 
     Exact terms for a matrix with one row would slow decoding by 8%, so that takes accuracy mode.
     """

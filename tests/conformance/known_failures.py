@@ -100,9 +100,7 @@ ON_OLD_JAX = {
 
 # The samples of `module_db` that miss, by module, training flag and number, and the ways in which they do. They
 # depend on the draws, so they miss only when every sample is run. Each must pass at twice the tolerance.
-MODULE_ROUNDING = (
-    "Attention magnifies the float32 rounding of large scores. In torch, two roundings cancel here."
-)
+MODULE_ROUNDING = "Attention's gradient magnifies the float32 rounding of large scores."
 MODULE_SAMPLES = {
     ("nn.TransformerDecoderLayer", True, 47): "eager",
     ("nn.TransformerEncoder", False, 8): "eager compiled jax_grad",
