@@ -21,8 +21,9 @@ from flaxbridge.runtime.signatures import Args, Kwargs
 def _meets_batch(matrix: Any, batch: Any) -> bool:
     if not (isinstance(batch, torch.Tensor) and batch.ndim > 2 and isinstance(matrix, torch.Tensor)):
         return False
-    shared = 0 < matrix.ndim <= batch.ndim and _has_one_matrix(matrix) and not _has_one_matrix(batch)
-    return shared and involves_jax((batch, matrix), {})
+    if batch.is_nested or matrix.is_nested or not 0 < matrix.ndim <= batch.ndim:
+        return False
+    return _has_one_matrix(matrix) and not _has_one_matrix(batch) and involves_jax((batch, matrix), {})
 
 
 def _has_one_matrix(x: torch.Tensor) -> bool:

@@ -45,6 +45,15 @@ def test_plain_tensors_with_lazy_values_are_untouched():
         assert compute() == expected
 
 
+@pytest.mark.filterwarnings("ignore:.*nested tensors is in prototype")
+@pytest.mark.parametrize("fn", [lambda x: F.linear(x, torch.ones(5, 4)), lambda x: x @ x.transpose(1, 2)])
+def test_plain_nested_tensors_are_untouched(fn):
+    x = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)])
+    expected = fn(x).to_padded_tensor(0.0)
+    with fb.default_env():
+        assert torch.equal(fn(x).to_padded_tensor(0.0), expected)
+
+
 def test_switching_globally_and_temporarily():
     assert fb.enable_globally() is fb.enable_globally() is fb.default_env()
     with fb.disable_temporarily():
