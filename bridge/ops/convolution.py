@@ -14,6 +14,8 @@ from jax import Array, lax
 
 from flaxbridge import compat_jax
 from flaxbridge.ops import sizes
+from flaxbridge.ops.double_precision import allowing_64_bits, widest
+from flaxbridge.ops.elementwise import with_tangents
 from flaxbridge.ops.matmul import biased_product_dtype
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, widen
@@ -79,11 +81,21 @@ def _convolution_meta(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Te
     return y
 
 
+def _each_tap(x: Array, weight: Array) -> Array:
+    return jnp.einsum("ngi...,giok->kngo...", x, weight)
+
+
+@allowing_64_bits
+def _weight_tangent(tangent: Array, _: Array, x: Array, weight: Array) -> Array:
+    # Its transpose is one sum over all positions, which XLA can round worse than torch does.
+    return _each_tap(widest(x), widest(tangent)).astype(x.dtype)
+
+
 def _spread(x: Array, weight: Array, groups: int, *geometry: Ints) -> Array:
     """A transposed convolution as torch does it: a product over the channels, then sums over the kernel."""
     (batch, inputs, *lengths), (_, outputs, *kernel) = x.shape, weight.shape
-    y = jnp.einsum(
-        "ngi...,giok->kngo...",
+    product = with_tangents(_each_tap, lambda t, _, x, weight: _each_tap(t, weight), _weight_tangent)
+    y = product(
         x.reshape(batch, groups, inputs // groups, *lengths),
         weight.reshape(groups, inputs // groups, outputs, math.prod(kernel)),
     ).reshape(*kernel, batch, groups * outputs, *lengths)
