@@ -67,6 +67,8 @@ class Trial:
 
     def judge(self, actual, tolerance):
         require_same_types(actual, self.expected)
+        if self.entry.name in properties.UNINITIALIZED:
+            return False
         if same_law := properties.RANDOM.get(self.entry.name):
             draws = zip(*(self.on_cpu() for _ in range(properties.DRAWS)), strict=True)
             for ours, theirs in zip(actual, draws, strict=True):

@@ -83,11 +83,9 @@ INVARIANTS = {
     "mode": _one_of_each_slice,
     "resize_": _resized,
     "resize_as_": _resized,
-    **dict.fromkeys(
-        ("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
-        lambda result, *args, **kwargs: [],
-    ),
 }
+
+UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 def gradient_of_each_value(gradient, x):
