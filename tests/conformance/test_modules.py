@@ -8,6 +8,7 @@ import copy
 import os
 import random
 import sys
+from pathlib import Path
 
 import jax
 import pytest
@@ -32,6 +33,23 @@ TWICE_THE_TOLERANCE = Tolerance(torch.float32, *(2 * x for x in default_toleranc
 
 class KnownMiss(AssertionError):
     """The listed samples missed by little, and all others passed."""
+
+
+def processor():
+    """The maker, where Linux names it, and the instructions that torch's kernels use: "Intel AVX512"."""
+    info = Path("/proc/cpuinfo")
+    text = info.read_text() if info.exists() else ""
+    maker = "Intel" if "GenuineIntel" in text else "AMD" if "AuthenticAMD" in text else "unknown"
+    return f"{maker} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def known_misses(name, way):
+    """The training flag and the number of each sample that is listed for this run."""
+    return [
+        (training, number)
+        for (kind, module, training, number), ways in MODULE_SAMPLES.items()
+        if sys.maxsize == SAMPLES and module == name and way in ways.split() and processor().startswith(kind)
+    ]
 
 
 def map_tensors(fn, tree):
@@ -165,10 +183,7 @@ def cases():
 @pytest.mark.parametrize(("name", "way"), list(cases()))
 def test_module_matches_torch(name, way, mode, request):
     info = MODULES[name]
-    known = [
-        key[1:] for key, ways in MODULE_SAMPLES.items() if key[0] == name and way.__name__ in ways.split()
-    ]
-    known, missed = known if sys.maxsize == SAMPLES else [], []
+    known, missed = known_misses(name, way.__name__), []
     if known:
         request.applymarker(pytest.mark.xfail(reason=MODULE_ROUNDING, raises=KnownMiss, strict=True))
     with numeric_mode(mode):
