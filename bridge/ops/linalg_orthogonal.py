@@ -12,13 +12,29 @@ from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, lowering
 
 
+@jax.custom_jvp
+def _qr_with_square_q(a: jax.Array) -> Arrays:
+    return tuple(jnp.linalg.qr(a))
+
+
+@_qr_with_square_q.defjvp
+def _qr_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    """Q can only rotate. JAX's rule also moves it out of its span, by terms that cancel here but for rounding."""
+    q, r = _qr_with_square_q(*primals)
+    moved = adjoint(q) @ tangents[0]
+    rank = q.shape[-1]
+    relative = solve_triangular(r[..., :rank], moved[..., :rank], upper=True, left=False)
+    below = jnp.tril(relative, -1)
+    rotation = below - adjoint(below)
+    if jnp.iscomplexobj(q):  # R's diagonal stays real.
+        rotation += 1j * relative.imag * identity_like(q)
+    return (q, r), (q @ rotation, moved - rotation @ r)
+
+
 @lowering(aten.linalg_qr.default)
 def qr(a: jax.Array, mode: str) -> Arrays:
-    rows, columns = a.shape[-2:]
-    # JAX does not differentiate the QR of a wide matrix, whose Q depends on the leading square alone.
-    q, r = jnp.linalg.qr(a[..., :rows], "complete" if mode == "complete" and rows > columns else "reduced")
-    if columns > rows:
-        r = jnp.concatenate([r, adjoint(q) @ a[..., rows:]], -1)
+    tall = a.shape[-2] > a.shape[-1]
+    q, r = jnp.linalg.qr(a, "complete" if mode == "complete" else "reduced") if tall else _qr_with_square_q(a)
     return jnp.zeros(0, a.dtype) if mode == "r" else q, r
 
 

@@ -107,8 +107,13 @@ def polar(a: jax.Array) -> Arrays:
 
 def _pinv_tangent(t: jax.Array, p: jax.Array, a: jax.Array, *_: jax.Array) -> jax.Array:
     """Golub and Pereyra's formula, which holds while the rank stays the same."""
-    left, right = p @ adjoint(p) @ adjoint(t), adjoint(t) @ (adjoint(p) @ p)
-    return left - left @ a @ p + right - p @ (a @ right) - p @ t @ p
+
+    def product(x: jax.Array, y: jax.Array, z: jax.Array) -> jax.Array:
+        # The square in between is the smaller of the two.
+        return x @ y @ z if a.shape[-2] >= a.shape[-1] else x @ (y @ z)
+
+    left, right = product(p, adjoint(p), adjoint(t)), product(adjoint(t), adjoint(p), p)
+    return left - product(left, a, p) + right - product(p, a, right) - product(p, t, p)
 
 
 def _pinv_meta(a: torch.Tensor, **_: object) -> torch.Tensor:

@@ -89,3 +89,24 @@ def test_unpacking_pivots_out_of_range():
     assert_same_error(
         torch.lu_unpack, torch.eye(2), torch.tensor([3, 1], dtype=torch.int32), match="between 1"
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
+@pytest.mark.parametrize("shape", [(3, 3), (2, 3, 5), (1, 4), (0, 2)])
+def test_qr_gradients_of_square_and_wide_matrices(shape, dtype):
+    a = torch.randn(shape, dtype=dtype)
+    assert_same_gradients(lambda a: torch.cat(linalg.qr(a), -1), a)
+
+
+def test_the_qr_gradient_does_not_suffer_from_a_small_last_pivot():
+    a = torch.tensor([[3.0, 6, 1, -2], [4, 8.001, 5, 7]])
+    assert_same_gradients(lambda a: torch.cat(linalg.qr(a), -1), a)
+
+
+@pytest.mark.parametrize("shape", [(1000, 3), (3, 1000)], ids=["tall", "wide"])
+@named(pinv=linalg.pinv, lstsq=lambda a: linalg.lstsq(a, a[:, :2]).solution)
+def test_a_pseudoinverse_gradient_needs_no_square_of_the_long_side(fn, shape):
+    a = torch.randn(shape, dtype=torch.float64)
+    gradient = jax.grad(fb.interop.jax_view(lambda a: fn(a).sum()))
+    assert "[1000,1000]" not in str(jax.make_jaxpr(gradient)(fb.default_env().t2j_copy(a)))
+    assert_same_gradients(fn, a)
