@@ -12,7 +12,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge import compat_jax, dtypes
-from flaxbridge.ops.double_precision import widest
+from flaxbridge.ops.double_precision import allowing_64_bits, widest
 from flaxbridge.ops.positions import broadcast
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -109,6 +109,12 @@ def _gains_by_padding(a: Array, b: Array) -> bool:
 @lowering(aten.dot, aten._int_mm)
 def product(a: Array, b: Array, out_dtype: Any = None, *, out: Any) -> Array:
     return matmul(a, b, out.dtype)
+
+
+@jax.jit
+@allowing_64_bits
+def chain_product(*factors: Array) -> Array:
+    return jnp.linalg.multi_dot([widest(factor) for factor in factors], precision="highest")
 
 
 @lowering(aten.vdot)

@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from flaxbridge import compat_jax, compat_torch, dtypes
-from flaxbridge.runtime import calls, signatures
+from flaxbridge.ops.matmul import chain_product
+from flaxbridge.ops.table import aten
+from flaxbridge.runtime import calls, meshes, plans, signatures
 from flaxbridge.runtime.devices import call_natively, involves_jax
 from flaxbridge.runtime.signatures import Args, Kwargs
 from flaxbridge.runtime.tensor import Tensor
@@ -36,21 +38,54 @@ def _in_double(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _widens_inside(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """For a function whose lowering is under `allowing_64_bits`."""
-    if dtypes.x64_enabled():
-        return _in_double(func, args, kwargs)
+    return (_in_double if dtypes.x64_enabled() else _differentiated_by_jax)(func, args, kwargs)
+
+
+def _is_float32_on_cpu(args: Args, kwargs: Kwargs) -> bool:
+    return (
+        kwargs.get("out") is None
+        and all(
+            isinstance(x, Tensor) and x.dtype == torch.float32 for x in signatures.tensors_in(args, kwargs)
+        )
+        and compat_jax.default_platform() == "cpu"
+    )
+
+
+def _differentiated_by_jax(func: Any, args: Args, kwargs: Kwargs) -> Any:
     with compat_torch.no_subclass_functions():
-        tensors = list(signatures.tensors_in(args, kwargs))
         by_jax = (
             torch.is_grad_enabled()
-            and kwargs.get("out") is None
-            and all(isinstance(x, Tensor) and x.dtype == torch.float32 for x in tensors)
-            and any(x.requires_grad for x in tensors)
-            and compat_jax.default_platform() == "cpu"
+            and _is_float32_on_cpu(args, kwargs)
+            and any(x.requires_grad for x in signatures.tensors_in(args, kwargs))
         )
     if not by_jax:
         return call_natively(func, args, kwargs)
     on_arrays = functools.partial(calls.call_torch, func)
     return calls.call_with_autograd(on_arrays, args, kwargs, twice_differentiable=True)
+
+
+def _least_squares(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """It is never cast, since that would change the default `rcond`, and with it the rank."""
+    result = _differentiated_by_jax(func, args, kwargs)
+    solution, residuals, rank, values = result
+    # JAX's results lose the rank's 64 bits, and all of them get a gradient.
+    return type(result)(
+        (solution, residuals, rank.long(), values.detach() if values.requires_grad else values)
+    )
+
+
+def _multi_dot(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Only for three factors or more, where a later product magnifies the rounding of an earlier one."""
+    factors = args[0] if args else kwargs["tensors"]
+    if len(factors) < 3 or torch.is_autocast_enabled("cpu"):
+        return call_natively(func, args, kwargs)
+    if dtypes.x64_enabled():
+        return _in_double(func, args, kwargs)
+    with compat_torch.no_subclass_functions():
+        if not _is_float32_on_cpu(args, kwargs):
+            return func(*args, **kwargs)
+    plans.run_meta(aten.linalg_multi_dot.default, (list(factors),), {})  # For torch's errors.
+    return calls.call_with_autograd(meshes.call, (chain_product, *factors), {}, twice_differentiable=True)
 
 
 def _power(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -74,6 +109,8 @@ HANDLERS = {
     **dict.fromkeys((torch.linalg.svd, torch.svd, torch.Tensor.svd, torch.linalg.eigh), _in_double),
     **dict.fromkeys((torch.svd_lowrank, torch.pca_lowrank), _in_double),
     **dict.fromkeys((torch.linalg.householder_product, torch.orgqr, torch.Tensor.orgqr), _widens_inside),
+    torch.linalg.lstsq: _least_squares,
+    torch.linalg.multi_dot: _multi_dot,
     # Torch's backward looks for a complex64 maximum among norms that it took in float64.
     **dict.fromkeys((torch.renorm, torch.Tensor.renorm), _in_double),
     **dict.fromkeys((torch.pow, torch.Tensor.pow, torch.Tensor.__pow__), _power),

@@ -7,7 +7,8 @@ import torch.nn.functional as F
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.ops.double_precision import allowing_64_bits, widest
-from tests.ops.edge_cases import assert_same_gradients
+from tests.compare import assert_same_error
+from tests.ops.edge_cases import assert_same_gradients, assert_same_values, named
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="Accelerators keep float32.")
 X = np.float32([0.5, 1.25, 3.0])
@@ -92,3 +93,70 @@ def test_ill_conditioned_operators_round_once(fn, env):
 )
 def test_repeated_singular_values_have_a_gradient(fn, x):
     assert_same_gradients(lambda x: fn(x).sum(), x)
+
+
+def chain(*shapes):
+    return [torch.randn(shape) for shape in shapes]
+
+
+def multi_dot(*factors):
+    return torch.linalg.multi_dot(factors)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(2, 9), (9, 3), (3, 8), (8, 4)],
+        [(9,), (9, 3), (3, 8)],
+        [(2, 9), (9, 3), (3,)],
+        [(9,), (9, 3), (3,)],
+        [(2, 0), (0, 3), (3, 4)],
+        [(2, 2)] * 60,
+    ],
+    ids=["matrices", "row", "column", "scalar", "empty", "long"],
+)
+def test_a_chain_of_products_and_its_gradients_round_once(shapes, env):
+    def results(**where):
+        inputs = [x.to(**where).requires_grad_() for x in factors]
+        product = multi_dot(*inputs)
+        return [x.cpu().float() for x in (product, *torch.autograd.grad(product.sum(), inputs))]
+
+    factors = chain(*shapes)
+    torch.testing.assert_close(results(device="jax"), results(dtype=torch.float64), rtol=2e-7, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "factors",
+    [chain((2, 3), (4, 2), (2, 2)), chain((2, 3), (3,), (3, 2)), chain((2, 2, 3), (3, 3), (3, 2))],
+    ids=["sizes", "inner vector", "batch"],
+)
+def test_a_bad_chain_raises_torchs_error(factors):
+    assert_same_error(multi_dot, *factors)
+
+
+def test_a_chain_follows_autocast(env):
+    with torch.autocast("cpu"):
+        factors = chain((2, 3), (3, 3), (3, 2))
+        torch.testing.assert_close(multi_dot(*(x.to("jax") for x in factors)).cpu(), multi_dot(*factors))
+
+
+@pytest.mark.parametrize("driver", ["gels", "gelsy", "gelsd"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_least_squares_with_a_gradient_gives_torchs_fields(driver, autocast, env):
+    def fields(device):
+        with torch.autocast("cpu", enabled=autocast):
+            result = torch.linalg.lstsq(a.to(device).requires_grad_(), b.to(device), driver=driver)
+        return [(x.cpu(), x.requires_grad) for x in result]
+
+    a, b = chain((9, 3), (9, 2))
+    torch.testing.assert_close(fields("jax"), fields("cpu"))
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [torch.func.jacrev, torch.func.jacfwd, lambda fn: torch.func.hessian(lambda x: fn(x).sum())],
+    ids=["jacrev", "jacfwd", "hessian"],
+)
+@named(chain=lambda x: multi_dot(x, x.T, x), lstsq=lambda x: torch.linalg.lstsq(x, x.sin()).solution)
+def test_functions_that_jax_differentiates_take_torchs_transforms(fn, transform):
+    assert_same_values(transform(fn), torch.eye(4, 3) + torch.rand(4, 3) / 4)
