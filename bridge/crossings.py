@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base import arrays, trees
+from flaxbridge.base import arrays, dtypes, trees
+from flaxbridge.base.compat import torch_modes
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, array_of
+from flaxbridge.tensor.tensor import Tensor, array_of, exact_array, for_jax
 
 
 def to_jax(tree: Any, copy: bool = True) -> Any:
@@ -25,9 +26,11 @@ def to_jax(tree: Any, copy: bool = True) -> Any:
     def convert(tensor: torch.Tensor) -> Any:
         if isinstance(tensor, Tensor):
             return array_of(tensor)
-        return arrays.tensor_to_array(tensor, copy=copy, dlpack=dlpack)
+        arrays.check_readable(tensor)
+        with torch_modes.plain_torch():
+            return arrays.tensor_to_array(dtypes.narrow(tensor) if copy else tensor, copy=copy, dlpack=dlpack)
 
-    return trees.map_for_jax(convert, tree)
+    return for_jax(tree, convert)
 
 
 def to_torch(tree: Any, copy: bool = True) -> Any:
@@ -42,12 +45,8 @@ def to_torch(tree: Any, copy: bool = True) -> Any:
     dlpack = context.environment.config.use_dlpack_for_data_conversion
 
     def convert(leaf: Any) -> torch.Tensor:
-        if not isinstance(leaf, Tensor):
-            return arrays.array_to_tensor(leaf, copy=copy, dlpack=dlpack)
-        tensor = convert(leaf.jax())
-        if tensor.dtype != leaf.dtype and not copy:
-            raise ValueError(f"Can't share a {leaf.dtype} tensor that is stored in 32 bits. Pass copy=True.")
-        return tensor.to(leaf.dtype)
+        array = exact_array(leaf) if isinstance(leaf, Tensor) else leaf
+        return arrays.array_to_tensor(array, copy=copy, dlpack=dlpack)
 
     return trees.map_leaves(
         convert, tree, lambda x: isinstance(x, Tensor) or trees.is_torch_compatible_array(x)

@@ -94,8 +94,6 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             _, steps = case.run(JittableModule, record=True)
             op, op_module = case.first_wrong_operator(env)
     first = next(iter(_differences(steps, expected_steps)), None)
-    if any(t.dtype == torch.int64 for t in expected_steps.values()) and not dtypes.x64_enabled():
-        notes += (f"Integers wrap at 32 bits while JAX's x64 is off. {dtypes.ACCURACY_HINT}",)
     return Report(
         False, differences, op_module if first is None else first.rpartition(" #")[0], op, notes=notes
     )
@@ -124,11 +122,7 @@ def _floors(expected: Values) -> dict[str, float]:
 
 
 def _differences(actual: Values, expected: Values) -> dict[str, float]:
-    widths = [
-        dtypes.storage_dtype(t.dtype.to_real()).itemsize
-        for t in expected.values()
-        if dtypes.is_inexact(t.dtype)
-    ]
+    widths = [t.dtype.to_real().itemsize for t in expected.values() if dtypes.is_inexact(t.dtype)]
     bound, floors, found = _BOUNDS[min(widths, default=4)], _floors(expected), {}
     for name, wanted in expected.items():
         got = actual.get(name)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
 import jax
 import torch
 
-from flaxbridge.base import errors, trees
+from flaxbridge.base import errors, trees, wide
+from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.nn.flax_models import FlaxModel, Settings
 from flaxbridge.program.graph import Graph
@@ -56,7 +58,7 @@ def _trace(
         found.append((result_spec, written, len(results)))
         return [*results, *(jax.lax.stop_gradient(after[i]) for i in written)]
 
-    staged = stage(flat, inputs, model.name, device)
+    staged = stage(functools.partial(_in_flax_widths, flat, count), inputs, model.name, device)
     result_spec, written, results = found[0]
     # The jaxpr's first input is the key.
     reach = Graph(staged.jaxpr, keeps_derivatives=True).dependencies()
@@ -68,3 +70,9 @@ def _trace(
     guard = Guard()
     guard.objects = Snapshot((), model.attributes())
     return Program(staged, function, result_spec, sources, writes, guard, in_place="none")
+
+
+def _in_flax_widths(fn: Any, count: int, key: jax.Array, *operands: jax.Array) -> list[jax.Array]:
+    """A model whose `count` variables include float64 runs with x64 on. Any other sees what plain Flax would."""
+    call = wide.call if any(map(wide.is_double, operands[:count])) else calls.call_narrowed
+    return call(functools.partial(fn, key), *operands)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from flaxbridge.base import dtypes, gpu_memory
+from flaxbridge.base import dtypes, gpu_memory, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_tensor
 
 HOST_ALIGNMENT, CUDA_ALIGNMENT = 64, 256
@@ -75,7 +75,7 @@ def tensor_to_array(tensor: torch.Tensor, *, copy: bool = True, dlpack: bool = T
             return jax.dlpack.from_dlpack(tensor, copy=False)
         if not (tensor.is_cuda and dlpack and tensor.numel()):
             return _put(_private_copy(tensor), device)
-        shared = share_on_cuda(dtypes.narrow(tensor).resolve_conj().resolve_neg())
+        shared = share_on_cuda(tensor.resolve_conj().resolve_neg())
         array = jnp.copy(shared)
         # Torch's stream now waits for the copy, so neither a later write nor the allocator can overtake it.
         torch.from_dlpack(array)
@@ -88,14 +88,19 @@ def share_on_cuda(tensor: torch.Tensor) -> jax.Array:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
     if 1 in tensor.shape:  # Such an axis may have any stride, which JAX would take for another layout.
         tensor = tensor.view(-1).view(tensor.shape)
-    return jax.dlpack.from_dlpack(tensor)
+    return alias_of(tensor)
+
+
+def alias_of(tensor: torch.Tensor) -> jax.Array:
+    with wide.allowing(dtypes.jax_dtype(tensor.dtype)):
+        return jax.dlpack.from_dlpack(tensor)
 
 
 def tensor_to_default_device(tensor: torch.Tensor) -> jax.Array:
     """A copy of a CPU tensor on JAX's default device."""
     with torch_modes.plain_torch(), jax_core.eagerly():
         check_readable(tensor)
-        return jax.device_put(_private_copy(tensor.detach()))
+        return wide.put(_private_copy(tensor.detach()))
 
 
 def check_readable(tensor: torch.Tensor) -> None:
@@ -110,14 +115,13 @@ def check_readable(tensor: torch.Tensor) -> None:
 
 def _private_copy(tensor: torch.Tensor) -> np.ndarray:
     # JAX adopts aligned host memory as it is and reads it later, so it gets a copy of its own.
-    source = dtypes.narrow(tensor)
-    return to_numpy(source.to("cpu", copy=source is tensor, memory_format=torch.contiguous_format))
+    return to_numpy(tensor.to("cpu", copy=True, memory_format=torch.contiguous_format))
 
 
 def _put(host: np.ndarray, device: Any) -> jax.Array:
     # An array that is not committed to a device may be used together with sharded ones.
     with jax.default_device(device):
-        return jax.device_put(host) if device == jax.local_devices()[0] else jax.device_put(host, device)
+        return wide.put(host) if device == jax.local_devices()[0] else wide.put(host, device)
 
 
 def _check_shareable(tensor: torch.Tensor) -> None:
@@ -187,11 +191,9 @@ def copies_on_cuda(arrays: Sequence[jax.Array], device: torch.device) -> list[to
     return copies
 
 
-def array_to_host(array: jax.Array, dtype: torch.dtype | None = None) -> torch.Tensor:
-    """A new CPU tensor with the array's values, widened to `dtype` if that is given."""
-    tensor = from_numpy(np.asarray(array))
-    with torch_modes.plain_torch():
-        return tensor if dtype is None else tensor.to(dtype)
+def array_to_host(array: jax.Array) -> torch.Tensor:
+    """A new CPU tensor with the array's values."""
+    return from_numpy(np.asarray(array))
 
 
 def array_near(array: jax.Array, device: torch.device) -> torch.Tensor:

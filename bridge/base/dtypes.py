@@ -1,9 +1,7 @@
-"""Torch's dtypes beside JAX's, and what happens to 64-bit types while JAX's x64 is off."""
+"""Torch's dtypes beside JAX's, and what the user's JAX code gets for 64-bit types while x64 is off."""
 
 from __future__ import annotations
 
-import functools
-import warnings
 from typing import Any
 
 import jax
@@ -25,7 +23,7 @@ _NARROWED = {
     torch.complex128: torch.complex64,
 }
 
-ACCURACY_HINT = "Call flaxbridge.enable_accuracy_mode() first to keep 64-bit types."
+ACCURACY_HINT = "To hand 64-bit values to JAX code, call flaxbridge.enable_accuracy_mode() first."
 
 
 def x64_enabled() -> bool:
@@ -60,53 +58,35 @@ def is_key(x: Any) -> bool:
 
 
 def is_narrowed(dtype: torch.dtype) -> bool:
-    """Whether tensors of this dtype are stored in half their width right now."""
+    """Whether the user's JAX code gets tensors of this dtype in half their width right now."""
     return dtype in _NARROWED and not x64_enabled()
 
 
-def stored_as(dtype: torch.dtype) -> torch.dtype:
-    """32 bits for a 64-bit type while x64 is off."""
-    return _NARROWED[dtype] if is_narrowed(dtype) else dtype
+def canonical(dtype: torch.dtype) -> np.dtype:
+    """The dtype in which the user's JAX code gets such a tensor."""
+    return jax_dtype(_NARROWED[dtype] if is_narrowed(dtype) else dtype)
 
 
-def storage_dtype(dtype: torch.dtype) -> np.dtype:
-    """The dtype of the array behind a tensor."""
-    return jax_dtype(stored_as(dtype))
+def as_jax_reads(array: np.ndarray) -> np.ndarray:
+    """NumPy's floats in the width that `jax.jit` would give them. Integers are kept whole."""
+    return (
+        array.astype(canonical(torch_dtype(array.dtype)), copy=False) if array.dtype.kind in "fc" else array
+    )
+
+
+def is_double(dtype: torch.dtype) -> bool:
+    return dtype in (torch.float64, torch.complex128)
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
-@functools.cache  # Once in a process.
-def warn_float_narrowed() -> None:
-    warnings.warn(
-        f"float64 and complex128 are computed in 32 bits while JAX's x64 is off. {ACCURACY_HINT}",
-        stacklevel=1,
-    )
-
-
-def check_integers_fit(low: int, high: int, dtype: torch.dtype) -> None:
-    """Raises unless all of `low..high` survives storage in a narrowed `dtype`."""
-    limits = np.iinfo(storage_dtype(dtype))
-    for value in (high, low):
-        if not limits.min <= value <= limits.max:
-            raise OverflowError(
-                f"{value} does not fit in the 32 bits that hold {dtype} while JAX's x64 is off. "
-                f"{ACCURACY_HINT}"
-            )
-
-
 def narrow(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor in its storage dtype. Integers that don't fit raise; floats warn."""
+    """A plain tensor in its canonical dtype. Integers that don't fit raise."""
     if not is_narrowed(tensor.dtype):
         return tensor
-    if is_inexact(tensor.dtype):
-        warn_float_narrowed()
-    elif tensor.numel():
-        # Torch has no min or max for uint64, whose top half looks negative as int64.
-        low, high = (int(bound) for bound in torch.aminmax(tensor.view(torch.int64)))
-        if tensor.dtype == torch.uint64 and low < 0:
-            low += 2**64
-        check_integers_fit(low, high, tensor.dtype)
-    return tensor.to(_NARROWED[tensor.dtype])
+    result = tensor.to(_NARROWED[tensor.dtype])
+    if not is_inexact(tensor.dtype) and not torch.equal(result.to(tensor.dtype), tensor):
+        raise OverflowError(f"An integer does not fit in JAX's {canonical(tensor.dtype)}. {ACCURACY_HINT}")
+    return result

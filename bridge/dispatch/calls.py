@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from flaxbridge.base import dtypes, trees
+from flaxbridge.base import arrays, dtypes, trees, wide
 from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
+from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import Scope, context
-from flaxbridge.tensor.tensor import Tensor, array_of
+from flaxbridge.tensor.tensor import Tensor, for_jax
 
 if TYPE_CHECKING:
     from flaxbridge.dispatch.environment import Environment
@@ -35,6 +36,8 @@ def torch_scope(env: Environment | None = None, key: Any = None, *, grad: bool =
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(autocast.as_on(None))
         stack.enter_context(torch.set_grad_enabled(grad))
+        if checks.current() is None:
+            stack.enter_context(checks.collecting(is_ours=False))
         if key is not None:
             # A trace runs once for many calls, so it must leave no mark on torch's generator.
             stack.enter_context(randomness.rewound(if_drawn=True))
@@ -55,11 +58,7 @@ def wrap_argument(array: Any, dtype: torch.dtype | None = None) -> Tensor:
     torch wants of labels and indices.
     """
     if not isinstance(array, jax.Array):
-        array = (
-            context.environment.place(torch.from_numpy(np.array(array)))
-            if array.dtype.isbuiltin == 1
-            else jnp.asarray(array)
-        )
+        array = context.environment.place(arrays.from_numpy(dtypes.as_jax_reads(array)))
     return Tensor.wrap(array, dtype or (torch.int64 if array.dtype == jnp.int32 else None))
 
 
@@ -94,13 +93,13 @@ def jax_view(tree: Any) -> Any:
     """
     leaves, spec = trees.flatten(tree, lambda x: isinstance(x, torch.Tensor | torch.dtype) or _is_function(x))
     trees.expose_to_jax(trees.flatten(tree, trees.is_tensor)[1])
-    return trees.unflatten(spec, trees.map_once(_for_jax, leaves))
+    given = iter(for_jax(list(filter(trees.is_tensor, leaves))))
+    others = {id(x): _for_jax(x) for x in leaves if not trees.is_tensor(x)}
+    return trees.unflatten(spec, [next(given) if trees.is_tensor(x) else others[id(x)] for x in leaves])
 
 
 def _for_jax(x: Any) -> Any:
-    if isinstance(x, torch.Tensor):
-        return array_of(x)
-    return dtypes.storage_dtype(x) if isinstance(x, torch.dtype) else _adapted(call_torch, x)
+    return dtypes.canonical(x) if isinstance(x, torch.dtype) else _adapted(call_torch, x)
 
 
 def _adapted(call: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -130,7 +129,7 @@ def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
             args, kwargs, lambda x: _is_jax_dtype(x) or _is_foreign(x, ("torch",)), torch_view
         )
         args, kwargs = trees.map_leaves(wrap_argument, (args, kwargs), is_argument)
-        return trees.map_for_jax(array_of, torch_func(*args, **kwargs))
+        return for_jax(torch_func(*args, **kwargs))
 
 
 def call_jax(jax_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -146,6 +145,11 @@ def call_jax(jax_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = _direct(args, kwargs, lambda x: isinstance(x, torch.dtype) or _is_torch_code(x), _for_jax)
     result = call_with_autograd(jax_func, args, kwargs, twice_differentiable=False)
     return _adapted(call_jax, result) if transforms and _is_function(result) else result
+
+
+def call_ours(fn: Callable[..., Any], /, *args: Any) -> Any:
+    """`call_jax` for this package's own JAX code, which sees to 64-bit types itself."""
+    return call_with_autograd(fn, args, {}, twice_differentiable=True, is_ours=True)
 
 
 def _is_torch_code(x: Any) -> bool:
@@ -169,16 +173,33 @@ def call_with_autograd(
     *,
     twice_differentiable: bool,
     device: torch.device | None = None,
+    is_ours: bool = False,
 ) -> Any:
+    """The user's `fn` runs with x64 on if it is given float64. Our own gets all dtypes as they are."""
     tensors, spec = trees.flatten((args, kwargs), trees.is_tensor)
     trees.expose_to_jax(spec)
     result_specs = []
 
-    def flat(*operands: jax.Array) -> list[jax.Array]:
+    def exact(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = trees.unflatten(spec, operands)
         results, result_spec = trees.flatten(fn(*positional, **keywords), trees.is_array)
         result_specs.append(result_spec)
         return results
 
-    results = autograd.apply(JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device)
+    in_double = not is_ours and any(dtypes.is_double(x.dtype) for x in tensors)
+    flat = exact if is_ours else functools.partial(wide.call if in_double else call_narrowed, exact)
+    # Outside a trace the function may then branch on values, which `wide.call` would hide from it.
+    with jax.enable_x64(True) if in_double and not context.tracing() else contextlib.nullcontext():
+        results = autograd.apply(
+            JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device
+        )
     return trees.unflatten(result_specs[0], results)
+
+
+def call_narrowed(fn: Callable[..., list[Any]], *operands: Any) -> list[Any]:
+    """Calls the user's JAX code. A 32-bit result stands for a 64-bit one if only such operands had its dtype."""
+    given = [checks.narrowed(x) for x in operands]
+    origins = {new.dtype: old.dtype for new, old in zip(given, operands, strict=True) if new is not old}
+    for x in operands:
+        origins.pop(x.dtype, None)
+    return [checks.widened(x, origins[x.dtype]) if x.dtype in origins else x for x in fn(*given)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge.base import trees
+from flaxbridge.base import trees, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
 from flaxbridge.dispatch import autocast, lowering, randomness, signatures
 from flaxbridge.dispatch.gradients import autograd
@@ -69,7 +70,8 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         # Attention splits itself over a mesh, for which it must see the operands' shardings.
-        return on_arrays(*operands) if "settings" in rule.keywords else meshes.call(on_arrays, *operands)
+        fn = on_arrays if "settings" in rule.keywords else functools.partial(meshes.call, on_arrays)
+        return wide.keeping(fn, *operands)
 
     lowered.__name__ = lowered.__qualname__ = torch_ops.schema(op).name
     signature = op, trees.flatten((args, kwargs))[1], settings, precision, jax_core.trace_settings()

@@ -21,10 +21,12 @@ class Configuration:
     """Let plain 0-d tensors mix with bridge tensors, as they do with CUDA tensors in torch."""
     use_dlpack_for_data_conversion: bool = True
     """Move CUDA tensors on the device. False sends them through the host."""
+    check_traced_values: bool = True
+    """Run torch's checks of values, such as an index's range, in compiled programs and under `jax.jit`."""
     internal_respect_torch_return_dtypes: bool = True
     """Accepted from torchax programs. Results have torch's dtypes whatever it says."""
     use_int32_for_index: bool = False
-    """Accepted from torchax programs. Indices are stored in 32 bits exactly when JAX's x64 is off."""
+    """Accepted from torchax programs. Indices have torch's dtypes whatever it says."""
     _cuda_is_jax: bool | None = dataclasses.field(default=None, repr=False)
 
     @property

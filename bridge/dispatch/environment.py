@@ -18,7 +18,7 @@ from flaxbridge.dispatch.config import Configuration
 from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
-from flaxbridge.tensor.tensor import Tensor, array_of
+from flaxbridge.tensor.tensor import Tensor, array_of, for_jax
 
 _PROPERTIES = ("prng", "mesh", "use_flash_attention")
 _NOTHING = contextlib.nullcontext()
@@ -159,7 +159,7 @@ class Environment:
                 )
             return array_of(tensor)
 
-        return trees.map_for_jax(unwrap, tree)
+        return for_jax(tree, unwrap)
 
     def j2t_iso(self, tree: Any) -> Any:
         """Bridge tensors around the arrays of a pytree, without a copy."""
@@ -183,7 +183,7 @@ class Environment:
 
     def t2j_copy(self, tree: Any) -> Any:
         """The tensors of a pytree as arrays on the environment's device."""
-        return trees.map_for_jax(lambda t: array_of(t) if isinstance(t, Tensor) else self.place(t), tree)
+        return for_jax(tree, lambda t: array_of(t) if isinstance(t, Tensor) else self.place(t))
 
     def j2t_copy(self, tree: Any) -> Any:
         """The arrays of a pytree as plain CPU tensors."""
@@ -251,12 +251,12 @@ def jax_device(target: Any, env: Environment | None = None) -> contextlib.Abstra
 
 
 def enable_accuracy_mode() -> None:
-    """Keeps 64-bit types and multiplies at full precision. It changes JAX's settings for the process."""
+    """Turns x64 on and multiplies at full precision. It changes JAX's settings for the process."""
     jax.config.update("jax_enable_x64", True)
     jax.config.update("jax_default_matmul_precision", "highest")
 
 
 def enable_performance_mode() -> None:
-    """Stores 64-bit types in 32 bits and uses JAX's fast products. It changes JAX's settings for the process."""
+    """Turns x64 off and uses JAX's fast products. It changes JAX's settings for the process."""
     jax.config.update("jax_enable_x64", False)
     jax.config.update("jax_default_matmul_precision", "default")

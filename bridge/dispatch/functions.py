@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from flaxbridge.base import failures, wide
 from flaxbridge.base.compat import torch_modes, torch_modules, torch_ops, torch_tensor
 from flaxbridge.dispatch import calls, composites, devices, lowering, operators, patches
 from flaxbridge.dispatch.devices import call_natively, involves_jax, translate
@@ -122,7 +123,11 @@ def _linear_cross_entropy(func: Any, args: Args, kwargs: Kwargs) -> Any:
     )
     bias = matrix.new_zeros(len(matrix)) if kwargs["linear_bias"] is None else kwargs["linear_bias"]
     weight = matrix.new_ones(len(matrix)) if kwargs["weight"] is None else kwargs["weight"]
-    return calls.call_with_autograd(meshes.call, (loss, *args, bias, weight), {}, twice_differentiable=True)
+    return calls.call_ours(_chunked, loss, x, matrix, target, bias, weight)
+
+
+def _chunked(loss: Any, x: Any, matrix: Any, target: Any, *rest: Any) -> Any:
+    return wide.keeping(functools.partial(meshes.call, loss), x, matrix, failures.clipped(target), *rest)
 
 
 def _composite(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -15,14 +15,15 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
-from flaxbridge.dispatch import determinism, randomness, signatures
+from flaxbridge.base.failures import Checks
+from flaxbridge.dispatch import constants, determinism, randomness, signatures, widths
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
 from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
-from flaxbridge.tensor import meshes, symbols, values
+from flaxbridge.tensor import checks, meshes, symbols, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import Layout
 from flaxbridge.tensor.storage import Step
@@ -140,19 +141,6 @@ def run_meta(op: Any, args: Args, kwargs: Kwargs, meta: Callable[..., Any] | Non
         return (meta or op)(*args, **kwargs)
 
 
-def _check_width(
-    layouts: Sequence[Layout | None], tensors: Sequence[torch.Tensor], scalars: list[Any]
-) -> None:
-    results = [layout.dtype for layout in layouts if layout is not None]
-    involved = results + [layout_of(t).dtype for t in tensors]
-    if any(dtypes.is_narrowed(dtype) and dtypes.is_inexact(dtype) for dtype in results):
-        dtypes.warn_float_narrowed()
-    if torch.int64 in involved and not dtypes.x64_enabled() and not any(map(dtypes.is_inexact, involved)):
-        for scalar in scalars:
-            if not isinstance(scalar, complex) and abs(scalar) < float("inf"):
-                dtypes.check_integers_fit(int(scalar), int(scalar), torch.int64)
-
-
 def _make_plan(
     op: Any, rule: Lowering, args: Args, kwargs: Kwargs, precision: str, like: _Plan | None
 ) -> _Plan:
@@ -163,8 +151,10 @@ def _make_plan(
         container = None if isinstance(result, torch.Tensor) else list if isinstance(result, list) else tuple
         results = [result] if container is None else result or ()
         layouts = [None if r is None else Layout.of(r)._replace(offset=0) for r in results]
-    structs = [layout and layout.struct() for layout in layouts]
-    template = Template.of(*lowering_arguments(op, rule, *signatures.bind(op, args, kwargs)))
+    args, kwargs = signatures.bind(op, args, kwargs)
+    call, computed = widths.choose(op, args, kwargs, layouts)
+    structs = [layout and layout.struct() for layout in computed]
+    template = Template.of(*lowering_arguments(op, rule, args, kwargs))
     takes_key = "key" in rule.keywords
 
     def on_arrays(*operands: jax.Array) -> list[jax.Array]:
@@ -183,7 +173,7 @@ def _make_plan(
         return [_conform(op, array, struct) for array, struct in pairs if struct is not None]
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
-        return meshes.call(on_arrays, *operands)
+        return call(functools.partial(meshes.call, on_arrays), *operands)
 
     lowered.__name__ = lowered.__qualname__ = torch_ops.schema(op).name
     return _Plan(layouts, container, lowered, template)
@@ -212,7 +202,6 @@ def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Pl
         same_layouts = torch.Tag.pointwise in op.tags and all(type(s) is float or s == 1 for s in scalars)
         like = next(iter(variants.values()), None) if same_layouts else None
         plan = _make_plan(op, rule, args, kwargs, precision, like)
-        _check_width(plan.layouts, tensors, scalars)
         if len(variants) < _PROGRAMS_PER_SIGNATURE:
             # An operand that is only read for its shape still says which devices the result belongs on.
             plan.fn = determinism.jit(plan.fn, keep_unused=True)
@@ -226,11 +215,10 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
         context.tracing() or not isinstance(tensors[0], Tensor)
     ):
         struct = layout_of(tensors[0]).struct()
-        operands = [values.compute(lambda: jnp.zeros(struct.shape, struct.dtype))]
+        operands = [values.compute(lambda: wide.full(struct.shape, 0, struct.dtype))]
     else:
         operands = [value_of(tensor) for tensor in tensors]
-    if rule.check is not None:
-        _run_check(rule.check, plan.template, operands)
+    outcome = rule.check and _run_check(rule.check, plan.template, tensors, operands)
     if "key" in rule.keywords:
         generators = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         operands.append(randomness.next_key(next(generators, None)))
@@ -240,29 +228,33 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
         if op.overloadpacket in _SPLIT_LIKE_THE_OPERAND:
             results = [meshes.kept_split(operands[0], results[0])]
     else:
-        results = _run_traced(op, plan, tensors, operands)
+        results = checks.report(outcome, _run_traced(op, plan, tensors, operands, args))
     remaining = iter(results)
     wrapped = [layout and from_value(next(remaining), layout) for layout in plan.layouts]
     return (plan.container(wrapped) if wrapped else None) if plan.container else wrapped[0]
 
 
-def _run_check(check: Callable[..., None], template: Template, operands: list[Any]) -> None:
-    known = [x.to_concrete_value() if isinstance(x, values.Tracer) else x for x in operands]
-    # A program that is being staged runs later, when its values may be others.
-    if all(x is not None for x in known) and next(jax_core.staging_traces(), None) is None:
-        with jax_core.eagerly(), meshes.readable([values.evaluate(x) for x in known]) as arrays:
-            args, kwargs = template.fill(arrays)
-            check(*args, **kwargs)
+def _run_check(check: Callable[..., Checks], template: Template, tensors: Any, operands: Any) -> Any:
+    def on_arrays(*arrays: Any) -> Checks:
+        args, kwargs = template.fill(arrays)
+        return check(*args, **kwargs)
+
+    # Lazy integers are computed now, so that constant positions need no check at run time.
+    pairs = zip(tensors, operands, strict=True)
+    return checks.run(on_arrays, *(values.stage(x) if dtypes.is_inexact(t.dtype) else x for t, x in pairs))
 
 
-def _run_traced(op: Any, plan: _Plan, tensors: list[torch.Tensor], operands: list[Any]) -> Sequence[Any]:
+def _run_traced(
+    op: Any, plan: _Plan, tensors: list[torch.Tensor], operands: list[Any], args: Args
+) -> Sequence[Any]:
     weights = any(tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
     if weights and op.overloadpacket not in _READ_ONLY_THE_SHAPE:
         # Otherwise a model whose weights are constants of the trace could be run by reading its output.
         operands = [values.stage(x) for x in operands]
     if context.blocks_gradient():
         operands = [values.stop_gradient(x) for x in operands]
-    return values.compute_many(plan.fn, operands, sum(layout is not None for layout in plan.layouts))
+    fn = constants.kept_apart(op, plan.fn, args, operands)
+    return values.compute_many(fn, operands, sum(layout is not None for layout in plan.layouts))
 
 
 def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
@@ -278,8 +270,9 @@ def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
 def _make_step(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> tuple[Layout, Step]:
     layout = Layout.of(run_meta(op, args, kwargs))
     rest, put = symbols.for_jax(signatures.bind(op, args, kwargs)[0][1:]), rule.put
+    run = wide.call if wide.is_wide(layout.struct()) else wide.keeping  # view(dtype) may widen.
     return layout, Step(
-        lambda base: rule.get(base, *rest, out=layout.struct()),
+        lambda base: run(lambda x: rule.get(x, *rest, out=layout.struct()), base),
         put and (lambda base, new: put(base, new, *rest)),
         changes_values=op.overloadpacket in (aten._conj, aten._neg_view),
     )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 import torch
 
-from flaxbridge.base import arrays, dtypes, errors
+from flaxbridge.base import arrays, dtypes, errors, wide
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_ops, torch_tensor
 from flaxbridge.dispatch import signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
@@ -35,7 +35,12 @@ def write(target: torch.Tensor, result: torch.Tensor) -> None:
         if not torch.can_cast(result.dtype, dtype):
             source, wanted = (_TYPE_NAMES.get(d, str(d)[6:].capitalize()) for d in (result.dtype, dtype))
             raise RuntimeError(f"result type {source} can't be cast to the desired output type {wanted}")
-        new = values.compute(lambda x: cast(x, dtypes.storage_dtype(dtype)), new)
+        new = values.compute(
+            functools.partial(
+                wide.call if dtype.itemsize > 4 else wide.keeping, lambda x: cast(x, dtypes.jax_dtype(dtype))
+            ),
+            new,
+        )
     if isinstance(target, Tensor):
         bridged(target)._view.write(new)
     else:
@@ -76,7 +81,7 @@ def _revive(target: torch.Tensor) -> None:
     if isinstance(target, Tensor) and can_adopt(target):
         storage = target._view.storage
         if storage.trace is None and (old := storage.value).is_deleted():
-            storage.value = jnp.zeros(old.shape, old.dtype, device=old.sharding if old.committed else None)
+            storage.value = wide.full(old.shape, 0, old.dtype, device=old.sharding if old.committed else None)
 
 
 def copy_out(target: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -182,7 +187,7 @@ def resize(target: torch.Tensor, layout: Layout) -> torch.Tensor:
         rebind(target, target._view.as_strided(layout), layout)
     elif not length:
         struct, layout = layout.struct(), layout._replace(offset=0)
-        zeros = values.compute(lambda: jnp.zeros(struct.shape, struct.dtype))
+        zeros = values.compute(lambda: wide.full(struct.shape, 0, struct.dtype))
         rebind(target, View(Storage(zeros, layout)), layout)
     else:
         target._view.grow(layout.end())

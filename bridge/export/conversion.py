@@ -64,7 +64,7 @@ def avals_of(program: Program) -> list[jax.ShapeDtypeStruct]:
     recorded = (node.meta.get("val") for node in program.exported.graph.nodes)
     program.dimensions.expect(x for x in recorded if isinstance(x, torch.Tensor))
     pairs = zip(program.dimensions.symbolic_shapes(), program.tensors.values(), strict=True)
-    return [jax.ShapeDtypeStruct(shape, dtypes.storage_dtype(x.dtype)) for shape, x in pairs]
+    return [jax.ShapeDtypeStruct(shape, dtypes.canonical(x.dtype)) for shape, x in pairs]
 
 
 def lower(

@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
-from flaxbridge.base import dtypes, trees
+from flaxbridge.base import dtypes, trees, wide
 from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import calls
 from flaxbridge.export import inputs as given_inputs
 from flaxbridge.export.dimensions import Dimensions, Sizes
 from flaxbridge.export.interpreter import ExportError, Interpreter, layout_like
-from flaxbridge.tensor import symbols
+from flaxbridge.tensor import checks, symbols
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, from_value
 
@@ -104,19 +104,19 @@ class Program:
             name if is_weight else f"input {name}": array_of(x) for (is_weight, name), x in written.items()
         }
         everything = (*outputs, updates) if updates else tuple(outputs)
-        return trees.map_leaves(sizes.guarded, everything, trees.is_array)
+        return trees.map_leaves(sizes.guarded, checks.leaving(everything), trees.is_array)
 
 
 def _checked(name: str, like: torch.Tensor, x: Any) -> jax.Array:
     if isinstance(x, jax.Array):
-        array = jax.lax.convert_element_type(x, x.dtype)  # Drops a weak type.
+        array = x
     elif given_inputs.is_data(x):
         array = array_of(x if isinstance(x, torch.Tensor) else calls.wrap_argument(np.asarray(x)))
     else:
         raise TypeError(f"The program takes an array for {name}, not {x!r}.")
-    if array.dtype != (dtype := dtypes.storage_dtype(like.dtype)):
+    if array.dtype not in (dtype := dtypes.canonical(like.dtype), dtypes.jax_dtype(like.dtype)):
         raise TypeError(f"The program takes {name} as {dtype}, but got {array.dtype}.")
-    return array
+    return wide.astype(array, dtypes.jax_dtype(like.dtype))  # It also drops a weak type.
 
 
 def _wrap(array: jax.Array, like: torch.Tensor, sizes: Sizes) -> Tensor:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
 import torch
 from transformers import cache_utils
 
+from flaxbridge.base import wide
 from flaxbridge.tensor.tensor import Tensor, array_of
 
 
@@ -29,8 +31,9 @@ class _Layer(cache_utils.StaticLayer):
         if not isinstance(old, Tensor):
             slots = self.cumulative_length + torch.arange(new.shape[2], device=self.cumulative_length.device)
             return old.index_copy_(2, slots.to(old.device), new.to(old.dtype))
-        array, update, start = map(array_of, (old, new.to(old.dtype), self.cumulative_length))
-        return Tensor.wrap(jax.lax.dynamic_update_slice_in_dim(array, update, start, axis=2), old.dtype)
+        array, update, start = map(array_of, (old, new.to(old.dtype), self.cumulative_length.int()))
+        write = functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=2)
+        return Tensor.wrap(wide.keeping(write, array, update, start))
 
 
 def empty(config: Any, capacity: int) -> Any:

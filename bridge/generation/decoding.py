@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import torch
 from jax import Array
 
-from flaxbridge.base import trees
+from flaxbridge.base import failures, trees
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.generation import cache as caching
 from flaxbridge.generation import scores
 from flaxbridge.program.functionalize import ModuleState
+from flaxbridge.tensor import checks
 from flaxbridge.tensor.tensor import Tensor, array_of
 
 
@@ -56,7 +57,9 @@ class Progress(NamedTuple):
 def decode(model: Any, tensors: dict[str, torch.Tensor], job: Job) -> Progress:
     """Runs inside a compiled call, with `tensors` in place of the model's own."""
     with ModuleState(model).replaced(tensors) as changes:
-        progress = _Decoder(model, trees.map_leaves(array_of, job, trees.is_tensor)).run()
+        progress = _Decoder(
+            model, trees.map_leaves(lambda x: checks.narrowed(array_of(x)), job, trees.is_tensor)
+        ).run()
     changes.check_pure()
     return progress
 
@@ -110,14 +113,19 @@ class _Decoder:
         last_position = job.positions[:, job.prompt_length - 1, None]
         tensors, structure = trees.flatten(cache, trees.is_tensor)
 
-        def unfinished(state: tuple[Progress, Any]) -> Array:
-            history, finished, failed = state[0]
-            return (history.length < job.max_length) & ~finished.all() & ~failed
+        causes: list[failures.Cause] = []
 
-        def step(state: tuple[Progress, Any]) -> tuple[Progress, Any]:
-            progress, arrays = state
+        def unfinished(state: tuple[Progress, Any, Array]) -> Array:
+            history, finished, failed = state[0]
+            return (history.length < job.max_length) & ~finished.all() & ~failed & (state[2][0] == 0)
+
+        def step(state: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
+            progress, arrays, code = state
             tokens, length = progress.history
-            with calls.torch_scope(key=jax.random.fold_in(self.key, 2 * length + 1), grad=False):
+            with (
+                checks.collecting() as ledger,
+                calls.torch_scope(key=jax.random.fold_in(self.key, 2 * length + 1), grad=False),
+            ):
                 cache = trees.unflatten(structure, map(Tensor.wrap, arrays, (t.dtype for t in tensors)))
                 latest = jax.lax.dynamic_slice_in_dim(tokens, length - 1, 1, axis=1)
                 logits = self._forward(cache, latest, last_position + length - job.prompt_length, length - 1)
@@ -127,10 +135,18 @@ class _Decoder:
                         f"{type(self.model).__name__} keeps state in Python between tokens, which a compiled "
                         "loop can't carry. Use model.generate."
                     )
-                return self._append(progress, logits), [array_of(tensor) for tensor in written]
+                if outcome := ledger.take():
+                    code, causes[:] = outcome.code, outcome.causes
+                return self._append(progress, logits), [array_of(tensor) for tensor in written], code
 
-        first = self._append(start, logits), [array_of(tensor) for tensor in tensors]
-        return jax.lax.while_loop(unfinished, step, first)[0]
+        first = (
+            self._append(start, logits),
+            [array_of(tensor) for tensor in tensors],
+            jnp.asarray(failures.PASSED),
+        )
+        progress, _, code = jax.lax.while_loop(unfinished, step, first)
+        checks.report(failures.Outcome(code, tuple(causes)) if causes else None)
+        return progress
 
     def _forward(self, cache: Any, *inputs: Array) -> Array:
         return array_of(self.forward(cache, *map(calls.wrap_argument, inputs)))

@@ -136,7 +136,7 @@ def _plain(tensor: Any) -> Any:
         return tensor
     with contextlib.suppress(ValueError):  # Sharded or on a TPU, so it has to be copied.
         return arrays.array_to_tensor(array_of(tensor), copy=False).to(tensor.dtype)
-    return arrays.array_to_host(array_of(tensor), tensor.dtype)
+    return arrays.array_to_host(array_of(tensor))
 
 
 def _twin(module: Any) -> Any:

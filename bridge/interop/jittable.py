@@ -20,9 +20,9 @@ from flaxbridge.interop.pure import Arrays, call_purely
 from flaxbridge.program import namespaces
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.program.methods import CompiledMethods
-from flaxbridge.tensor import values
+from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, array_of, copy_to_array
+from flaxbridge.tensor.tensor import Tensor, copy_to_array, for_jax
 
 
 class _Buffers(dict[str, torch.Tensor]):
@@ -241,7 +241,8 @@ class JittableModule(torch.nn.Module):
                     f"The module writes to {', '.join(lost)}, but jax_call returns only buffers. "
                     "Pass what it writes among the buffers."
                 )
-            return result, {**trees.map_for_jax(array_of, dict(buffers)), **written}
+            result, written = checks.leaving((result, written))
+            return result, {**for_jax(dict(buffers)), **written}
 
     def load_jax_state(self, params: Mapping[str, Any], buffers: Mapping[str, Any] | None = None) -> None:
         """Copies arrays into the module's tensors, in place. If any doesn't fit, nothing changes."""
@@ -323,6 +324,7 @@ def extract_jax(
         args = args if isinstance(args, tuple | list) else (args,)
         with calls.torch_scope(env, rng):
             result, written = call_purely(module, (states,), "forward", None, args, dict(kwargs or {}))
+            result = checks.leaving(result)
         if written:
             raise errors.StateError(
                 f"The module writes to {', '.join(written)}, which extract_jax's function can't return. Call "

@@ -19,11 +19,11 @@ Arrays = dict[str, jax.Array]
 
 def _stand_in(value: Any, entry: functionalize.Entry) -> Tensor:
     like = entry.tensor
-    array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value))
-    if array.shape == like.shape and array.dtype == dtypes.storage_dtype(like.dtype):
+    array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value, like.dtype))
+    if array.shape == like.shape and array.dtype == dtypes.jax_dtype(like.dtype):
         tensor = from_value(array, layout_of(like).of_copy())
     else:
-        tensor = calls.wrap_argument(array)
+        tensor = Tensor.wrap(array)
     if isinstance(like, torch.nn.Parameter):
         copy_kind(like, tensor)
         tensor.requires_grad_(like.requires_grad and dtypes.is_inexact(tensor.dtype))

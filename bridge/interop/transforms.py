@@ -9,12 +9,14 @@ from typing import Any
 
 import jax
 import torch
+from jax.sharding import PartitionSpec as P
 
 from flaxbridge.base import errors, trees
+from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.program import trace
 from flaxbridge.program.compiled import Compiled, Input
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
 
@@ -51,7 +53,7 @@ def _sharded(tree: Any, shardings: Any) -> Any:
         if sharding is None:
             return part
         return trees.map_leaves(
-            lambda t: calls.call_jax(meshes.constrain, t, sharding), part, trees.is_tensor
+            lambda t: calls.call_ours(meshes.constrain, t, sharding), part, trees.is_tensor
         )
 
     return jax.tree.map(constrain, shardings, tree, is_leaf=lambda x: x is None)
@@ -142,7 +144,7 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
         originals, found = [*moving, *fixed], []
 
         def pure(arrays: list[jax.Array]) -> Any:
-            with calls.torch_scope():
+            with checks.collecting() as ledger, calls.torch_scope():
                 traced = [Tensor.wrap(array, x.dtype) for array, x in zip(arrays, moving, strict=True)]
                 traced += trees.map_once(lambda x: Tensor.wrap(array_of(x), x.dtype), fixed)
                 inputs = [Input(tensor) for tensor in traced]
@@ -162,14 +164,19 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
                 written = [i for i, x in enumerate(inputs) if x.was_written() or now[i] is not x.tensor]
                 outputs, output_spec = trees.flatten((result, [now[i] for i in written]), trees.is_tensor)
                 found.append((output_spec, [x.dtype for x in outputs], written))
-                return array_of(result[0] if has_aux else result), [array_of(x) for x in outputs]
+                return array_of(result[0] if has_aux else result), (
+                    list(map(array_of, outputs)),
+                    ledger.take(),
+                )
 
         for scope in context.scopes():
             scope.takes_gradients = True
-        (_, outputs), arrays = jax.value_and_grad(pure, has_aux=True, **options)(
+        (_, (outputs, outcome)), arrays = jax.value_and_grad(pure, has_aux=True, **options)(
             [array_of(x) for x in moving]
         )
         output_spec, kinds, written = found[0]
+        everything = checks.report(outcome, [*outputs, *arrays])
+        outputs, arrays = everything[: len(outputs)], everything[len(outputs) :]
         result, updates = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
         with torch.no_grad():
             for i, update in zip(written, updates, strict=True):
@@ -198,8 +205,8 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
     def per_shard(key: jax.Array | None, grad: bool, *arrays: Any) -> Any:
         if key is not None and axes:
             key = jax.random.fold_in(key, jax.lax.axis_index(tuple(axes)))
-        with calls.torch_scope(key=key) as scope:
-            args = trees.map_leaves(calls.wrap_argument, arrays, calls.is_argument)
+        with checks.collecting() as ledger, calls.torch_scope(key=key) as scope:
+            args = trees.map_leaves(Tensor.wrap, arrays, calls.is_argument)
             inputs = [Input(x) for x in trees.flatten(args, trees.is_tensor)[0]]
             result = torch_function(*args)
             if any(x.was_written() for x in inputs):
@@ -211,12 +218,24 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
                     "A function under jax_shard_map closes over weights, which would get no gradient. Pass them "
                     "as arguments, or call it under torch.no_grad()."
                 )
-            return trees.map_for_jax(array_of, result)
+            return trees.map_for_jax(array_of, result), jax.tree.map(lambda code: code[None], ledger.take())
+
+    def sharded(key: jax.Array | None, grad: bool, *arrays: Any) -> Any:
+        fn = functools.partial(per_shard, key, grad)
+        result, outcome = jax.shard_map(
+            fn, **options | {"out_specs": (options.get("out_specs"), P(tuple(axes) or None))}
+        )(*arrays)
+        leaves, structure = jax.tree.flatten(result)
+        return structure.unflatten(
+            checks.report(
+                outcome and meshes.call(lambda code: Outcome(code, outcome.causes).of_rows(), outcome.code),
+                leaves,
+            )
+        )
 
     def wrapper(*args: Any) -> Any:
+        args = trees.map_leaves(calls.wrap_argument, args, calls.is_argument)
         key = randomness.next_key() if randomness.can_draw() else None
-        return calls.call_jax(
-            jax.shard_map(functools.partial(per_shard, key, torch.is_grad_enabled()), **options), *args
-        )
+        return calls.call_ours(functools.partial(sharded, key, torch.is_grad_enabled()), *args)
 
     return _named_like(torch_function, wrapper)

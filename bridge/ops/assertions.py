@@ -1,4 +1,4 @@
-"""Torch's run-time assertions. Those on a tensor's value hold eagerly; a compiled program cannot raise."""
+"""Torch's run-time assertions."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 import jax
 import torch
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 
-def _check_true(x: jax.Array, message: str = "") -> None:
-    if x.size == 1 and not x.item():
-        raise RuntimeError(message or "Expected Tensor with single nonzero value, but got zero")
+def _check_true(x: jax.Array, message: str = "") -> Checks:
+    yield Check(x == 0, message or "Expected Tensor with single nonzero value, but got zero")
 
 
 @lowering(aten._assert_async.default, aten._assert_async.msg, check=_check_true)

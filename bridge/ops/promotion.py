@@ -20,7 +20,7 @@ def result_type(*operands: Any) -> np.dtype:
         for x in operands
         if x is not None
     )
-    return dtypes.storage_dtype(_promote(probes, torch.get_default_dtype()))
+    return dtypes.canonical(_promote(probes, torch.get_default_dtype()))
 
 
 @functools.cache

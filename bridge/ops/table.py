@@ -15,6 +15,7 @@ from typing import Any, Literal, TypeVar
 import torch
 
 from flaxbridge.base.compat import torch_ops
+from flaxbridge.base.failures import Checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +48,7 @@ Precision = Literal["matmul", "convolution"]
 class Lowering:
     fn: Callable[..., Any]
     keywords: frozenset[str]
-    check: Callable[..., None] | None = None
+    check: Callable[..., Checks] | None = None
     meta: Callable[..., Any] | None = None
     precision: Precision | None = None
 
@@ -74,7 +75,7 @@ SKIPPED: set[str] = set()
 
 def lowering(
     *ops: Any,
-    check: Callable[..., None] | None = None,
+    check: Callable[..., Checks] | None = None,
     meta: Callable[..., Any] | None = None,
     precision: Precision | None = None,
 ) -> Callable[[Function], Function]:
@@ -95,8 +96,8 @@ def lowering(
     the new value of the first argument.
 
     Args:
-        check: takes the same arguments (without `out` and `key`), and raises what torch raises for bad
-            values, such as an index out of range. It runs only when no argument is traced.
+        check: takes the same arguments (without `out` and `key`), and yields a `Check` for each of
+            torch's errors about values, such as an index out of range.
         meta: replaces torch's meta kernel, where that is missing, accepts what the CPU kernel refuses or
             gives other shapes. It takes the schema's arguments, defaults filled in, with meta tensors.
         precision: which of torch's float32 precision settings the function's products follow. All other

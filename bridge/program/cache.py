@@ -28,7 +28,7 @@ MAX_KEYS, MAX_VARIANTS = 128, 8
 _SETTINGS = (
     *("the device", "grad mode", "autocast", "the default dtype", "the matmul precision"),
     *("the convolution precision", "the mesh", "use_flash_attention", "an overridden operator"),
-    *("a setting of JAX's", "the random key's type"),
+    *("check_traced_values", "a setting of JAX's", "the random key's type"),
 )
 
 
@@ -38,7 +38,7 @@ def settings(device: torch.device | None) -> tuple[Hashable, ...]:
     return (
         *(device, torch.is_grad_enabled(), autocast.dtype_on(device), torch.get_default_dtype()),
         *(lowering.precision_of("matmul"), lowering.precision_of("convolution")),
-        *(env.mesh, env.use_flash_attention, tuple(env.overrides.items())),
+        *(env.mesh, env.use_flash_attention, tuple(env.overrides.items()), env.config.check_traced_values),
         *(jax_core.trace_settings(), keys and keys.key.dtype),
     )
 

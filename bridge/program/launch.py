@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 import torch
 
-from flaxbridge.base import arrays, dtypes, gpu_memory
+from flaxbridge.base import arrays, dtypes, gpu_memory, raising
 from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.dispatch import determinism
 from flaxbridge.dispatch.gradients import autograd
@@ -33,6 +33,10 @@ def training_options() -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
+def _calls_back(closed: Any) -> bool:
+    return bool(closed.effects) or any(x.primitive is raising.primitive for x in graph.equations(closed))
+
+
 def _can_share(closed: Any, inputs: Sequence[Any], device: torch.device) -> bool:
     """Whether a call on plain tensors runs on their one device. If not, they are copied."""
     if device.type not in ("cpu", "cuda") or not jax.sharding.get_abstract_mesh().empty:
@@ -43,7 +47,9 @@ def _can_share(closed: Any, inputs: Sequence[Any], device: torch.device) -> bool
     ):
         return False
     # A callback needs one of JAX's usual CPU devices.
-    if (closed.effects and device.type == "cpu") or not all(map(dtypes.has_torch_dtype, closed.out_avals)):
+    if (device.type == "cpu" and _calls_back(closed)) or not all(
+        map(dtypes.has_torch_dtype, closed.out_avals)
+    ):
         return False
     return not any(isinstance(x, jax.Array) and len(x.devices()) > 1 for x in closed.consts) and not any(
         equation.primitive.name in ("sharding_constraint", "shard_map", "reshard")
@@ -69,7 +75,7 @@ class Launch:
         examples = list(map(trace.abstract, inputs))
         closed = jax.make_jaxpr(function.fn)(*examples)
         types = closed.out_avals
-        reported = function.result_dtypes or autograd.reported_dtypes(types, inputs)
+        reported = autograd.result_dtypes(function, types)
         self.kinds = [
             None if dtype is None else (t.shape, dtype) for t, dtype in zip(types, reported, strict=True)
         ]
@@ -79,7 +85,7 @@ class Launch:
             and _can_share(closed, inputs, device)
             and all(self.kinds)
         )
-        self._has_effects = bool(closed.effects)
+        self._has_effects = _calls_back(closed)
         self._aliases: dict[Any, jax.Array] = {}
         self._backwards: dict[Any, Any] = {}
         self.backward = autograd.Backward(function, self.wanted, device, types)

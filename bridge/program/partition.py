@@ -16,8 +16,9 @@ import jax.numpy as jnp
 import numpy as np
 from scipy.sparse import csgraph, csr_array
 
+from flaxbridge.base import wide
 from flaxbridge.dispatch.gradients.jax_function import pull_back
-from flaxbridge.program.graph import VIEWS, Graph, Makers, Step
+from flaxbridge.program.graph import VIEWS, Graph, Makers, Step, equations
 from flaxbridge.program.rewrite import rewrite
 
 _CHEAP = VIEWS | {
@@ -37,7 +38,7 @@ _CHEAP = VIEWS | {
         "pow",
     ),
     *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "erfc"),
-    *("log2", "one_minus_square", "xor", "shift_right_logical"),
+    *("log2", "reduce_precision", "one_minus_square", "xor", "shift_right_logical"),
     *("and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim", "iota"),
     *("slice", "split", "concatenate", "pad", "rev"),
 }
@@ -51,6 +52,9 @@ _UNCUTTABLE = 2**29
 def _is_cheap(graph: Graph, step: Step) -> bool:
     if step.name in _COMPARISONS:
         return len({i for i in step.inputs if graph.is_inexact(i)}) < 2
+    if step.equation.primitive is wide.primitive:  # Masks and positions, mostly.
+        inner = {x.primitive.name for x in equations(step.equation.params["jaxpr"])} - {"jit"}
+        return inner <= _CHEAP | (set() if any(map(graph.is_inexact, step.inputs)) else _COMPARISONS)
     return step.name in _CHEAP
 
 
@@ -59,11 +63,14 @@ def _repeatable(graph: Graph) -> Makers:
     makers: Makers = {}
     # A value's stage counts the matmuls and other kernels on the longest way to it.
     stages, read_in = collections.Counter[int](), collections.defaultdict(set)
+    kernels = []
     for step in graph.steps:
-        if _is_cheap(graph, step):
+        if is_cheap := _is_cheap(graph, step):
             makers.update(dict.fromkeys(step.outputs, step))
+        if is_kernel := not is_cheap and step.name not in _FUSED:
+            kernels.append(step)
         stage = max((stages[i] for i in step.inputs), default=0)
-        stages.update(dict.fromkeys(step.outputs, stage + (step.name not in _FUSED)))
+        stages.update(dict.fromkeys(step.outputs, stage + is_kernel))
         for i in step.inputs:
             read_in[i].add(stage)
 
@@ -73,7 +80,7 @@ def _repeatable(graph: Graph) -> Makers:
         makers.pop(index, None)
 
     # A kernel reads its operands from memory, in both passes.
-    for index in [i for step in graph.steps if step.name not in _FUSED for i in step.inputs]:
+    for index in [i for step in kernels for i in step.inputs]:
         keep(index, VIEWS)
     # A value that outlives a kernel is in memory anyway. Repeating a residual stream would sum all earlier layers.
     for index in [i for i, found in read_in.items() if len(found) > 1 and graph.is_inexact(i)]:

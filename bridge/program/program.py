@@ -11,14 +11,16 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_autograd, torch_modes
+from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import randomness, writes
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.program import trace
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace, Launch
+from flaxbridge.tensor import checks, pending
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, layout_of
+from flaxbridge.tensor.tensor import Tensor, array_of, layout_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +43,13 @@ class Program:
     """Why it was traced, if the function had been before."""
     _launch: Launch | None = None
 
+    def __post_init__(self) -> None:
+        function, count = self.function, len(self.staged.jaxpr.out_avals)
+        if function.result_dtypes is not None:  # The code of the checks is a result too.
+            function.result_dtypes = [*function.result_dtypes, torch.int32][:count]
+        if function.dependencies is not None:
+            function.dependencies = [*function.dependencies, frozenset()][:count]
+
     def operands(self, inputs: list[Any], device: torch.device | None) -> list[Any]:
         """The inputs of `function`."""
         return inputs + self.lifted + ([randomness.next_seed(device)] if self.staged.draws else [])
@@ -55,6 +64,7 @@ class Program:
     def run(self, inputs: list[Any], device: torch.device | None, known: Sequence[Any] = ()) -> Any:
         """The result, with the inputs written. `known` has the arrays of the first inputs, if they are at hand."""
         trace.refuse_capture(device)
+        pending.settle()
         transformed = context.tracing() or torch_autograd.needs_transformable_function()
         if context.observer is not None and not context.tracing():
             context.observer(self, inputs, device)
@@ -63,15 +73,38 @@ class Program:
             inputs = operands[: len(operands) - self.staged.draws]
             if self.writes and not torch_autograd.in_func_transform():
                 _check_unshared({i for i, _ in self.writes}, inputs)
+            is_new = self._launch is None
             if not transformed:
                 outputs = self.launch(operands, device)(operands, known)
         if transformed:
             for i, _ in self.writes if not context.tracing() else ():
                 operands[i] = operands[i].clone()  # The node saves it.
             outputs = autograd.apply(self.function, operands, device)
+        if self.staged.causes:
+            self._check(outputs, wait=is_new or transformed)
         if self.writes:
             writes.copy_results([(inputs[i], outputs[j]) for i, j in self.writes])
         return trees.unflatten(self.spec, map((inputs + outputs).__getitem__, self.sources))
+
+    def _check(self, outputs: list[Any], *, wait: bool) -> None:
+        """Has the failure of a check raised: now if the program has ended, and otherwise when that is noticed."""
+        with torch_modes.no_torch_functions():
+            code = torch_autograd.func_unwrapped(outputs[-1])
+            outcome = Outcome(array_of(code) if isinstance(code, Tensor) else code, self.staged.causes)
+            if not context.tracing():
+                # Nothing sees a plain tensor being read. Only a training step is sure to come back to us.
+                unseen = not isinstance(code, Tensor) and not any(
+                    getattr(x, "requires_grad", 0) for x in outputs
+                )
+                pending.watch(outcome, wait=wait or unseen)
+            elif checks.current() is not None:
+                checks.report(outcome)
+            else:
+                results = [x for x in outputs[:-1] if isinstance(x, Tensor)]
+                for x, array in zip(
+                    results, checks.report(outcome, list(map(array_of, results))), strict=True
+                ):
+                    x._view.storage.value = array
 
 
 def _check_unshared(written: set[int], inputs: list[Any]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 
 from flaxbridge.base import dtypes
 from flaxbridge.base.compat import jax_core, torch_autograd
+from flaxbridge.base.failures import Cause
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
+from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, on_jax_device
 
@@ -24,7 +27,7 @@ COMPILED = "_flaxbridge_compiled"
 def abstract(leaf: Any) -> Any:
     """A hashable stand-in with all that a trace sees of a tensor or an array."""
     if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
-        return jax.ShapeDtypeStruct(tuple(leaf.shape), dtypes.storage_dtype(leaf.dtype))
+        return jax.core.ShapedArray(tuple(leaf.shape), dtypes.jax_dtype(leaf.dtype))
     return jax.typeof(array_of(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
@@ -35,6 +38,8 @@ class Staged:
     fn: Callable[..., list[Any]]
     draws: bool
     jaxpr: Any
+    causes: tuple[Cause, ...]
+    """Of its checks. If it has any, their code is its last result."""
 
 
 def stage(
@@ -51,9 +56,18 @@ def stage(
         array_of(x) if isinstance(x, Tensor) else abstract(x) if isinstance(x, torch.Tensor) else x
         for x in leaves
     ]
+    causes: list[Cause] = []
+
+    @functools.wraps(fn)
+    def checked(*arrays: Any) -> list[Any]:
+        with checks.collecting() as ledger:
+            results, outcome = fn(*arrays), ledger.take()
+        causes.extend(outcome.causes if outcome else ())
+        return [*results, outcome.code] if outcome else results
+
     # The code runs only now, which a checkpoint or a vmap around the call must not count.
     with torch_autograd.outside_callers_autograd(), autocast.as_on(device), autograd.placing(device):
-        closed = jax.make_jaxpr(fn)(unused_key, *examples)
+        closed = jax.make_jaxpr(checked)(unused_key, *examples)
     draws = jax_core.used_inputs(closed.jaxpr)[0]
 
     def run(*operands: Any) -> list[Any]:
@@ -63,7 +77,7 @@ def stage(
         return jax.core.eval_jaxpr(closed.jaxpr, closed.consts, key, *arrays)
 
     run.__name__ = run.__qualname__ = name
-    return Staged(run, draws, closed)
+    return Staged(run, draws, closed, tuple(causes))
 
 
 def refuse_capture(device: torch.device | None) -> None:

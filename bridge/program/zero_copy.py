@@ -20,16 +20,15 @@ import numpy as np
 import torch
 from torch.utils.dlpack import to_dlpack
 
-from flaxbridge.base import arrays, dtypes, gpu_memory
+from flaxbridge.base import arrays, dtypes, gpu_memory, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_tensor
 from flaxbridge.dispatch import determinism
 
-_WIDE = frozenset({torch.int64, torch.uint64, torch.float64, torch.complex128})
 # The caching allocator comes back to the same few addresses.
 _ALIASES_PER_OPERAND = 16
 _CALLS_BEFORE_AN_ALIAS = 2
 
-# A result's shape and the dtype that it reports, or None for one that stays an array.
+# A result's shape and its dtype, or None for one that stays an array.
 Kinds = Sequence[tuple[tuple[int, ...], torch.dtype] | None]
 
 
@@ -46,7 +45,12 @@ def _all_on(device: Any) -> dict[str, Any]:
 
 
 def _empty(tensor: torch.Tensor) -> np.ndarray:
-    return np.empty(tensor.shape, dtypes.storage_dtype(tensor.dtype))
+    return np.empty(tensor.shape, dtypes.jax_dtype(tensor.dtype))
+
+
+def _whole(x: Any, device: Any) -> Any:
+    """`jax.jit` would truncate a 64-bit NumPy array."""
+    return wide.put(x, device, may_alias=True) if type(x) is np.ndarray and wide.is_wide(x) else x
 
 
 class _Exported:
@@ -67,9 +71,7 @@ def _host_view(x: Any) -> Any:
     if not x.numel():
         return _empty(x)
     tensor, dtype = _resolved(x), dtypes.jax_dtype(x.dtype)
-    if x.dtype in _WIDE:
-        tensor = dtypes.narrow(tensor.detach())
-    elif dtype.isbuiltin != 1:
+    if dtype.isbuiltin != 1:
         return _host_view(tensor.detach().view(arrays.BITS[dtype.itemsize])).view(dtype)
     return np.from_dlpack(_Exported(tensor))  # type: ignore[arg-type]
 
@@ -78,8 +80,7 @@ def host_tensor(array: jax.Array, dtype: torch.dtype) -> torch.Tensor:
     """Waits for an array that nothing else refers to, and hands its memory to torch."""
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
-    tensor = torch_tensor.from_capsule(jax_core.to_capsule(array))
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+    return torch_tensor.from_capsule(jax_core.to_capsule(array))
 
 
 class OnHost:
@@ -101,18 +102,16 @@ class OnHost:
 
     def _alias(self, tensor: torch.Tensor) -> jax.Array | None:
         # A complex tensor could be swapped for its lazy conjugate, which has the same address.
-        if (
-            tensor.is_complex()
-            or tensor.is_neg()
-            or dtypes.is_narrowed(tensor.dtype)
-            or not tensor.is_contiguous()
-        ):
+        if tensor.is_complex() or tensor.is_neg() or not tensor.is_contiguous():
             return None
         if not tensor.data_ptr() or tensor.data_ptr() % arrays.HOST_ALIGNMENT:
             return None
         with torch_modes.plain_torch():
-            array = jax.device_put(_host_view(torch_tensor.unowned(tensor)), self.device, may_alias=True)
+            array = wide.put(_host_view(torch_tensor.unowned(tensor)), self.device, may_alias=True)
         return array if array.unsafe_buffer_pointer() == tensor.data_ptr() else None
+
+    def _view(self, x: Any) -> Any:
+        return _whole(_host_view(x), self.device)
 
     def _operands(self, tensors: Sequence[Any]) -> list[Any]:
         """A tensor that stays in its place from call to call, as weights do, gets an alias."""
@@ -127,11 +126,11 @@ class OnHost:
         stays = {i: calls + 1 for i, calls in stays.items() if aliases[i] is None}
         self.last, operands = (addresses, aliases, stays), list(aliases)
         for i in stays:
-            operands[i] = _host_view(tensors[i])
+            operands[i] = self._view(tensors[i])
         return operands
 
     def __call__(self, inputs: Sequence[Any]) -> list[Any]:
-        results = self.jitted(*(self._operands(inputs) if self.same_layouts else map(_host_view, inputs)))
+        results = self.jitted(*(self._operands(inputs) if self.same_layouts else map(self._view, inputs)))
         return [
             x if kind is None else host_tensor(x, kind[1])
             for x, kind in zip(results, self.kinds, strict=True)
@@ -176,7 +175,7 @@ class OnCuda:
         place = tensor.data_ptr(), tensor.shape, tensor.dtype
         if (array := self.aliases.get(place)) is None or array.is_deleted():
             with torch_modes.plain_torch():
-                array = self.aliases[place] = jax.dlpack.from_dlpack(torch_tensor.unowned(tensor))
+                array = self.aliases[place] = arrays.alias_of(torch_tensor.unowned(tensor))
         return array
 
     def _readable(self, x: Any) -> Any:
@@ -184,14 +183,10 @@ class OnCuda:
         if not isinstance(x, torch.Tensor):
             return x
         if not x.numel():
-            return _empty(x)
+            return _whole(_empty(x), arrays.jax_device_of(self.device))
         if not x.is_cuda:
             x = x.detach().to(self.device, non_blocking=not x.is_pinned())
         x = _resolved(x)
-        if x.dtype in _WIDE:
-            # The caller checks the range of int64.
-            narrowed = x.dtype is torch.int64 and dtypes.is_narrowed(x.dtype)
-            x = x.to(torch.int32) if narrowed else dtypes.narrow(x.detach())
         if not x.is_contiguous() or x.data_ptr() % arrays.CUDA_ALIGNMENT:
             x = x.detach().clone(memory_format=torch.contiguous_format)
         return x
@@ -200,17 +195,12 @@ class OnCuda:
         if len(self.aliases) > _ALIASES_PER_OPERAND * (len(inputs) + len(self.kinds)):
             self.aliases.clear()
         with torch.cuda.device(self.device):
-            check_range = _range_check(inputs)
             readable = list(map(self._readable, inputs))
             results: list[Any] = [
-                kind and torch.empty(kind[0], dtype=dtypes.stored_as(kind[1]), device=self.device)
-                for kind in self.kinds
+                kind and torch.empty(kind[0], dtype=kind[1], device=self.device) for kind in self.kinds
             ]
             gpu_memory.with_room(lambda: self._launch(readable, results))
-        # Only now, with the program queued, does the host wait to see that the integers did fit.
-        check_range()
-        pairs = zip(results, self.kinds, strict=True)
-        return [x if kind is None or x.dtype is kind[1] else x.to(kind[1]) for x, kind in pairs]
+        return results
 
     def _launch(self, inputs: list[Any], results: list[Any]) -> None:
         targets = [results[i] for i in self.written]
@@ -235,22 +225,3 @@ class OnCuda:
             self.aliases[tensor.data_ptr(), tensor.shape, tensor.dtype] = array
         for i, array in zip(self.others, others, strict=True):
             results[i] = array
-
-
-def _range_check(inputs: Sequence[Any]) -> Callable[[], None]:
-    """Starts to measure the int64 inputs that are narrowed. The result waits for that, and raises on overflow."""
-    wide = [] if dtypes.x64_enabled() else [x for x in inputs if x.dtype is torch.int64 and x.numel()]
-    parts = [x.reshape(-1) for x in wide if x.is_cuda]
-    for tensor in wide:
-        if not tensor.is_cuda:
-            dtypes.narrow(tensor)
-    if not parts:
-        return lambda: None
-    bounds = torch.stack(torch.aminmax(torch.cat(parts))).to("cpu", non_blocking=True)
-    measured = torch.cuda.current_stream().record_event()
-
-    def check() -> None:
-        measured.synchronize()
-        dtypes.check_integers_fit(*bounds.tolist(), torch.int64)  # type: ignore[call-arg]
-
-    return check

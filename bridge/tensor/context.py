@@ -17,6 +17,7 @@ from flaxbridge.base.compat import jax_core
 if TYPE_CHECKING:
     from flaxbridge.dispatch.environment import Environment
     from flaxbridge.dispatch.randomness import KeyStream
+    from flaxbridge.tensor.checks import Ledger
     from flaxbridge.tensor.tensor import Tensor
 
 next_serial = itertools.count().__next__
@@ -80,6 +81,7 @@ class Context(threading.local):
         self.autocast_device: str | None = None
         """The kind of device whose autocast the running trace follows."""
         self.region: Region | None = None
+        self.ledger: Ledger | None = None
         self.observer: Callable[..., None] | None = None
         """`explain`'s, called with each program before it runs, and with each break (None: more may follow)."""
 

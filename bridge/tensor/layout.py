@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import torch
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import dtypes, wide
 from flaxbridge.tensor import symbols
 
 # Torch takes bridge tensors for host tensors. This index tells them apart, and `device=x.device` passes it on.
@@ -57,7 +57,8 @@ class Layout(NamedTuple):
         return self.offset + 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
     def struct(self) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(symbols.for_jax(self.shape), dtypes.storage_dtype(self.dtype))
+        with wide.allowing(dtype := dtypes.jax_dtype(self.dtype)):
+            return jax.ShapeDtypeStruct(symbols.for_jax(self.shape), dtype)
 
     def meta(self) -> torch.Tensor:
         storage = torch.empty(max(self.end(), self.offset), dtype=self.dtype, device="meta")

@@ -14,8 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxbridge.base import arrays, dtypes, errors
-from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.base import errors
 from flaxbridge.ops.shape import views
 from flaxbridge.tensor import meshes, symbols, values
 from flaxbridge.tensor.context import context, next_serial
@@ -37,19 +36,6 @@ class Storage:
         if (trace := context.owning_trace()) is not None:
             self.trace = weakref.ref(trace)
             context.will_write(self, "value")
-
-    def follow_x64(self) -> None:
-        """Changes the array's width if x64 was switched after the tensor was made."""
-        value, dtype = self.value, self.layout.dtype
-        if dtype.itemsize < 8 or isinstance(value, values.Tracer | values.LazyConstant):
-            return
-        if value.dtype != dtypes.storage_dtype(dtype):
-            with jax_core.eagerly(), torch_modes.plain_torch():
-                host = dtypes.narrow(arrays.array_to_host(value, dtype))
-                self.value = jax.device_put(
-                    arrays.to_numpy(host), value.sharding if value.committed else None
-                )
-            self.version += 1
 
     def check_writable(self) -> None:
         trace = context.owning_trace()
@@ -127,7 +113,7 @@ class Overreach:
         if version != self.version or not values.carries_gradient(base):
             return base
         self.was_read = True
-        return jnp.where(self.inside, base, values.stop_gradient(base))
+        return values.compute(functools.partial(jnp.where, self.inside), base, values.stop_gradient(base))
 
     def write(self, base: Value, new: Value, version: int) -> Value:
         if self.was_read and version == self.version + 1:

@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from jax import Array
 
-from flaxbridge.base import arrays, dtypes, errors
+from flaxbridge.base import arrays, dtypes, errors, trees, wide
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, torch_modes, torch_tensor
 from flaxbridge.ops import sizes
-from flaxbridge.tensor import meshes, symbols, values
+from flaxbridge.tensor import checks, meshes, pending, symbols, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
 from flaxbridge.tensor.storage import Detach, Storage, View
@@ -57,18 +57,18 @@ class Tensor(torch.Tensor):
 
     @staticmethod
     def wrap(array: Array, dtype: torch.dtype | None = None) -> Tensor:
-        """A tensor over `array`, without a copy. It reports `dtype` if the array is how that is stored."""
+        """A tensor over `array`, without a copy. It has `dtype` if the array is how JAX code carries that."""
         if isinstance(array, values.Tracer) and sizes.symbolic(*array.shape) and not symbols.active():
             raise TypeError(
                 f"Torch code can't take an array of the symbolic shape {array.shape}. For dynamic sizes, use "
                 "flaxbridge.export.save(model, args, path, dynamic_shapes=...), or pass a program from "
                 "torch.export.export to flaxbridge.export.exported_program_to_jax."
             )
-        if dtype is None or dtypes.storage_dtype(dtype) != array.dtype:
-            dtype = dtypes.torch_dtype(array.dtype)
-        if getattr(array, "weak_type", False):
-            array = jax.lax.convert_element_type(array, array.dtype)
-        return from_value(array, Layout.contiguous(array.shape, dtype))
+        if dtype is not None and dtypes.is_narrowed(dtype) and dtypes.canonical(dtype) == array.dtype:
+            array = checks.widened(array, dtypes.jax_dtype(dtype))
+        elif getattr(array, "weak_type", False):
+            array = wide.astype(array, array.dtype)
+        return from_value(array, Layout.contiguous(array.shape, dtypes.torch_dtype(array.dtype)))
 
     @classmethod
     @torch_compiler.hidden_from_dynamo
@@ -83,8 +83,15 @@ class Tensor(torch.Tensor):
         return _dispatch().operators.run_operator(func, args, kwargs or {})
 
     def jax(self) -> Array:
-        """The values as a `jax.Array`, without a copy. Later writes to the tensor don't change it."""
-        return values.evaluate(value_of(self))
+        """The values as a `jax.Array`, without a copy. Later writes to the tensor don't change it.
+
+        With JAX's x64 off, a 64-bit tensor gives a copy in 32 bits, and an integer that doesn't fit raises.
+        """
+        pending.settle()
+        if isinstance(array := exact_array(self), values.Tracer):
+            return checks.leaving(array)
+        with jax_core.eagerly():
+            return checks.narrowed(array)
 
     def apply_jax(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`fn(array, *args, **kwargs)` with its result as tensors; `backward()` goes through it."""
@@ -156,8 +163,6 @@ class Tensor(torch.Tensor):
     def _exportable(self) -> Any:
         if self.requires_grad:
             raise BufferError("Can't export tensors that require gradient, use tensor.detach()")
-        if dtypes.is_narrowed(self.dtype):
-            raise BufferError(f'{self.dtype} is stored in 32 bits. Use .to("cpu"). {dtypes.ACCURACY_HINT}')
         return values.concrete(value_of(self))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -276,13 +281,25 @@ def value_of(tensor: torch.Tensor) -> Value:
         and isinstance(storage.value, values.Tracer)
     ):
         raise errors.escaped()
-    storage.follow_x64()
     return source._view.read()
 
 
 def array_of(tensor: torch.Tensor) -> Array:
-    """The tensor's values for JAX code of the running trace to use."""
+    """The tensor's values for our own JAX code of the running trace to use."""
     return values.stage(value_of(tensor))
+
+
+def exact_array(tensor: torch.Tensor) -> Array:
+    """The tensor's values in its own dtype, with a lazy constant computed now."""
+    return values.evaluate(value_of(tensor))
+
+
+def for_jax(tree: Any, convert: Callable[[Any], Array] = array_of) -> Any:
+    """The tree with each tensor as the array that the user's JAX code gets."""
+    pending.settle()
+    leaves, spec = trees.flatten(tree, trees.is_tensor)
+    trees.expose_to_jax(spec)
+    return trees.unflatten(spec, checks.leaving(trees.map_once(convert, leaves)))
 
 
 def as_array(tensor: torch.Tensor) -> Array:
@@ -291,13 +308,14 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def copy_to_array(tensor: torch.Tensor) -> Array:
-    """An array that shares no memory with the tensor, so that it may be donated."""
-    return jnp.copy(array_of(tensor)) if isinstance(tensor, Tensor) else context.environment.place(tensor)
+    """An array for the user's JAX code that shares no memory with the tensor, so that it may be donated."""
+    array = checks.narrowed(as_array(tensor))
+    return jnp.copy(array) if isinstance(tensor, Tensor) else array
 
 
 def to_host(tensor: Tensor) -> torch.Tensor:
     """A plain CPU copy, outside autograd."""
-    return arrays.array_to_host(values.concrete(value_of(tensor)), tensor._layout.dtype)
+    return arrays.array_to_host(values.concrete(value_of(tensor)))
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:

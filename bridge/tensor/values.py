@@ -7,6 +7,7 @@ staged when a traced operator consumes it.
 
 from __future__ import annotations
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,10 +16,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxbridge.base import errors
+from flaxbridge.base import errors, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import meshes, pending
 
 Value = Any
 Tracer = jax.core.Tracer
@@ -75,6 +76,7 @@ def evaluate(value: Value) -> jax.Array:
 
 def concrete(value: Value) -> jax.Array:
     """The value for Python to read. Under `jax.grad` alone even a tracer has one."""
+    pending.settle(wait=True)
     if isinstance(value, Tracer):
         value = value.to_concrete_value()
         if value is None:
@@ -92,13 +94,14 @@ def _can_wait(inputs: Sequence[Value]) -> bool:
 
 def compute(fn: Callable[..., jax.Array], *inputs: Value) -> Value:
     """`fn(*inputs)`, or a lazy constant for it inside a trace that none of the inputs belongs to."""
+    fn = functools.partial(wide.keeping, fn)
     return LazyConstant(fn, inputs) if _can_wait(inputs) else fn(*map(stage, inputs))
 
 
 def compute_many(
     fn: Callable[..., Sequence[jax.Array]], inputs: Sequence[Value], count: int
 ) -> Sequence[Value]:
-    """Like `compute`, for a function with `count` results."""
+    """Like `compute`, for a function with `count` results that sees to 64-bit types itself."""
     if not _can_wait(inputs):
         return fn(*map(stage, inputs))
     whole = LazyConstant(fn, inputs)

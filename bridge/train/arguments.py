@@ -12,7 +12,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.base import arrays, dtypes, trees
+from flaxbridge.base import arrays, dtypes, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import writes
 from flaxbridge.tensor import meshes
@@ -104,7 +104,7 @@ class Arguments:
             raise ValueError(f"{places}. Move them together with jax.device_put or shard_module.")
         if not found:
             with context.environment.placing():
-                self.arrays = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in self.arrays]
+                self.arrays = [x if isinstance(x, jax.Array) else wide.put(x) for x in self.arrays]
             return
         self.mesh = mesh = found[0]
         strays = [i for i, x in enumerate(self.arrays) if _mesh_of(x) is not mesh and _mesh_of(x) != mesh]
@@ -137,14 +137,12 @@ class Arguments:
             if id(x) in seen and not self.traced:
                 self.arrays[i] = jnp.copy(x)
             elif not isinstance(x, jax.Array):
-                self.arrays[i] = jnp.asarray(x)
+                self.arrays[i] = wide.put(x)
             seen.add(id(x))
 
     def as_arrays(self) -> list[Any]:
         """The weights and the optimizer state as flat lists, which are quick to take apart, and then the rest."""
-        others = (
-            x if isinstance(x, jax.Array) else jnp.asarray(x) for x in self.arrays[self.carried_count :]
-        )
+        others = (x if isinstance(x, jax.Array) else wide.put(x) for x in self.arrays[self.carried_count :])
         carried = self.arrays[: self.weight_count], self.arrays[self.weight_count : self.carried_count]
         return [*carried, *(trees.unflatten(spec, others) for spec in self._specs)]
 

@@ -12,7 +12,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, Sharding
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.base import trees
+from flaxbridge.base import arrays, dtypes, trees, wide
+from flaxbridge.base.compat import torch_modes
+from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import context
 from flaxbridge.train import placement
 
@@ -65,6 +67,11 @@ class _Prefetched:
 
     def _send(self, leaf: Any) -> jax.Array:
         value, sharding = placement.source(leaf), self.sharding
+        if isinstance(value, jax.Array):
+            value = checks.narrowed(value)
+        elif wide.is_wide(value):
+            with torch_modes.plain_torch():
+                value = arrays.to_numpy(dtypes.narrow(arrays.from_numpy(value)))
         if sharding is None:
             with context.environment.placing():
                 return jax.device_put(value)

@@ -17,7 +17,7 @@ import torch
 from flaxbridge.base import dtypes, trees
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.tensor import meshes
-from flaxbridge.tensor.tensor import Tensor, array_of, as_array
+from flaxbridge.tensor.tensor import Tensor, array_of, as_array, for_jax
 from flaxbridge.train import interrupts, states, updates
 from flaxbridge.train.arguments import in_kind, overwrite
 from flaxbridge.train.stages import is_transformation
@@ -92,7 +92,6 @@ class OptaxOptimizer(torch.optim.Optimizer):
         loss = None if closure is None else _evaluate(closure)
         if loss is not None:
             extra_args = {"value": loss} | extra_args
-        extra_args = trees.map_for_jax(as_array, extra_args)
         # Nothing is written until every group's update is computed, so an error or Ctrl-C leaves no half step.
         with interrupts.Hold() as hold:
             hold.harmless = lambda: True
@@ -110,6 +109,10 @@ class OptaxOptimizer(torch.optim.Optimizer):
     def _step(self, i: int, closure: Any, extra_args: dict[str, Any]) -> tuple[list[Any], list[Any]]:
         """The group's parameters with their new values, and the new entries of their state."""
         group = self.param_groups[i]
+        if not dtypes.x64_enabled() and any(dtypes.is_double(p.dtype) for p in group["params"]):
+            with jax.enable_x64(True):
+                return self._step(i, closure, extra_args)
+        extra_args = for_jax(extra_args, as_array)
         with torch_modes.no_torch_functions():
             idle = all(p.grad is None for p in group["params"])
             if idle and (not group["params"] or (i in self._updates and not self._updates[i].has_clock)):
@@ -370,7 +373,7 @@ def _value_fn(tensors: dict[Any, torch.Tensor], closure: Callable[[], Any]) -> C
             for name, p in tensors.items():
                 if p.requires_grad:
                     overwrite(p, params[name])
-            return jnp.asarray(trees.map_for_jax(as_array, _evaluate(closure)))
+            return jnp.asarray(for_jax(_evaluate(closure), as_array))
 
     def with_tangent(primals: Any, tangents: Any) -> Any:
         value = evaluate(*primals)

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.base import arrays, dtypes
+from flaxbridge.base import arrays, dtypes, wide
 from flaxbridge.base.compat import torch_modes
 from flaxbridge.base.mesh_axes import MODEL_AXES, device_count
 from flaxbridge.dispatch import randomness
@@ -33,21 +33,25 @@ def source(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
         return leaf
     with torch_modes.plain_torch():
-        tensor = leaf.detach() if isinstance(leaf, torch.Tensor) else arrays.from_numpy(np.asarray(leaf))
+        tensor = (
+            leaf.detach()
+            if isinstance(leaf, torch.Tensor)
+            else arrays.from_numpy(dtypes.as_jax_reads(np.asarray(leaf)))
+        )
         arrays.check_readable(tensor)
         if tensor.is_cuda:
             return arrays.tensor_to_array(tensor)
-        narrowed = dtypes.narrow(tensor)
-        return arrays.to_numpy(narrowed.clone() if narrowed is tensor else narrowed)
+        return arrays.to_numpy(tensor.clone())
 
 
 def put(value: Any, sharding: jax.sharding.Sharding) -> jax.Array:
     """The whole of a `source`, of which each device receives only its part."""
     if sharding.is_fully_addressable or not _is_local(value) or not dtypes.has_torch_dtype(value):
-        return jax.device_put(value, sharding)
+        return wide.put(value, sharding)
     # Here device_put would gather every process's copy on each device, to compare them.
     host = np.asarray(value)
-    return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+    with wide.allowing(host.dtype):
+        return jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
 
 
 def _is_local(value: Any) -> bool:

@@ -15,10 +15,10 @@ import torch
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls, randomness
-from flaxbridge.interop.jittable import JittableModule
+from flaxbridge.interop.pure import call_purely
 from flaxbridge.program import namespaces
 from flaxbridge.program.functionalize import ModuleState
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
@@ -111,26 +111,23 @@ class ScannedModule(torch.nn.Module):
     def _scan(self, state: ModuleState, hidden: Any, args: Any, kwargs: Any) -> Any:
         carried, spec = trees.flatten(hidden, trees.is_tensor)
         constants, constant_spec = trees.flatten((args, kwargs), trees.is_tensor)
-        constant_dtypes, layer = [x.dtype for x in constants], JittableModule(self.layer)
-        carried_dtypes = [x.dtype for x in carried]
         keys = jax.random.split(randomness.next_key(), self.length) if randomness.can_draw() else None
 
-        def one_layer(shared: Tensors, constants: Any, carry: Any, own: Any) -> tuple[Any, Tensors]:
-            (key, tensors), others = own, list(map(Tensor.wrap, constants, constant_dtypes))
+        def one_layer(shared: Tensors, constants: Any, carry: Any, own: Any) -> tuple[Any, Any]:
+            (key, tensors), others = own, list(map(Tensor.wrap, constants))
 
             def call(module: torch.nn.Module) -> list[torch.Tensor]:
                 args, kwargs = trees.unflatten(constant_spec, others)
-                result = module(
-                    trees.unflatten(spec, map(Tensor.wrap, carry, carried_dtypes)), *args, **kwargs
-                )
+                result = module(trees.unflatten(spec, map(Tensor.wrap, carry)), *args, **kwargs)
                 return _checked(result, spec, carry)
 
             given = shared | tensors
-            results, after = layer.jax_call({}, given, rng=key, method=call)
-            written = {name: array for name, array in after.items() if array is not given[name]}
+            with checks.collecting() as ledger, calls.torch_scope(key=key):
+                results, written = call_purely(self.layer, (given,), call, None, (), {})
+                outcome = ledger.take()
             for name in written.keys() & shared.keys():
                 raise _shared_write(name)
-            return list(map(meshes.split_like, carry, results)), written
+            return list(map(meshes.split_like, carry, results)), (written, outcome)
 
         def all_layers(tensors: Tensors, constants: Any, carry: Any) -> tuple[Any, Tensors]:
             shared = {name: x for name, x in tensors.items() if name not in self._stacked}
@@ -139,10 +136,11 @@ class ScannedModule(torch.nn.Module):
                 policy=self.checkpoint_policy,
                 prevent_cse=False,
             )
-            return _scan(body, carry, (keys, {name: tensors[name] for name in self._stacked}), self.length)
+            own = keys, {name: tensors[name] for name in self._stacked}
+            carry, (written, outcome) = _scan(body, carry, own, self.length)
+            return list(checks.report(outcome and outcome.of_rows(), carry)), written
 
-        operands = state.tensors(), constants, carried
-        carried, written = calls.call_with_autograd(all_layers, operands, {}, twice_differentiable=True)
+        carried, written = calls.call_ours(all_layers, state.tensors(), constants, carried)
         with torch.no_grad():
             for name, tensor in written.items():
                 state.entries[name].tensor.copy_(tensor)

@@ -13,7 +13,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import torch_modes
 from flaxbridge.base.mesh_axes import REPLICA_AXES, axes_of, device_count
 from flaxbridge.program.functionalize import ModuleState
@@ -89,7 +89,7 @@ def _move(tensor: torch.Tensor, sharding: NamedSharding) -> None:
     if tensor.is_meta:
         # Whatever no initialiser writes must not pass for a trained value.
         filler = jnp.nan if dtypes.is_inexact(tensor.dtype) else 0
-        array = jnp.full(tuple(tensor.shape), filler, dtypes.storage_dtype(tensor.dtype), device=sharding)
+        array = wide.full(tuple(tensor.shape), filler, dtypes.jax_dtype(tensor.dtype), device=sharding)
     else:
         array = placement.put(placement.source(tensor), sharding)
     gradient, tensor.grad = tensor.grad, None

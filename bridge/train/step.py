@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,14 +14,15 @@ import jax.numpy as jnp
 import optax
 import torch
 
-from flaxbridge.base import arrays, errors, trees
+from flaxbridge.base import arrays, dtypes, errors, trees, wide
 from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.interop import transforms
 from flaxbridge.program import trace
 from flaxbridge.program.compiled import Compiled, Input
 from flaxbridge.program.launch import training_options
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import checks, meshes, pending
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
 from flaxbridge.train import interrupts, participation, placement, states, updates
@@ -149,12 +151,12 @@ class _Step:
         env = context.environment
         with torch_modes.no_torch_functions():
             call.given = given = Arguments(weights, opt_state, buffers, args, label)
-            dtypes = [x.dtype if isinstance(x, torch.Tensor) else None for x in given.leaves]
+            kinds = [x.dtype if isinstance(x, torch.Tensor) else None for x in given.leaves]
             mesh, count = given.mesh, given.weight_count
             self._freezing.check_none_left_out(weights)
             form = _Form(
-                tuple(dtypes[:count]),
-                tuple(dtypes[given.carried_count :]),
+                tuple(kinds[:count]),
+                tuple(kinds[given.carried_count :]),
                 None if mesh is None else tuple(x.sharding for x in given.arrays[: given.carried_count]),
                 given.fixed_buffers(),
                 given.structure,
@@ -173,11 +175,16 @@ class _Step:
                 stack.enter_context(env.override_property(mesh=mesh))
             if self._compiling:
                 call.allow_signals()
-            loss, new, structure, written = self._compiled(*given.as_arrays(), form, frozen)
-            call.hold.harmless, self._compiling = bool, False
+            loss, new, structure, written, (code, causes) = self._compiled(*given.as_arrays(), form, frozen)
+            call.hold.harmless, self._compiling, is_new = bool, False, self._compiling
         with torch_modes.no_torch_functions():
             given.write_buffers(written)
-            call.results = in_kind(loss, given.leaves[0], dtypes[0]), *given.carried(new, structure)
+            call.results = in_kind(loss, given.leaves[0], kinds[0]), *given.carried(new, structure)
+        # Only now, when the caller's arguments can be given the values that the step has passed through.
+        if causes and given.traced:
+            checks.report(Outcome(code, causes))
+        elif causes:
+            pending.watch(Outcome(code, causes), wait=is_new)
 
     def _train_step(
         self,
@@ -188,17 +195,17 @@ class _Step:
         label: Any,
         form: _Form,
         frozen: frozenset[int],
-    ) -> tuple[jax.Array, list[jax.Array], Any, dict[int, jax.Array]]:
+    ) -> tuple[jax.Array, list[jax.Array], Any, dict[int, jax.Array], Any]:
         call, self._compiling = self._calls[threading.get_ident()], True
         call.allow_signals()
         given, (weights, opt_state) = call.given, form.structure.unflatten([*weights, *opt_state])
         resting = self._fitted(given, weights, opt_state, buffers)
         leaves, structure = jax.tree.flatten(weights)
         tensors = jax.tree.unflatten(structure, map(Tensor.wrap, leaves, form.weight_dtypes))
-        others, spec = trees.flatten((buffers, args, label), trees.is_array)
+        before, spec = trees.flatten((buffers, args, label), trees.is_array)
         others = [
             calls.wrap_argument(x, dtype) if calls.is_argument(x) else x
-            for x, dtype in zip(others, form.other_dtypes, strict=True)
+            for x, dtype in zip(before, form.other_dtypes, strict=True)
         ]
         buffers, args, label = trees.unflatten(spec, others)
         watched = {i: Input(x) for i, x in enumerate(trees.flatten(buffers)[0]) if isinstance(x, Tensor)}
@@ -215,7 +222,14 @@ class _Step:
             self._freezing.note_step(given.leaves[: given.weight_count])
         reached -= {path for i, path in enumerate(states.paths_of(weights)) if i in frozen}
 
-        written = {i: array_of(x.tensor) for i, x in watched.items() if x.was_written()}
+        # A buffer that is an array, and has been widened, goes back in its own dtype.
+        written = {
+            i: array_of(x.tensor)
+            if x.tensor.dtype == dtypes.torch_dtype(before[i].dtype)
+            else checks.narrowed(array_of(x.tensor))
+            for i, x in watched.items()
+            if x.was_written()
+        }
         if form.fixed_buffers & written.keys():
             raise errors.StateError(
                 "The model writes to `buffers`, whose arrays the step can't replace. Pass them in a dict."
@@ -230,18 +244,29 @@ class _Step:
         earlier = set(self._earlier)
         if not given.traced:
             earlier.add(states.untouched_weights(given.carried_arrays()[1], paths, skipped))
-        operands, tree = jax.tree.flatten((new, gradients, loss, opt_state))
+        outcome = context.ledger and context.ledger.take()
+        code = outcome and outcome.code
+        operands, tree = jax.tree.flatten((new, gradients, loss, opt_state, code))
 
         def update(*operands: jax.Array) -> tuple[Any, Any]:
-            weights, gradients, loss, state = jax.tree.unflatten(tree, operands)
-            return updates.apply(self._optimizer, weights, gradients, state, skipped, earlier, value=loss)
+            weights, gradients, loss, state, code = jax.tree.unflatten(tree, operands)
+            after = updates.apply(self._optimizer, weights, gradients, state, skipped, earlier, value=loss)
+            return _unless_failed(code, after, (weights, state))
 
-        new, opt_state = meshes.call(update, *operands)
+        new, opt_state = wide.keeping(functools.partial(meshes.call, update), *operands)
+        for i, array in written.items() if outcome else ():
+            written[i] = wide.keeping(functools.partial(meshes.call, _unless_failed), code, array, before[i])
         for name in resting:
             del new[name]
         leaves, structure = jax.tree.flatten((new, opt_state))
         # Copies, or a leaf that the update passes through would come back as the donated array itself.
-        return loss, form([jnp.copy(x) for x in leaves]), structure, written
+        return (
+            loss,
+            form([jnp.copy(x) for x in leaves]),
+            structure,
+            written,
+            (code, outcome and outcome.causes),
+        )
 
     def _fitted(self, given: Arguments, weights: Any, opt_state: Any, buffers: Any) -> dict[str, jax.Array]:
         """Checks the state. Gives the weights that it knows, and that have since been frozen into `buffers`."""
@@ -251,14 +276,19 @@ class _Step:
             known = {path[0].key for stage in stages.values() for path in stage.owned}
             resting = {name: buffers[name] for name in known - weights.keys()}
         weights = weights | resting if resting else weights
-        fresh, paths = jax.eval_shape(self._optimizer.init, weights), states.paths_of(weights)
+        init = (
+            functools.partial(wide.call, self._optimizer.init)
+            if any(map(wide.is_double, jax.tree.leaves(weights)))
+            else self._optimizer.init
+        )
+        fresh, paths = jax.eval_shape(init, weights), states.paths_of(weights)
         expected, found = (dict(jax.tree.leaves_with_path(state)) for state in (fresh, opt_state))
         if known and found.keys() < expected.keys():
             missing = [states.locate(path, set(paths))[1] for path in expected.keys() - found.keys()]
             if all(path is not None and path[0].key not in known for path in missing):
                 with jax_core.eagerly():
                     (own, state), others = given.carried_arrays(), given.as_arrays()[2]
-                    fresh = self._optimizer.init(own | {name: others[name] for name in resting})
+                    fresh = init(own | {name: others[name] for name in resting})
                     raise _Restart(given.with_own_leaves(states.extended(state, fresh, paths)))
         order = list(expected)
         counts = {
@@ -271,6 +301,18 @@ class _Step:
                     f"opt_state{jax.tree_util.keystr(path)} has shape {have}, where these weights need "
                     f"{need}. Make it with optimizer.init(flaxbridge.to_jax(weights))."
                 )
+        if thin := {
+            p: x.dtype
+            for p, x in expected.items()
+            if wide.NARROWER.get(x.dtype) == found[p].dtype and wide.is_double(x)
+        }:
+            # `to_jax` gave the optimizer float32 copies of float64 weights.
+            with jax_core.eagerly():
+                state = given.carried_arrays()[1]
+                state = jax.tree.map_with_path(
+                    lambda p, x: wide.astype(x, thin[p]) if p in thin else x, state
+                )
+            raise _Restart(given.with_own_leaves(state))
         return resting
 
     def _loss(self, weights: Any, buffers: Any, args: Any, label: Any) -> torch.Tensor:
@@ -293,6 +335,15 @@ class _Step:
                 "buffers, args)."
             )
         return loss.reshape(())
+
+
+def _unless_failed(code: jax.Array | None, new: Any, old: Any) -> Any:
+    """A step whose checks fail changes nothing. The update reads the old values anyway, so this costs no time."""
+
+    def choose(new: jax.Array, old: jax.Array) -> jax.Array:
+        return jnp.where(code[0] == 0, new, old if dtypes.is_key(old) else old.astype(new.dtype))  # type: ignore[index]
+
+    return new if code is None else jax.tree.map(choose, new, old)
 
 
 setattr(_Step.step, trace.COMPILED, True)

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from flaxbridge.base import arrays, trees
+from flaxbridge.base import arrays, dtypes, trees
 from flaxbridge.checkpoint.porting import names, settings, torch_side
 from flaxbridge.checkpoint.porting.flax_side import flax_side
 from flaxbridge.checkpoint.porting.torch_side import CHANNELS_FIRST, Layer
@@ -85,7 +85,7 @@ def compare_layers(
         theirs[name].append(_Call(layer, _values(inputs), _values(outputs)))
 
     args, kwargs = trees.map_leaves(
-        lambda x: arrays.tensor_to_default_device(_plain(x)), (args, kwargs), _is_array
+        lambda x: arrays.tensor_to_default_device(dtypes.narrow(_plain(x))), (args, kwargs), _is_array
     )
     with jax.default_matmul_precision("highest"):
         result = flax.run(args, kwargs, listener)

@@ -17,7 +17,7 @@ from flaxbridge.base import arrays
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.checkpoint.porting.names import join
 from flaxbridge.interop import JittableModule
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, exact_array
 
 # A kind is named after the Flax layer that does the same.
 _KINDS: dict[str, Any] = {
@@ -205,4 +205,8 @@ def stand_in(
 
 
 def read(tensor: torch.Tensor) -> np.ndarray:
-    return np.asarray(tensor.jax()) if isinstance(tensor, Tensor) else arrays.to_numpy(tensor.detach().cpu())
+    return (
+        np.asarray(exact_array(tensor))
+        if isinstance(tensor, Tensor)
+        else arrays.to_numpy(tensor.detach().cpu())
+    )

@@ -16,7 +16,7 @@ from flaxbridge.checkpoint.file_arrays import FileArray
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.store import records
 from flaxbridge.checkpoint.store.records import Outgoing, Record, Traits
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, exact_array
 
 
 def is_array(value: Any) -> bool:
@@ -39,7 +39,7 @@ def traits_of(leaf: Any) -> Traits:
 
 
 def check_savable(leaf: Any) -> None:
-    if isinstance(leaf.jax() if isinstance(leaf, Tensor) else leaf, jax.core.Tracer):
+    if isinstance(exact_array(leaf) if isinstance(leaf, Tensor) else leaf, jax.core.Tracer):
         raise TypeError("A traced value can't be saved. Call save_checkpoint outside jax.jit and jax.grad.")
     if isinstance(leaf, np.ma.MaskedArray):
         raise TypeError("A masked array would lose its mask. Save its data and its mask as two arrays.")
@@ -82,7 +82,7 @@ def outgoing(leaf: Any, *, private: bool) -> Outgoing:
     record = Record(name, tuple(leaf.shape), name not in element_types.ORBAX_TYPES, None)
     if not record.nbytes:
         return Outgoing(record, (), {}, True)
-    leaf = leaf.jax() if isinstance(leaf, Tensor) else leaf
+    leaf = exact_array(leaf) if isinstance(leaf, Tensor) else leaf
     shape, shards, is_whole = record.shape, {(0,) * len(record.shape): leaf}, True
     if isinstance(leaf, jax.Array):
         shape, is_whole = leaf.sharding.shard_shape(leaf.shape), leaf.is_fully_addressable
@@ -108,7 +108,6 @@ def _stored(shard: Any, record: Record, shape: tuple[int, ...], private: bool) -
         host = _tensor_to_host(shard, private)
     else:
         on_accelerator = isinstance(shard, jax.Array) and all(d.platform != "cpu" for d in shard.devices())
-        # With x64 off, a 64-bit tensor's array has only 32.
         dtype = element_types.numpy_type(record.dtype)
         host = np.array(np.asarray(shard), dtype, order="C", copy=(private and not on_accelerator) or None)
     data = records.as_bytes(host)

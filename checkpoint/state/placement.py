@@ -10,13 +10,13 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge.base import arrays, dtypes
+from flaxbridge.base import arrays, dtypes, wide
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.checkpoint.errors import naming
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.state.structure import SavedArray
 from flaxbridge.checkpoint.store.records import Box
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, exact_array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +49,7 @@ def target_like(leaf: Any, framework: str) -> Target:
     if isinstance(leaf, torch.Tensor):
         flags = isinstance(leaf, torch.nn.Parameter), leaf.requires_grad
         if isinstance(leaf, Tensor):
-            return Target("bridge", dtype, _sharding(leaf.jax()), *flags)
+            return Target("bridge", dtype, _sharding(exact_array(leaf)), *flags)
         return Target("torch", dtype, None if leaf.device.type in ("meta", "cpu") else leaf.device, *flags)
     if isinstance(leaf, np.ndarray):
         return Target("numpy", dtype)
@@ -155,13 +155,11 @@ def place(host: np.ndarray, target: Target) -> Any:
         return host
     if target.library == "jax":
         return _put(host, target.home)
-    dtype = dtypes.torch_dtype(host.dtype)
     with torch_modes.plain_torch():
         if target.library == "torch":
             return arrays.from_numpy(host).to(target.home or "cpu")
-        if dtypes.is_narrowed(dtype):
-            host = arrays.to_numpy(dtypes.narrow(arrays.from_numpy(host)))
-    return Tensor.wrap(_put(host, target.home), dtype)
+    with wide.allowing(host.dtype):
+        return Tensor.wrap(_put(host, target.home))
 
 
 def with_autograd(leaf: Any, target: Target) -> Any:

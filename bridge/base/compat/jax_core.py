@@ -183,3 +183,14 @@ def shape_assertion() -> Any:
     primitive.def_abstract_eval(lambda condition, message: condition)
     mlir.register_lowering(primitive, lower)
     return primitive
+
+
+def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
+    """The jaxpr with its constants as its first inputs, less those that nothing reads; and which it kept."""
+    return partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars))
+
+
+def lowering_target(context: Any) -> tuple[bool, int]:
+    """Whether a primitive is being lowered for `jax.export`, and among how many devices XLA will split it."""
+    module = context.module_context
+    return module.lowering_parameters.for_export, getattr(module.axis_context, "num_devices", 1)

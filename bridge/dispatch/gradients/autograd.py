@@ -15,7 +15,7 @@ from flaxbridge.base import arrays, dtypes
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, torch_modes, torch_tensor
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction, Mask, select
-from flaxbridge.tensor import meshes, values
+from flaxbridge.tensor import meshes, pending, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
 
@@ -40,20 +40,14 @@ def place_of(tensor: torch.Tensor) -> tuple[torch.dtype, torch.device | None]:
     return tensor.dtype, None if isinstance(tensor, Tensor) else tensor.device
 
 
-def reported_dtypes(results: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
-    """A 32-bit result stands for a 64-bit one if that is all the inputs used this storage type for."""
-    given = {x.dtype for x in inputs if isinstance(x, torch.Tensor)}
-    reported = {dtypes.storage_dtype(d): d for d in sorted(given, key=dtypes.is_narrowed, reverse=True)}
-    return [
-        reported.get(r.dtype, dtypes.torch_dtype(r.dtype)) if dtypes.has_torch_dtype(r) else None
-        for r in results
+def result_dtypes(function: JaxFunction, results: Sequence[Any]) -> Sequence[torch.dtype | None]:
+    return function.result_dtypes or [
+        dtypes.torch_dtype(x.dtype) if dtypes.has_torch_dtype(x) else None for x in results
     ]
 
 
-def _wrap_results(
-    function: JaxFunction, results: Sequence[Any], inputs: Sequence[Any], device: Any
-) -> list[Any]:
-    kinds = reported_dtypes(results, inputs) if function.result_dtypes is None else function.result_dtypes
+def _wrap_results(function: JaxFunction, results: Sequence[Any], device: Any) -> list[Any]:
+    kinds = result_dtypes(function, results)
     return [to_tensor(array, dtype, device) for array, dtype in zip(results, kinds, strict=True)]
 
 
@@ -81,7 +75,7 @@ def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | N
             else:
                 with meshes.entered(operands if function.jit_options is None else ()):
                     found, pullback = function.forward_with_pullback(wanted, *operands)
-        results = _wrap_results(function, found, inputs, device)
+        results = _wrap_results(function, found, device)
         if not any(wanted):
             return results
         backward = Backward(function, wanted, device, [jax.typeof(x) for x in found])
@@ -193,6 +187,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     @torch_compiler.hidden_from_dynamo
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        pending.settle()
         if all(c is None for c in cotangents):
             return (None,) * len(ctx.needs_input_grad)
         if (call := ctx.call) is None:
@@ -236,9 +231,7 @@ class Transformable(torch.autograd.Function):
         # Grad mode is off here for torch's sake. JAX, if it is tracing, must still see the gradient.
         with torch_modes.no_torch_functions(), placing(device):
             return tuple(
-                _wrap_results(
-                    function, function.forward(*(to_array(x, device) for x in inputs)), inputs, device
-                )
+                _wrap_results(function, function.forward(*(to_array(x, device) for x in inputs)), device)
             )
 
     @staticmethod

@@ -7,38 +7,31 @@ from __future__ import annotations
 
 from typing import Any
 
-import jax
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from flaxbridge.base import errors
 from flaxbridge.base.compat import torch_modes, torch_ops
+from flaxbridge.base.failures import Check
 from flaxbridge.dispatch.devices import call_natively, involves_jax
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.tensor import values
-from flaxbridge.tensor.tensor import Tensor, array_of, value_of
+from flaxbridge.tensor import checks, values
+from flaxbridge.tensor.tensor import Tensor, value_of
 
 
 def _is_unknown(x: Any) -> bool:
     return isinstance(x, Tensor) and values.is_unknown(value_of(x))
 
 
-def _require(condition: torch.Tensor, failure: str) -> None:
-    holds, message = array_of(condition), f"{failure} in a compiled program{errors.users_line()}"
-
-    def verify(value: Any) -> None:
-        if not value:  # Under vmap both branches run.
-            raise ValueError(message)
-
-    jax.lax.cond(holds, lambda: None, lambda: jax.debug.callback(verify, holds))
+def _require(condition: torch.Tensor, failure: str, error: type[Exception] = RuntimeError) -> None:
+    checks.report(checks.run(lambda holds: iter([Check(~holds, failure, error=error)]), value_of(condition)))
 
 
 def _is_all_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = call_natively(func, args, kwargs)
     if not _is_unknown(result):
         return result
-    _require(result, "A check of a tensor's values failed")
+    _require(result, "A check of a tensor's values failed", ValueError)
     return torch.ones_like(result)
 
 
@@ -47,7 +40,7 @@ class _NoNegativeVariance(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is not torch.any:
             return result
-        _require(~result, "var has negative entry/entries")
+        _require(~result, "var has negative entry/entries", ValueError)
         return False
 
 

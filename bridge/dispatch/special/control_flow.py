@@ -7,13 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
-from flaxbridge.base import trees
+from flaxbridge.base import failures, trees
 from flaxbridge.base.compat import jax_core
+from flaxbridge.base.failures import Cause, Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.dispatch.gradients import autograd
-from flaxbridge.tensor import meshes, values
+from flaxbridge.tensor import checks, meshes, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 
@@ -32,9 +34,11 @@ class _Body:
         self.fn = fn
         self.tensors, self.spec = trees.flatten(tuple(operands), trees.is_tensor)
         self.grad = torch.is_grad_enabled()
+        self.causes: tuple[Cause, ...] = ()
 
-    def __call__(self, key: jax.Array | None, arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        with calls.torch_scope(key=key, grad=self.grad) as scope:
+    def __call__(self, key: jax.Array | None, arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
+        """The results, and the code of the checks."""
+        with checks.collecting() as ledger, calls.torch_scope(key=key, grad=self.grad) as scope:
             tensors = [
                 Tensor.wrap(array, like.dtype) for array, like in zip(arrays, self.tensors, strict=True)
             ]
@@ -45,8 +49,20 @@ class _Body:
             )
             self.result_dtypes = [result.dtype for result in results]
             outputs = [array_of(result) for result in results]
+            outcome = ledger.take() or Outcome(jnp.asarray(failures.PASSED), ())
         self.weights = [tensor for tensor in scope.captured.values() if tensor.requires_grad]
-        return outputs
+        self.causes = outcome.causes
+        return outputs, _on_each_shard(outcome.code)
+
+    def outcome(self, code: jax.Array) -> Outcome | None:
+        return Outcome(code, self.causes).of_rows() if self.causes else None
+
+
+def _on_each_shard(code: jax.Array) -> jax.Array:
+    """Under `shard_map`, JAX wants branches and turns to agree on the axes along which a value varies."""
+    for axis in jax.sharding.get_abstract_mesh().manual_axes:
+        code += 0 * jax.lax.axis_index(axis)
+    return code
 
 
 def _key() -> jax.Array | None:
@@ -64,17 +80,18 @@ def cond(
     arrays = [array_of(tensor) for tensor in branches[0].tensors]
     first: list[jax.Array] = []
 
-    def branch(body: _Body, *operands: Any) -> list[jax.Array]:
-        results = body(*operands)
+    def branch(body: _Body, *operands: Any) -> tuple[list[jax.Array], list[jax.Array]]:
+        results, code = body(*operands)
         first[:] = first or results
         same = [x.shape for x in first] == [x.shape for x in results]
-        return list(map(meshes.split_like, first, results)) if same else results
+        codes = [code if other is body else code * 0 for other in branches]
+        return list(map(meshes.split_like, first, results)) if same else results, codes
 
     both = (functools.partial(branch, body) for body in branches)
-    results = jax.lax.cond(array_of(pred).reshape(()) != 0, *both, key, arrays)
+    results, codes = jax.lax.cond(array_of(pred.reshape(()) != 0), *both, key, arrays)
     if branches[0].result_spec != branches[1].result_spec:
         raise TypeError("Both branches of torch.cond must return the same structure of tensors.")
-    return _results(results, branches)
+    return _results(results, branches, codes)
 
 
 def while_loop(
@@ -90,30 +107,38 @@ def while_loop(
     carried = trees.map_leaves(torch.tensor, carried, lambda x: type(x) in (int, float, bool))
     key, test, body = _key(), _Body(cond_fn, carried), _Body(lambda *xs: tuple(body_fn(*xs)), carried)
 
-    def step(state: tuple[Any, Any]) -> tuple[Any, Any]:
-        later, now = (None, None) if key is None else jax.random.split(state[0])
-        return later, list(map(meshes.split_like, state[1], body(now, state[1])))
+    def tested(key: Any, arrays: list[jax.Array], code: jax.Array) -> tuple[Any, ...]:
+        (goes_on,), own = test(None, arrays)
+        return key, arrays, goes_on.reshape(()), code, own
 
-    start = key, [array_of(tensor) for tensor in body.tensors]
-    return _results(
-        jax.lax.while_loop(lambda state: test(None, state[1])[0].reshape(()), step, start)[1], [body]
-    )
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        later, now = (None, None) if key is None else jax.random.split(state[0])
+        results, code = body(now, state[1])
+        return tested(later, list(map(meshes.split_like, state[1], results)), code)
+
+    start = tested(key, list(map(array_of, body.tensors)), _on_each_shard(jnp.asarray(failures.PASSED)))
+    # The loop ends at a failed check, as torch's would.
+    _, arrays, _, *codes = jax.lax.while_loop(lambda s: s[2] & (s[3][0] + s[4][0] == 0), step, start)
+    return _results(arrays, [body, test], codes)
 
 
 def scan(fn: Function, start: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
     """Calls `fn(*carried, *row)` along the first axis. It gives the new carried tensors, then those to stack."""
     key, body = _key(), _Body(lambda *xs: tuple(fn(*xs)), (*start, *rows))
 
-    def step(state: tuple[Any, Any], row: list[jax.Array]) -> tuple[Any, list[jax.Array]]:
+    def step(state: tuple[Any, Any], row: list[jax.Array]) -> tuple[Any, Any]:
         later, now = (None, None) if key is None else jax.random.split(state[0])
-        results = body(now, [*state[1], *row])
-        return (later, list(map(meshes.split_like, state[1], results))), results[len(start) :]
+        results, code = body(now, [*state[1], *row])
+        return (later, list(map(meshes.split_like, state[1], results))), (results[len(start) :], code)
 
-    (_, carried), stacked = jax.lax.scan(step, (key, list(map(array_of, start))), list(map(array_of, rows)))
-    return list(_results([*carried, *stacked], [body]))
+    (_, carried), (stacked, codes) = jax.lax.scan(
+        step, (key, list(map(array_of, start))), list(map(array_of, rows))
+    )
+    return list(_results([*carried, *stacked], [body], [codes]))
 
 
-def _results(arrays: Sequence[jax.Array], bodies: Sequence[_Body]) -> Any:
+def _results(arrays: Sequence[jax.Array], bodies: Sequence[_Body], codes: Sequence[jax.Array]) -> Any:
+    arrays = checks.report(functools.reduce(failures.then, map(_Body.outcome, bodies, codes)), arrays)
     sources = [tensor for body in bodies for tensor in (*body.tensors, *body.weights)]
     tensors = autograd.link(list(map(Tensor.wrap, arrays, bodies[0].result_dtypes)), sources)
     return trees.unflatten(bodies[0].result_spec, tensors)

@@ -1,4 +1,4 @@
-"""Failures of matrix factorizations. They raise eagerly; a compiled program gives NaN or infinity instead."""
+"""Failures of matrix factorizations."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 _REASONS = {
@@ -21,16 +21,17 @@ _REASONS = {
 }
 
 
-def raise_failures(info: jax.Array, name: str, *, is_matrix: bool) -> None:
-    """Raises for the first matrix whose LAPACK-style `info` is not zero."""
-    codes = np.asarray(info).ravel()
-    for batch in np.flatnonzero(codes)[:1]:
+def check_info(info: jax.Array, name: str, *, is_matrix: bool) -> Checks:
+    """Fails at the first matrix whose LAPACK-style `info` is not zero."""
+    if info.size:
+        batch = (info != 0).argmax()
         reason = next((text for key, text in _REASONS.items() if key in name), "It failed with code {0}.")
-        place = "" if is_matrix else f"(Batch element {batch}): "
-        raise torch.linalg.LinAlgError(f"{name}: {place}{reason.format(codes[batch])}")
+        place = "" if is_matrix else "(Batch element {1}): "
+        code = info.ravel()[batch]
+        yield Check(code != 0, f"{name}: {place}{reason}", (code, batch), torch.linalg.LinAlgError)
 
 
-@lowering(aten._linalg_check_errors.default, check=raise_failures, meta=lambda *args, **kwargs: None)
+@lowering(aten._linalg_check_errors.default, check=check_info, meta=lambda *args, **kwargs: None)
 def check_errors(info: jax.Array, name: str, *, is_matrix: bool) -> None:
     """All the work is in the check."""
 
@@ -61,6 +62,6 @@ def first_true(flags: jax.Array) -> jax.Array:
     return jnp.argmax(jnp.concatenate([jnp.zeros((*flags.shape[:-1], 1), bool), flags], -1), -1)
 
 
-def require_finite(a: jax.Array, *_: Any, **__: Any) -> None:
-    if not jnp.isfinite(a).all():
-        raise torch.linalg.LinAlgError("The algorithm failed to converge: the matrix has non-finite values.")
+def require_finite(a: jax.Array, *_: Any, **__: Any) -> Checks:
+    message = "The algorithm failed to converge: the matrix has non-finite values."
+    yield Check(~jnp.isfinite(a), message, error=torch.linalg.LinAlgError)

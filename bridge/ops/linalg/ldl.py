@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.linalg.failures import first_true
 from flaxbridge.ops.linalg.solve import Arrays, broadcast_batches, diagonal, solve_triangular
 from flaxbridge.ops.pointwise.elementwise import divide_or_zero
@@ -103,9 +104,9 @@ def _solve(hermitian: bool, packed: jax.Array, pivots: jax.Array, b: jax.Array) 
     return solve_triangular(mirror(lower), x, upper=True, unitriangular=True)[jnp.argsort(order)]
 
 
-def _check_pivots(packed: jax.Array, pivots: jax.Array, b: jax.Array, **_: Any) -> None:
-    if jnp.any((pivots == 0) | (jnp.abs(pivots) > packed.shape[-1])):
-        raise RuntimeError(f"LDL pivots must be between 1 and {packed.shape[-1]} in size.")
+def _check_pivots(packed: jax.Array, pivots: jax.Array, b: jax.Array, **_: Any) -> Checks:
+    size = packed.shape[-1]
+    yield Check(outside(abs(pivots), 1, size + 1), f"LDL pivots must be between 1 and {size} in size.")
 
 
 @lowering(aten.linalg_ldl_solve.default, check=_check_pivots)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from flaxbridge.ops.linalg.failures import first_true, raise_failures
+from flaxbridge.base.failures import Check, Checks, outside
+from flaxbridge.ops.linalg.failures import check_info, first_true
 from flaxbridge.ops.pointwise.elementwise import with_tangents
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -74,14 +75,16 @@ def _permutation(pivots: jax.Array, rows: int) -> jax.Array:
     return lax.linalg.lu_pivots_to_permutation(pivots.astype(jnp.int32) - 1, rows)
 
 
-def _check_pivots(lu: jax.Array, pivots: jax.Array, *_: Any, **__: Any) -> None:
-    if jnp.any((pivots < 1) | (pivots > lu.shape[-2])):
-        raise RuntimeError(f"LU pivots must be between 1 and {lu.shape[-2]}, as lu_factor returns them.")
+def _check_pivots(lu: jax.Array, pivots: jax.Array, *_: Any, **__: Any) -> Checks:
+    rows = lu.shape[-2]
+    yield Check(
+        outside(pivots, 1, rows + 1), f"LU pivots must be between 1 and {rows}, as lu_factor returns them."
+    )
 
 
-def _check_unpack(lu: jax.Array, pivots: jax.Array, unpack_data: bool, unpack_pivots: bool) -> None:
+def _check_unpack(lu: jax.Array, pivots: jax.Array, unpack_data: bool, unpack_pivots: bool) -> Checks:
     if unpack_pivots:
-        _check_pivots(lu, pivots)
+        yield from _check_pivots(lu, pivots)
 
 
 @lowering(aten.lu_unpack.default, check=_check_unpack)
@@ -225,8 +228,8 @@ def cholesky_solve(b: jax.Array, factor: jax.Array, upper: bool) -> jax.Array:
     )(b, adjoint(factor) if upper else factor)
 
 
-def _check_invertible(factor: jax.Array, upper: bool) -> None:
-    raise_failures(first_true(diagonal(factor) == 0), "inverse from a factor", is_matrix=factor.ndim == 2)
+def _check_invertible(factor: jax.Array, upper: bool) -> Checks:
+    return check_info(first_true(diagonal(factor) == 0), "inverse from a factor", is_matrix=factor.ndim == 2)
 
 
 @lowering(aten.cholesky_inverse.default, check=_check_invertible)

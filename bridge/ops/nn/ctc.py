@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.base.failures import Check, Checks, raise_first
 from flaxbridge.ops.nn.losses import MEAN, SUM
 from flaxbridge.ops.table import above_autograd, aten, decomposition, lowering
 
@@ -22,20 +24,23 @@ def _longest(log_probs: Any, targets: Any, target_lengths: Any) -> int:
     return min(targets.shape[-1], log_probs.shape[0])
 
 
-def _check_lengths(steps: int, targets: Any, input_lengths: Any, target_lengths: Any) -> None:
-    inputs, lengths = np.asarray(input_lengths), np.asarray(target_lengths)
-    if (inputs < 0).any() or (lengths < 0).any():
-        raise RuntimeError("Expected input_lengths and target_lengths to have values of at least 0")
-    if (inputs > steps).any():
-        raise RuntimeError(f"Expected input_lengths to have value at most {steps}, but got {inputs.max()}")
-    if lengths.sum() != targets.shape[0] if targets.ndim == 1 else (lengths > targets.shape[1]).any():
-        raise RuntimeError(
-            f"target_lengths {lengths.tolist()} don't fit targets of size {list(targets.shape)}"
-        )
+def _check_lengths(steps: int, targets: Any, input_lengths: Any, target_lengths: Any) -> Checks:
+    inputs, lengths = (
+        np.asarray(x) if isinstance(x, Sequence) else x for x in (input_lengths, target_lengths)
+    )
+    for given in (inputs, lengths):
+        yield Check(given < 0, "Expected input_lengths and target_lengths to have values of at least 0")
+    yield Check(
+        inputs > steps, f"Expected input_lengths to have value at most {steps}, but got {{}}", (inputs,)
+    )
+    yield Check(
+        lengths.sum() != targets.shape[0] if targets.ndim == 1 else lengths > targets.shape[1],
+        f"target_lengths don't fit targets of size {list(targets.shape)}",
+    )
 
 
-def _check(log_probs: Array, targets: Array, input_lengths: Any, target_lengths: Any, *_: Any) -> None:
-    _check_lengths(log_probs.shape[0], targets, input_lengths, target_lengths)
+def _check(log_probs: Array, targets: Array, input_lengths: Any, target_lengths: Any, *_: Any) -> Checks:
+    return _check_lengths(log_probs.shape[0], targets, input_lengths, target_lengths)
 
 
 def _meta(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any, blank: int, _: bool) -> Any:
@@ -50,7 +55,7 @@ def _meta(log_probs: Any, targets: Any, input_lengths: Any, target_lengths: Any,
         if (lengths.numel() if isinstance(lengths, torch.Tensor) else len(lengths)) != batch:
             raise RuntimeError(f"{name} must be of size batch_size")
     if not isinstance(input_lengths, torch.Tensor):
-        _check_lengths(steps, targets, input_lengths, target_lengths)
+        raise_first(_check_lengths(steps, targets, input_lengths, target_lengths))
     states = 2 * _longest(log_probs, targets, target_lengths) + 1
     return log_probs.new_empty(batch), log_probs.new_empty((batch, steps, states))
 

@@ -7,21 +7,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.ops.promotion import widen
-from flaxbridge.ops.shape.positions import bounded, check_range, read
+from flaxbridge.ops.shape.positions import bounded, read
 from flaxbridge.ops.table import aten, lowering
 
 _SUM, _MEAN, _MAX = range(3)
 
 
-def _check_indices(weight: Array, indices: Array, *_: Any, wrap: bool = False) -> None:
+def _check_indices(weight: Array, indices: Array, *_: Any, wrap: bool = False) -> Checks:
     count = weight.shape[0]
-    check_range(indices, -count if wrap else 0, count, lambda _: IndexError("index out of range in self"))
+    message = f"index out of range in self: {{}} in an embedding of {count} rows"
+    yield Check(outside(indices, -count if wrap else 0, count), message, (indices,), IndexError)
 
 
 def _rows(weight: Array, indices: Array) -> Array:
@@ -94,16 +95,15 @@ def embedding_renorm(weight: Array, indices: Array, max_norm: float, norm_type: 
     )
 
 
-def _check_bags(weight: Array, indices: Array, offsets: Array, *_: Any) -> None:
-    starts = np.asarray(offsets)
-    if starts.size and starts[0] != 0:
-        raise RuntimeError(f"offsets[0] has to be 0, i.e., the first sequence starts at 0, got {starts[0]}")
-    if starts.size and starts[-1] > indices.size:
-        raise RuntimeError(f"offsets[-1] can not be greater than input's length {indices.size}")
-    if (np.diff(starts) < 0).any():
-        raise RuntimeError("offsets must not decrease")
+def _check_bags(weight: Array, indices: Array, offsets: Array, *_: Any) -> Checks:
+    first = offsets[:1]
+    yield Check(first != 0, "offsets[0] has to be 0, i.e., the first sequence starts at 0, got {}", (first,))
+    yield Check(
+        offsets[-1:] > indices.size, f"offsets[-1] can not be greater than input's length {indices.size}"
+    )
+    yield Check(offsets[1:] < offsets[:-1], "offsets must not decrease")
     message = f"embedding_bag: Expected idx >= 0 && idx < num_embeddings ({weight.shape[0]}) but found idx"
-    check_range(indices, 0, weight.shape[0], lambda index: RuntimeError(f"{message} to be {index}"))
+    yield Check(outside(indices, 0, weight.shape[0]), message + " to be {}", (indices,))
 
 
 def _bag_meta(weight: Any, indices: Any, offsets: Any, *options: Any) -> Any:

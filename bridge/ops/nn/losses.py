@@ -7,15 +7,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.linalg.matmul import biased_product_dtype, matmul
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.reduce.softmax import log_softmax
-from flaxbridge.ops.shape.positions import check_range
 from flaxbridge.ops.table import aten, lowering
 
 NONE, MEAN, SUM = range(3)
@@ -50,10 +49,9 @@ def _pick(x: Array, target: Array, axis: int) -> Array:
     return picked * jnp.where(valid, 1, jnp.nan).astype(x.dtype)
 
 
-def _check_nll(x: Array, target: Array, weight: Any, reduction: int, ignore_index: int) -> None:
-    labels: Any = np.asarray(target).astype(np.int64)
-    classes, counted = x.shape[min(1, x.ndim - 1)], labels[labels != ignore_index]
-    check_range(counted, 0, classes, lambda label: IndexError(f"Target {label} is out of bounds."))
+def _check_nll(x: Array, target: Array, weight: Any, reduction: int, ignore_index: int) -> Checks:
+    bad = outside(target, 0, x.shape[min(1, x.ndim - 1)]) & outside(target, ignore_index, ignore_index + 1)
+    yield Check(bad, "Target {} is out of bounds.", (target,), IndexError)
 
 
 def _nll_meta(op: Any) -> Callable[..., Any]:
@@ -129,8 +127,8 @@ def linear_cross_entropy(
     return (losses.sum() / (weights.sum() if reduction == MEAN else 1)).astype(x.dtype)
 
 
-def _check_margin(x: Array, target: Array, *_: Any) -> None:
-    check_range(target, 0, x.shape[-1] if x.ndim else 1, lambda _: RuntimeError("target out of range"))
+def _check_margin(x: Array, target: Array, *_: Any) -> Checks:
+    yield Check(outside(target, 0, x.shape[-1] if x.ndim else 1), "target out of range")
 
 
 @lowering(aten.multi_margin_loss, check=_check_margin)
@@ -149,9 +147,8 @@ def multi_margin_loss_backward(grad: Array, x: Array, *args: Any) -> Array:
     return _pull_back(lambda x: multi_margin_loss(x, *args), x, grad)
 
 
-def _check_multilabel(x: Array, target: Array, reduction: int) -> None:
-    error = RuntimeError("argument #2 'target' is out of range")
-    check_range(target, -1, x.shape[-1] if x.ndim else 1, lambda _: error)
+def _check_multilabel(x: Array, target: Array, reduction: int) -> Checks:
+    yield Check(outside(target, -1, x.shape[-1] if x.ndim else 1), "argument #2 'target' is out of range")
 
 
 def _multilabel_meta(x: torch.Tensor, target: torch.Tensor, reduction: int) -> tuple[torch.Tensor, ...]:
@@ -230,10 +227,9 @@ _binary_entropy.defjvps(
 )
 
 
-def _check_probabilities(x: Array, target: Array, *_: Any) -> None:
-    for name, values in (("input", np.asarray(x)), ("target", np.asarray(target))):
-        if not ((values >= 0) & (values <= 1)).all():
-            raise RuntimeError(f"all elements of {name} should be between 0 and 1")
+def _check_probabilities(x: Array, target: Array, *_: Any) -> Checks:
+    for name, values in (("input", x), ("target", target)):
+        yield Check(~((values >= 0) & (values <= 1)), f"all elements of {name} should be between 0 and 1")
 
 
 def _binary_entropy_meta(x: torch.Tensor, target: torch.Tensor, weight: Any, reduction: int) -> torch.Tensor:

@@ -15,11 +15,12 @@ import numpy as np
 import torch
 from jax import Array, lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops import sizes
 from flaxbridge.ops.nn.pooling import Window, adaptive_windows
 from flaxbridge.ops.pointwise.elementwise import with_tangents
 from flaxbridge.ops.promotion import widen
-from flaxbridge.ops.shape.positions import bounded, check_range, repeating, write
+from flaxbridge.ops.shape.positions import bounded, repeating, write
 from flaxbridge.ops.table import aten, lowering
 
 Ints = Sequence[int]
@@ -147,9 +148,9 @@ def _place(values: Array, indices: Array, shape: Ints, rank: int, reduce: str | 
     return write(planes, positions, _planes(values, rank), reduce).reshape(shape)
 
 
-def _check_unpool(x: Array, indices: Array, size: Ints, *_: Any) -> None:
+def _check_unpool(x: Array, indices: Array, size: Ints, *_: Any) -> Checks:
     message = "Found an invalid max index: {} (output volumes are of size " + "x".join(map(str, size)) + ")"
-    check_range(indices, 0, math.prod(size), lambda index: RuntimeError(message.format(index)))
+    yield Check(outside(indices, 0, math.prod(size)), message, (indices,))
 
 
 def _unpool_meta(x: torch.Tensor, indices: torch.Tensor, size: Ints, *options: Ints) -> torch.Tensor:

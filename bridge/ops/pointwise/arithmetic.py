@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from flaxbridge.base.compat import jax_core
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.pointwise.elementwise import (
     Number,
     Operand,
@@ -118,10 +119,13 @@ def _rounded_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
 divide = with_tangents(_rounded_quotient, lambda t, _, a, b: t / b, lambda t, q, a, b: -t * (q / b))
 
 
-def _check_divisor(a: Operand, b: Operand, *, rounding_mode: str | None = "floor") -> None:
-    integral = rounding_mode is not None and not jnp.issubdtype(result_type(a, b), jnp.inexact)
-    if integral and jnp.size(a) and (b == 0 if isinstance(b, Number) else not jnp.all(b)):
-        raise RuntimeError("ZeroDivisionError")
+def _check_divisor(a: Operand, b: Operand, *, rounding_mode: str | None = "floor") -> Checks:
+    if (
+        rounding_mode is not None
+        and not jnp.issubdtype(result_type(a, b), jnp.inexact)
+        and 0 not in jnp.shape(a)
+    ):
+        yield Check(b == 0, "ZeroDivisionError")
 
 
 @lowering(aten.div.Tensor, aten.div.Scalar)

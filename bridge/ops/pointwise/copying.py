@@ -5,29 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import torch
 
-from flaxbridge.base import dtypes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.shape.positions import broadcast
 from flaxbridge.ops.table import aten, lowering
 
 
-def _check_fits(x: jax.Array, *, dtype: torch.dtype | None = None) -> None:
-    if (
-        dtype is torch.int64
-        and dtypes.is_narrowed(dtype)
-        and x.size
-        and jnp.issubdtype(x.dtype, jnp.floating)
-    ):
-        finite = jnp.where(jnp.isfinite(x), x, 0)
-        dtypes.check_integers_fit(int(finite.min()), int(finite.max()), dtype)
-
-
-@lowering(aten.clone, aten._lazy_clone)
-@lowering(aten._to_copy, check=_check_fits)
-def convert(x: jax.Array, *, out: jax.ShapeDtypeStruct, dtype: torch.dtype | None = None) -> jax.Array:
+@lowering(aten.clone, aten._lazy_clone, aten._to_copy)
+def convert(x: jax.Array, *, out: jax.ShapeDtypeStruct) -> jax.Array:
     return cast(x, out.dtype)
 
 

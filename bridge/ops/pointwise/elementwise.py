@@ -10,16 +10,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import torch
 from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import dtypes
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import lowering
 
 Number = bool | int | float | complex
 Operand = jax.Array | Number
 Out = jax.ShapeDtypeStruct
+
+_OVERFLOW = "value cannot be converted to type {} without overflow"
 
 
 def is_inexact(x: Any) -> bool:
@@ -29,28 +31,27 @@ def is_inexact(x: Any) -> bool:
 def cast_checked(x: Operand, dtype: Any) -> jax.Array:
     """`cast` for the arguments that torch refuses when they overflow, such as a fill value."""
     converted = cast(x, dtype)
-    if isinstance(x, Number) and not _fits(x, np.dtype(dtype)):
-        raise RuntimeError(f"value cannot be converted to type {dtypes.torch_dtype(dtype)} without overflow")
+    if isinstance(x, Number) and _overflows(x, np.dtype(dtype)):
+        raise RuntimeError(_OVERFLOW.format(dtypes.torch_dtype(dtype)))
     return converted
 
 
-def check_fill_value(x: jax.Array, *args: Any) -> None:
+def check_fill_value(x: jax.Array, *args: Any) -> Checks:
     """For an operator whose last argument is a 0-d tensor that torch reads as a number."""
-    if args[-1].dtype != x.dtype:
-        cast_checked(args[-1].item(), x.dtype)
+    if args[-1].dtype not in (x.dtype, np.bool_):
+        yield Check(_overflows(args[-1], x.dtype), _OVERFLOW.format(dtypes.torch_dtype(x.dtype)))
 
 
-def _fits(x: Number, dtype: np.dtype) -> bool:
+def _overflows(x: Any, dtype: np.dtype) -> Any:
+    """For a number or an array."""
     if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.complexfloating):
-        return True
-    if x.imag:
         return False
     if jnp.issubdtype(dtype, jnp.integer):
-        limits = np.iinfo(dtype)
-        return (limits.min or -limits.max) <= x.real <= limits.max
-    if dtype == np.float32 and dtypes.is_narrowed(torch.float64):
-        return True
-    return not math.isfinite(x.real) or abs(x.real) <= float(jnp.finfo(dtype).max)
+        low, high = np.iinfo(dtype).min or -np.iinfo(dtype).max, np.iinfo(dtype).max
+        if not isinstance(x, Number):  # The bounds may not fit in the array's own dtype.
+            low, high = float(low), float(high)
+        return (x.imag != 0) | (x.real < low) | (x.real > high) | (x.real != x.real)
+    return (x.imag != 0) | ((abs(x.real) > float(jnp.finfo(dtype).max)) & (abs(x.real) < math.inf))
 
 
 def promote(dtype: Any, *operands: Operand) -> list[jax.Array]:
@@ -63,7 +64,7 @@ def factor(x: Operand, dtype: Any) -> jax.Array:
     return widen(cast(x, dtype if jnp.ndim(x) else math_dtype(dtype)))
 
 
-def pointwise(fn: Callable[..., jax.Array], *ops: Any, check: Callable[..., None] | None = None) -> None:
+def pointwise(fn: Callable[..., jax.Array], *ops: Any, check: Callable[..., Checks] | None = None) -> None:
     """Lowers `ops` to `fn` of all their arguments, promoted to the result's dtype."""
 
     @lowering(*ops, check=check)

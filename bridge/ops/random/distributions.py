@@ -11,6 +11,7 @@ import torch
 from jax import lax
 from jax.scipy.special import digamma
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.pointwise.elementwise import Out
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.random.sampling import float_type, like_first, require
@@ -53,8 +54,8 @@ def geometric(x: jax.Array, p: float, *, key: jax.Array, out: Out) -> jax.Array:
     return jnp.ceil(jnp.log(_open_uniform(key, out.shape, np.dtype("float32"))) / float(np.log1p(-p)))
 
 
-def _check_rates(rates: jax.Array, *_: Any) -> None:
-    require((np.asarray(rates) >= 0).all(), "invalid Poisson rate, expected rate to be non-negative")
+def _check_rates(rates: jax.Array, *_: Any) -> Checks:
+    yield Check(~(rates >= 0), "invalid Poisson rate, expected rate to be non-negative")
 
 
 def _threefry(key: jax.Array) -> jax.Array:
@@ -137,13 +138,10 @@ def dirichlet_grad(x: jax.Array, alpha: jax.Array, total: jax.Array) -> jax.Arra
 # Categories
 
 
-def _check_weights(weights: jax.Array, *_: Any) -> None:
-    values = np.asarray(weights).astype(np.float64)
-    require(
-        (np.isfinite(values) & (values >= 0)).all(),
-        "probability tensor contains either `inf`, `nan` or element < 0",
-    )
-    require((values.sum(-1) > 0).all(), "invalid multinomial distribution (sum of probabilities <= 0)")
+def _check_weights(weights: jax.Array, *_: Any) -> Checks:
+    valid = jnp.isfinite(weights) & (weights >= 0)
+    yield Check(~valid, "probability tensor contains either `inf`, `nan` or element < 0")
+    yield Check(~(weights > 0).any(-1), "invalid multinomial distribution (sum of probabilities <= 0)")
 
 
 def _multinomial_meta(weights: torch.Tensor, count: int, replacement: bool, **_: Any) -> torch.Tensor:

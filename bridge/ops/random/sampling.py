@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from jax import lax
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import dtypes, wide
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.pointwise.elementwise import Out
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -58,9 +59,9 @@ def randn(_: Any, *, key: jax.Array, out: Out) -> jax.Array:
     return jax.random.normal(key, out.shape, out.dtype if jnp.iscomplexobj(out) else dtype)
 
 
-def _check_std(mean: Any, std: Any, *_: Any) -> None:
+def _check_std(mean: Any, std: Any, *_: Any) -> Checks:
     if isinstance(std, jax.Array):
-        require((np.asarray(std) >= 0).all(), "normal expects all elements of std >= 0.0")
+        yield Check(~(std >= 0), "normal expects all elements of std >= 0.0")
 
 
 @lowering(aten.normal, check=_check_std)
@@ -91,12 +92,12 @@ def _exact_integers(dtype: np.dtype) -> range:
 
 def _integers(low: int, high: int, key: jax.Array, out: Out) -> jax.Array:
     require(low < high, f"random_ expects 'from' to be less than 'to', but got from={low} >= to={high}")
-    if out.dtype == np.int32 or jnp.issubdtype(out.dtype, jnp.floating):
-        dtypes.check_integers_fit(low, high - 1, torch.int64)
     if not jnp.issubdtype(out.dtype, jnp.floating):
         held = _exact_integers(out.dtype)
         require(low in held and high - 1 in held, f"from={low} or to={high} is out of bounds for {out.dtype}")
     bits = 32 if out.dtype == np.uint32 or (low >= -(2**31) and high <= 2**31) else 64
+    if bits == 64 and not dtypes.x64_enabled():  # A float32 tensor with huge bounds.
+        return wide.call(lambda key: cast(_integers(low, high, key, out), out.dtype), key)
     unsigned = np.dtype(f"uint{bits}")
     if high - low == 2**bits:
         offsets = jax.random.bits(key, out.shape, unsigned)
@@ -115,10 +116,10 @@ def randint_from(low: int, high: int, size: Any, *, key: jax.Array, out: Out) ->
     return _integers(low, high, key, out)
 
 
-def _check_high(x: jax.Array, *bounds: Any) -> None:
-    if bounds and isinstance(bounds[0], jax.Array):
-        require(
-            bounds[0] > 0, f"random_ expects 'from' to be less than 'to', but got from=0 >= to={bounds[0]}"
+def _check_high(x: jax.Array, *bounds: Any) -> Checks:
+    if bounds and isinstance(high := bounds[0], jax.Array):
+        yield Check(
+            high <= 0, "random_ expects 'from' to be less than 'to', but got from=0 >= to={}", (high,)
         )
 
 
@@ -159,10 +160,9 @@ def _flips(p: Any, key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.random.uniform(key, shape, dtype) < cast(p, dtype)
 
 
-def _check_probabilities(*args: Any) -> None:
-    if isinstance(args[-1], jax.Array):
-        p = np.asarray(args[-1])
-        require(((p >= 0) & (p <= 1)).all(), "Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
+def _check_probabilities(*args: Any) -> Checks:
+    if isinstance(p := args[-1], jax.Array):
+        yield Check(~((p >= 0) & (p <= 1)), "Expected p_in >= 0 && p_in <= 1 to be true, but got false.")
 
 
 @lowering(aten.bernoulli, aten.bernoulli_, check=_check_probabilities)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from flaxbridge.base import dtypes
 from flaxbridge.ops.table import aten, lowering
 
 
@@ -17,8 +16,6 @@ from flaxbridge.ops.table import aten, lowering
 def hash_tensor(
     x: jax.Array, dims: Sequence[int], *, keepdim: bool, mode: int, out: jax.ShapeDtypeStruct
 ) -> jax.Array:
-    if not dtypes.x64_enabled():
-        raise RuntimeError(f"hash_tensor needs all 64 bits of its result. {dtypes.ACCURACY_HINT}")
     if jnp.iscomplexobj(x):
         raise NotImplementedError(
             f"hash_tensor is not implemented for {x.dtype}. Use torch.view_as_real first."

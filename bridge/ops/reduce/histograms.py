@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.pointwise.arithmetic import divide
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.reduce.sorting import bisect
@@ -43,13 +44,14 @@ def _even_edges(x: jax.Array, bins: int, limits: Range) -> jax.Array:
     return jnp.where(k < (bins + 1) // 2, low + step * k, high - step * (bins - k))
 
 
-def _check_finite(x: jax.Array, *_: Any, range: Range = None, **__: Any) -> None:
-    if range is None and not jnp.isfinite(x).all():
-        raise RuntimeError("The range of the histogram's input is not finite. Give the range explicitly.")
+def _check_finite(x: jax.Array, *_: Any, range: Range = None, **__: Any) -> Checks:
+    if range is None:
+        message = "The range of the histogram's input is not finite. Give the range explicitly."
+        yield Check(~jnp.isfinite(x), message)
 
 
-def _check_histc(x: jax.Array, bins: int, low: float, high: float) -> None:
-    _check_finite(x, range=None if low == high else (low, high))
+def _check_histc(x: jax.Array, bins: int, low: float, high: float) -> Checks:
+    return _check_finite(x, range=None if low == high else (low, high))
 
 
 @lowering(aten.histc.default, check=_check_histc)

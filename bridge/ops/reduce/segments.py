@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.shape import positions as at
@@ -27,15 +27,13 @@ _REDUCTIONS = {
 }
 
 
-def _check_lengths(data: jax.Array, reduce: str, *, lengths: Any, axis: int, unsafe: bool, **_: Any) -> None:
-    if lengths is None or unsafe:
-        return
-    if (np.asarray(lengths) < 0).any():
-        raise RuntimeError("lengths contains negative value!")
-    if (np.asarray(lengths).sum(-1) != data.shape[axis]).any():
-        raise RuntimeError(
-            "segment_reduce(): Expected all rows of lengths along axis to sum to data.size(axis)"
-        )
+def _check_lengths(
+    data: jax.Array, reduce: str, *, lengths: Any, axis: int, unsafe: bool, **_: Any
+) -> Checks:
+    if lengths is not None and not unsafe:
+        yield Check(lengths < 0, "lengths contains negative value!")
+        message = "segment_reduce(): Expected all rows of lengths along axis to sum to data.size(axis)"
+        yield Check(lengths.sum(-1) != data.shape[axis], message)
 
 
 def _with_gradient_of_extremes(extremes: jax.Array, places: Any, values: jax.Array) -> jax.Array:

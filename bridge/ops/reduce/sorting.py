@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.pointwise.elementwise import Operand, Out, is_inexact
 from flaxbridge.ops.promotion import cast, result_type
 from flaxbridge.ops.reduce.reductions import shared_among_ties
@@ -124,9 +125,11 @@ def bisect(boundaries: jax.Array, values: jax.Array, right: bool) -> jax.Array:
     return lax.fori_loop(0, size.bit_length(), halve, (start, start + size), unroll=size < 64)[0]
 
 
-def _check_sorter(boundaries: jax.Array, values: Operand, *, sorter: jax.Array | None, **_: Any) -> None:
-    if sorter is not None and jnp.any((sorter < 0) | (sorter >= boundaries.shape[-1])):
-        raise RuntimeError("torch.searchsorted(): sorter index out of range")
+def _check_sorter(boundaries: jax.Array, values: Operand, *, sorter: jax.Array | None, **_: Any) -> Checks:
+    if sorter is not None:
+        yield Check(
+            outside(sorter, 0, boundaries.shape[-1]), "torch.searchsorted(): sorter index out of range"
+        )
 
 
 @lowering(aten.searchsorted.Tensor, aten.searchsorted.Scalar, check=_check_sorter)

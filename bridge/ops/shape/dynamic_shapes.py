@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.shape import positions as at
 from flaxbridge.ops.table import above_autograd, aten, decomposition, lowering
 
@@ -45,12 +46,12 @@ def repeat_interleave_counting(repeats: torch.Tensor, *, output_size: int | None
     return aten.repeat_interleave.Tensor(repeats, output_size=max(int(repeats.sum().item()), 0))
 
 
-def _check_repeats(repeats: jax.Array, *, output_size: int) -> None:
-    counts = np.asarray(repeats)
-    if (counts < 0).any():
-        raise RuntimeError("repeats can not be negative")
-    if counts.sum() != output_size:
-        raise RuntimeError(f"allocated size {output_size} does not match required size {counts.sum()}")
+def _check_repeats(repeats: jax.Array, *, output_size: int) -> Checks:
+    yield Check(repeats < 0, "repeats can not be negative")
+    total = repeats.sum()
+    yield Check(
+        total != output_size, f"allocated size {output_size} does not match required size {{}}", (total,)
+    )
 
 
 @lowering(aten.repeat_interleave.Tensor, check=_check_repeats)

@@ -26,8 +26,6 @@ def check_scalar(value: Any, dtype: torch.dtype) -> None:
         return
     # One element would take a path in torch that does not check for overflow.
     torch.empty(2, dtype=dtype, device="cpu").fill_(value)
-    if dtypes.is_narrowed(dtype) and not dtypes.is_inexact(dtype):
-        dtypes.check_integers_fit(int(value.real), int(value.real), dtype)
 
 
 def checking_last_scalar(op: Any) -> Callable[..., torch.Tensor]:
@@ -94,9 +92,6 @@ def _progression(start: Any, step: Any, out: Out) -> jax.Array:
         return lax.iota(dtype, length) * cast(step, dtype) + cast(start, dtype)
     if jnp.issubdtype(out.dtype, jnp.integer):
         start, step = int(start), int(step)
-        if out.dtype == np.int32 and length:
-            low, high = sorted((start, start + step * (length - 1)))
-            dtypes.check_integers_fit(low, high, torch.int64)
         return lax.iota(out.dtype, length) * cast(step, out.dtype) + cast(start, out.dtype)
     # Torch computes in float64. Counting from the value nearest zero keeps float32 from cancelling.
     origin = min(max(round(-start / step), 0), length)
@@ -128,7 +123,7 @@ def _in_double(start: Any, end: Any, out: Out) -> tuple[Any, Any, Any]:
     """The array module and the two ends, for a range that float32 would spoil."""
     is_complex = jnp.issubdtype(out.dtype, jnp.complexfloating)
     if isinstance(start, jax.Array) or isinstance(end, jax.Array):
-        dtype = dtypes.storage_dtype(torch.complex128 if is_complex else torch.float64)
+        dtype = dtypes.canonical(torch.complex128 if is_complex else torch.float64)
         return jnp, lax.stop_gradient(cast(start, dtype)), lax.stop_gradient(cast(end, dtype))
     kind = complex if is_complex else float
     return np, np.asarray(start, kind), np.asarray(end, kind)

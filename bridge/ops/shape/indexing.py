@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.shape import positions as at
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -46,13 +47,13 @@ def _without_masks(indices: TensorIndices) -> list[torch.Tensor | None]:
     return expanded
 
 
-def _check_bounds(x: jax.Array, indices: Indices) -> None:
-    if not math.prod(jnp.broadcast_shapes(*(index.shape for index in indices if index is not None))):
+def _check_bounds(x: jax.Array, indices: Indices) -> Checks:
+    if any(index is not None and 0 in index.shape for index in indices):
         return
     for axis, (index, size) in enumerate(zip(indices, x.shape, strict=False)):
         if index is not None:
             message = f"index {{}} is out of bounds for dimension {axis} with size {size}"
-            at.check_range(index, -size, size, lambda i, message=message: IndexError(message.format(i)))  # type: ignore[misc]
+            yield Check(outside(index, -size, size), message, (index,), IndexError)
 
 
 def _positions(x: jax.Array, indices: Indices) -> at.Positions:
@@ -83,10 +84,10 @@ def _rows_given(x: Any, axis: int, mask: Any, values: Any) -> int:
     return values.shape[-trailing - 1] if values.ndim > trailing else 1
 
 
-def _mismatch(values: Any, selected: Sequence[int]) -> RuntimeError:
-    return RuntimeError(
+def _mismatch(values: Any, selected: Sequence[Any]) -> str:
+    return (
         f"shape mismatch: value tensor of shape {list(values.shape)} cannot be broadcast to indexing result "
-        f"of shape {list(selected)}"
+        f"of shape [{', '.join(map(str, selected))}]"
     )
 
 
@@ -98,7 +99,7 @@ def _index_put_meta(x: torch.Tensor, indices: TensorIndices, values: torch.Tenso
         selected = aten.index(x, indices).shape
     pairs = zip(reversed(values.shape), reversed(selected), strict=False)
     if values.ndim > len(selected) or any(given not in (1, wanted) for given, wanted in pairs):
-        raise _mismatch(values, selected)
+        raise RuntimeError(_mismatch(values, selected))
     if values.dtype != x.dtype:
         raise RuntimeError(
             f"Index put requires the source and destination dtypes match, got {x.dtype} for the destination "
@@ -107,13 +108,13 @@ def _index_put_meta(x: torch.Tensor, indices: TensorIndices, values: torch.Tenso
     return torch.empty_like(x)
 
 
-def _check_index_put(x: jax.Array, indices: Indices, values: jax.Array, *_: Any) -> None:
+def _check_index_put(x: jax.Array, indices: Indices, values: jax.Array, *_: Any) -> Checks:
     if not (found := _lone_mask(indices)):
-        return _check_bounds(x, indices)
-    axis, mask = found
-    rows = _rows_given(x, axis, mask, values)
-    if rows != 1 and rows != (count := int(np.count_nonzero(np.asarray(mask)))):
-        raise _mismatch(values, (*x.shape[:axis], count, *x.shape[axis + mask.ndim :]))
+        yield from _check_bounds(x, indices)
+    elif (rows := _rows_given(x, *found, values)) != 1:
+        axis, mask = found
+        count, selected = (mask != 0).sum(), (*x.shape[:axis], "{}", *x.shape[axis + mask.ndim :])
+        yield Check(count != rows, _mismatch(values, selected), (count,))
 
 
 @decomposition(aten.index_put.default, aten._index_put_impl.default)
@@ -152,10 +153,9 @@ def index_put(x: jax.Array, indices: Indices, values: jax.Array, accumulate: boo
     return at.write(x, (*[None] * axis, *(jnp.where(fits, c, n) for c, n in coordinates)), values, reduce)
 
 
-def _check_enough_source(x: jax.Array, mask: jax.Array, source: jax.Array) -> None:
-    shape = np.broadcast_shapes(x.shape, mask.shape)
-    if np.count_nonzero(np.broadcast_to(np.asarray(mask), shape)) > source.size:
-        raise RuntimeError("Number of elements of source < number of ones in mask")
+def _check_enough_source(x: jax.Array, mask: jax.Array, source: jax.Array) -> Checks:
+    count = jnp.count_nonzero(jnp.broadcast_to(mask, jnp.broadcast_shapes(x.shape, mask.shape)))
+    yield Check(count > source.size, "Number of elements of source < number of ones in mask")
 
 
 @lowering(aten.masked_scatter.default, check=_check_enough_source)

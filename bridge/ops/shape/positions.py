@@ -1,7 +1,7 @@
 """Reading and writing arrays at integer positions, with torch's bounds and gradients.
 
-A traced position can't raise. One that is out of range reads NaN, and writes NaN to the nearest element.
-In an array that has no NaN it reads the dtype's extreme value and writes nothing.
+A program runs on after a failed check. So a position that is out of range reads NaN, and writes NaN to the nearest
+element. In an array that has no NaN it reads the dtype's extreme value and writes nothing.
 """
 
 from __future__ import annotations
@@ -20,14 +20,6 @@ from flaxbridge.ops.promotion import cast, math_dtype, widen
 
 # One entry for each leading axis: positions that broadcast together, or None for the whole axis.
 Positions = tuple[jax.Array | None, ...]
-
-
-def check_range(index: jax.Array, low: int, size: int, error: Callable[[int], Exception]) -> None:
-    """Raises `error(position)` for the first position outside `low..size - 1`."""
-    values = np.asarray(index)
-    outside = values[(values < low) | (values >= size)]
-    if outside.size:
-        raise error(int(outside[0]))
 
 
 def bounded(index: jax.Array, size: int, *, wrap: bool = False) -> jax.Array:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
+from flaxbridge.base.failures import Check, Checks, outside
 from flaxbridge.ops.pointwise.elementwise import Out, check_fill_value
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.shape import positions as at
@@ -27,12 +28,14 @@ def _with_axis(x: jax.Array, dim: int) -> tuple[jax.Array, int]:
     return x, dim % x.ndim
 
 
-def _bounds(error: type[Exception], message: str = _OUT_OF_BOUNDS, wrap: bool = False) -> Callable[..., None]:
-    def check(x: jax.Array, dim: int, index: jax.Array, *_: Any, **__: Any) -> None:
+def _bounds(
+    error: type[Exception], message: str = _OUT_OF_BOUNDS, wrap: bool = False
+) -> Callable[..., Checks]:
+    def check(x: jax.Array, dim: int, index: jax.Array, *_: Any, **__: Any) -> Checks:
         axis = dim % max(x.ndim, 1)
         size = x.shape[axis] if x.ndim else 1
-        low = -size if wrap else 0
-        at.check_range(index, low, size, lambda i: error(message.format(index=i, axis=axis, size=size)))
+        text = message.format(index="{}", axis=axis, size=size)
+        yield Check(outside(index, -size if wrap else 0, size), text, (index,), error)
 
     return check
 
@@ -137,10 +140,10 @@ def index_reduce(
     return _write_slices(x, dim, index, source, _OTHER_NAMES.get(reduce, reduce), include_self)
 
 
-def _check_index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> None:
-    _bounds(IndexError, wrap=True)(x, dim, index, value)
+def _check_index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> Checks:
+    yield from _bounds(IndexError, wrap=True)(x, dim, index, value)
     if isinstance(value, jax.Array):
-        check_fill_value(x, value)
+        yield from check_fill_value(x, value)
 
 
 @lowering(
@@ -161,11 +164,9 @@ def index_fill(x: jax.Array, dim: int, index: jax.Array, value: Any) -> jax.Arra
 # An index into the flattened tensor
 
 
-def _check_flat(x: jax.Array, index: jax.Array, *_: Any) -> None:
-    def error(position: int) -> IndexError:
-        return IndexError(f"out of range: tried to access index {position} on a tensor of {x.size} elements.")
-
-    at.check_range(index, -x.size, x.size, error)
+def _check_flat(x: jax.Array, index: jax.Array, *_: Any) -> Checks:
+    message = f"out of range: tried to access index {{}} on a tensor of {x.size} elements."
+    yield Check(outside(index, -x.size, x.size), message, (index,), IndexError)
 
 
 @lowering(aten.take.default, check=_check_flat)

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from jax import Array, lax
 
-from flaxbridge.base import dtypes
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops import sizes
 from flaxbridge.ops.pointwise.elementwise import Out, with_tangents
@@ -195,16 +194,6 @@ def _reinterpret(x: Array, shape: Sequence[int], dtype: np.dtype) -> Array:
 @view(aten.view.dtype, put=lambda base, new, dtype: _reinterpret(new, base.shape, base.dtype))
 def reinterpret(base: Array, dtype: torch.dtype, *, out: Out) -> Array:
     return _reinterpret(base, out.shape, out.dtype)
-
-
-@decomposition(aten.view.dtype)
-def _check_bits_are_kept(x: torch.Tensor, dtype: torch.dtype) -> Any:
-    if dtype != x.dtype and (dtypes.is_narrowed(dtype) or dtypes.is_narrowed(x.dtype)):
-        raise RuntimeError(
-            f"Can't view {x.dtype} as {dtype}: 64-bit types are stored in 32 bits while JAX's x64 is off. "
-            f"{dtypes.ACCURACY_HINT}"
-        )
-    return NotImplemented
 
 
 @decomposition(aten.split_with_sizes, aten.unsafe_split_with_sizes)

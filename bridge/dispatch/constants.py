@@ -1,0 +1,45 @@
+"""Keeps XLA from merging the constants of neighbouring operators.
+
+It would turn `(1 - s) + 1e-8` into `1 - s`, and `x * 1e30 * 1e30` into `x * inf`. Rounding a value to the precision
+that it already has costs nothing and splits no kernel, but the simplifier doesn't look through it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from flaxbridge.base import wide
+from flaxbridge.ops.promotion import cast, math_dtype
+from flaxbridge.ops.table import aten
+
+_SUMS = frozenset({aten.add, aten.sub, aten.rsub, aten.addcmul, aten.addcdiv, aten.lerp})
+# Between these, the product of a few constants is only rounded differently.
+_SMALL, _LARGE = 1e-9, 1e9
+
+
+def _fenced(x: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x
+    limits = jnp.finfo(dtype := math_dtype(x.dtype))
+    return wide.keeping(
+        lambda x: cast(jax.lax.reduce_precision(cast(x, dtype), limits.nexp, limits.nmant), x.dtype), x
+    )
+
+
+def kept_apart(op: Any, fn: Callable[..., Any], args: Sequence[Any], operands: Sequence[Any]) -> Any:
+    """`fn`, the lowering of a traced call, with a fence on each side if it brings in a constant that matters."""
+    traced = [isinstance(x, jax.core.Tracer) for x in operands]
+    numbers = [x for x in args[:2] if isinstance(x, int | float)]
+    if op.overloadpacket in _SUMS:
+        matters = bool(numbers) or not all(traced)
+    else:
+        matters = op.overloadpacket is aten.mul and any(not _SMALL < abs(x) < _LARGE for x in numbers)
+    if not (matters and any(traced)):
+        return fn
+    return lambda *arrays: list(
+        map(_fenced, fn(*(_fenced(x) if here else x for x, here in zip(arrays, traced, strict=True))))
+    )
