@@ -10,6 +10,7 @@ import jax
 from flax import linen, nnx
 from flax.core import FrozenDict
 
+from flaxbridge.checkpoint.errors import CheckpointError
 from flaxbridge.checkpoint.state import containers
 from flaxbridge.checkpoint.state.containers import Parts
 
@@ -22,6 +23,8 @@ _VARIABLES: dict[str, Any] = {
         *("RngState", "RngKey", "RngCount", "OptState", "OptArray", "OptVariable"),
     )
 }
+# Code changes a variable's value by overriding one of these methods, or by a hook named `on_` and the method.
+_ACCESSORS = ("get_value", "set_value")
 
 
 def take_apart(value: Any) -> Parts | None:
@@ -52,6 +55,8 @@ def _variable_parts(variable: Any) -> Parts:
     cls = variable.var_type
     base = next(c for c in cls.__mro__ if c in _VARIABLES.values())
     attributes = {"name": cls.__name__, "base": base.__name__, **_plain_metadata(variable.get_metadata())}
+    if overrides := [name for name in _ACCESSORS if getattr(cls, name) is not getattr(base, name)]:
+        attributes["overrides"] = overrides
     # The raw value, since the variable's hooks will be applied to it again after loading.
     held = variable.get_raw_value()
     held = held[...] if isinstance(held, jax.Ref) else held
@@ -70,15 +75,29 @@ def build(kind: str, keys: list[Any] | None, children: list[Any], attributes: di
     (held,) = children
     if kind == "partitioned":
         return _PARTITIONED[attributes["name"]](held, **attributes["metadata"])
+    omitted = attributes.get("omitted", ())
     # The entries that every variable must have differ between Flax releases.
     metadata = nnx.Variable(0).get_metadata() | attributes["metadata"]
+    metadata |= {f"on_{name}": _lost_code for name in _ACCESSORS if f"on_{name}" in omitted}
     if metadata.get("ref") and isinstance(held, jax.Array):
         held = jax.new_ref(held)
-    return _variable_class(attributes["name"], attributes["base"]).from_metadata(held, metadata)
+    overrides = tuple(name for name in _ACCESSORS if name in attributes.get("overrides", ()))
+    return _variable_class(attributes["name"], attributes["base"], overrides).from_metadata(held, metadata)
+
+
+def _lost_code(variable: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands where a hook or a method was. Without it, a restored model would go on with other values."""
+    raise CheckpointError(
+        f"This {type(variable).__name__} was saved with a hook or a method that changes its value, and a "
+        "checkpoint can't hold code. Pass like= to load_checkpoint to take it from your model, or call "
+        "get_raw_value()."
+    )
 
 
 # Cached, because JAX compares the classes of two trees by identity.
 @functools.cache
-def _variable_class(name: str, base: str) -> Any:
+def _variable_class(name: str, base: str, overrides: tuple[str, ...]) -> Any:
     parent = _VARIABLES[base]
-    return parent if name == base else type(parent)(name, (parent,), {"__module__": __name__})
+    if name == base and not overrides:
+        return parent
+    return type(parent)(name, (parent,), {"__module__": __name__} | dict.fromkeys(overrides, _lost_code))

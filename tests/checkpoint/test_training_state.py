@@ -9,6 +9,7 @@ import torch
 from flax import linen, nnx
 from flax.training.train_state import TrainState
 
+from flaxbridge.checkpoint import CheckpointError
 from tests.checkpoint.compare import assert_same
 from tests.checkpoint.states import Count, Net, torch_run, train
 
@@ -133,4 +134,29 @@ def test_hooks_come_from_like_and_are_missed_aloud_without_it(round_trip):
     state = nnx.Param(jnp.ones(()), on_get_value=lambda variable, value: 2 * value)
     assert round_trip(state, like=state).get_value() == 2
     with pytest.warns(UserWarning, match="on_get_value"):
-        assert round_trip(state).get_value() == 1
+        loaded = round_trip(state)
+    assert loaded.get_raw_value() == 1
+    with pytest.raises(CheckpointError, match=r"saved with a hook.*like="):
+        loaded.get_value()
+
+
+def test_a_model_does_not_go_on_without_the_hook_that_bounds_its_weight(round_trip):
+    model = nnx.Dict(w=nnx.Param(jnp.ones(()), on_set_value=lambda variable, value: value.clip(0, 1)))
+    with pytest.warns(UserWarning, match="on_set_value"):
+        nnx.update(model, round_trip(model))
+    assert model.w[...] == 1
+    with pytest.raises(CheckpointError, match="saved with a hook"):
+        model.w.set_value(jnp.array(5.0))
+
+
+def test_a_stand_in_does_not_give_other_values_than_its_class(round_trip):
+    class Doubled(nnx.Param):
+        def get_value(self, **options):
+            return 2 * super().get_value(**options)
+
+    model, other = (nnx.Dict(w=Doubled(jnp.array(value))) for value in (1.0, 5.0))
+    loaded = round_trip(round_trip(model))
+    with pytest.raises(CheckpointError, match=r"Doubled was saved with .*like="):
+        nnx.merge(nnx.graphdef(model), loaded).w[...]
+    nnx.update(other, loaded)
+    assert other.w[...] == round_trip(model, like=other).w[...] == 2
