@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx, traverse_util
 
+from flaxbridge.checkpoint.porting.links import Shape
 from flaxbridge.checkpoint.porting.names import Index, is_under, join, parents
-from flaxbridge.nn.flax_models import LinenModel, Settings, keys_of
+from flaxbridge.nn.flax_models import MODE_FLAGS, LinenModel, Settings, keys_of
 
 # Hears of each call of a layer: its name, the layer, its arguments and its result.
 Listener = Callable[[str, Any, Any, Any], None]
@@ -80,8 +82,8 @@ class FlaxSide:
         self.arrays: dict[str, Any] = {}
         self.layers: dict[str, Any] = {}
         self.has_code = True
-        # What sample inputs have shown: the rank of each layer's input, and the equations given in calls.
-        self.ranks: dict[str, int] = {}
+        # What sample inputs have shown: the shape of each layer's input, and the equations given in calls.
+        self.inputs: dict[str, Shape] = {}
         self.equations: dict[str, str] = {}
 
     def equation(self, name: str) -> str | None:
@@ -90,8 +92,8 @@ class FlaxSide:
     def _note(self, name: str, layer: Any, call: Any, result: Any = None) -> None:
         self.layers.setdefault(name, layer)
         given = [*call[0], *call[1].values()]
-        if given and hasattr(given[0], "ndim"):
-            self.ranks.setdefault(name, given[0].ndim)
+        if given and hasattr(given[0], "shape"):
+            self.inputs.setdefault(name, given[0].shape)
         if class_of(layer) == "Einsum" and (texts := [x for x in given if isinstance(x, str)]):
             self.equations[name] = texts[0]
 
@@ -243,6 +245,16 @@ def _call(module: linen.Module, variables: Any, args: Any, kwargs: Any) -> Any:
     return model.call(model.leaves.take(variables), jax.random.key(0), settings, args, kwargs)[0]
 
 
+def _calls(module: linen.Module, guesses: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """Each guess at the first input, with guesses at the others: the same again, one number a sample, or None."""
+    parameters = list(inspect.signature(module).parameters.values())[1:] if callable(module) else []
+    required = {p.name for p in parameters if p.default is p.empty and not p.kind.name.startswith("VAR")}
+    others = required - MODE_FLAGS.keys()
+    for x in guesses:
+        for value in (x, jax.ShapeDtypeStruct(x.shape[:1], np.int32), None) if others else [None]:
+            yield x, dict.fromkeys(others, value)
+
+
 class _Variables(FlaxSide):
     """Linen's collections, its bare parameters, or an NNX state."""
 
@@ -291,18 +303,26 @@ class _Variables(FlaxSide):
             if context.method_name == "__call__" and layer.scope is not None:
                 self._note(join(*layer.path), layer, (args, kwargs))
                 # The width of a flattened image depends on its size, which is a guess.
-                if type(layer) is linen.Dense:
+                if type(layer) is linen.Dense and join(*layer.path, "kernel") in self.arrays:
                     return jnp.zeros((*args[0].shape[:-1], layer.features), args[0].dtype)
             return method(*args, **kwargs)
 
-        wanted, ranks = {name.rpartition(".")[0] for name in self.arrays}, dict(self.ranks)
-        for guess in guesses if self.has_code and not ranks else ():
+        if self.module is None or self.inputs:
+            return
+        wanted, known = {name.rpartition(".")[0] for name in self.arrays}, dict(self.layers)
+        for x, others in _calls(self.module, guesses):
             if wanted <= self.layers.keys():
                 break
             # Layers that a wrong guess leaves unseen are reported as such.
             with contextlib.suppress(Exception), linen.intercept_methods(skip):
-                jax.eval_shape(lambda v, x: self._apply(v, (x,), {}), self.variables, guess)
-        self.ranks = ranks
+                jax.eval_shape(self._apply, self.variables, (x,), others)
+                if wanted <= self.layers.keys():
+                    break
+            if others:
+                # A wrong argument may take another branch, in which compact layers get each other's names.
+                self.layers, self.equations = dict(known), {}
+        # Guessed sizes say nothing of the real ones.
+        self.inputs = {}
 
     def stand_in(self, name: str, values: Mapping[str, np.ndarray]) -> Callable[..., Any]:
         inside: dict[tuple[str, ...], Any] = {}

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ import torch
 from flaxbridge.checkpoint.porting import torch_side
 from flaxbridge.checkpoint.porting.links import Shape
 from flaxbridge.checkpoint.porting.torch_side import Layer
+
+_ELEMENTWISE = re.compile(r"_*[ir]?(add|sub|mul|div|truediv|clamp|clip|relu|gelu|silu|tanh|sigmoid)_*")
 
 
 class _Cuts(torch.overrides.TorchFunctionMode):
@@ -33,8 +36,15 @@ class _Cuts(torch.overrides.TorchFunctionMode):
                 return whole
             if self.pieces:
                 raise StopIteration  # The rest would only take time.
+            if func is not torch.addmm and len(args) > 1 and args[0].shape[-1] == args[1].shape[-1]:
+                # All weights are zeros here, and the layers before this one may be many and large.
+                return args[0].new_zeros(*args[0].shape[:-1], *args[1].shape[:-1])
+        held, source = next((self.tagged[id(x)] for x in given if id(x) in self.tagged), (None, frozenset()))
+        if held is not None and not self.pieces and _ELEMENTWISE.fullmatch(func.__name__):
+            # A scale, a clamp or an added bias before the cut moves no output, so the tags go past it.
+            return held
         result = func(*args, **kwargs or {})
-        if source := next((self.tagged[id(x)][1] for x in given if id(x) in self.tagged), None):
+        if source:
             for x in result if isinstance(result, tuple | list) else [result]:
                 if isinstance(x, torch.Tensor) and x.numel() and torch.isin(x.float(), self.tags).all():
                     columns = frozenset(torch.searchsorted(self.tags, x.float().unique()).tolist())
@@ -43,13 +53,18 @@ class _Cuts(torch.overrides.TorchFunctionMode):
         return result
 
 
-def pieces_of(layer: Layer, owner: torch.nn.Module) -> list[np.ndarray]:
-    """Masks of the outputs that stay together in `owner`'s forward. Empty if it wasn't seen to cut them."""
+def pieces_of(layer: Layer, owners: list[torch.nn.Module]) -> list[np.ndarray]:
+    """Masks of the outputs that stay together in the model's code. Empty if it wasn't seen to cut them.
+
+    `owners` hold the layer, the nearest first. One whose arguments can't be guessed gets them from the next.
+    """
+    return next(filter(None, (_pieces_in(owner, layer) for owner in owners)), [])
+
+
+def _pieces_in(owner: torch.nn.Module, layer: Layer) -> list[np.ndarray]:
     inputs, outputs = layer.widths
     twins: dict[int, Any] = {}
-    twin = torch_side.stand_in(
-        owner, lambda t: torch.zeros((), dtype=t.dtype).expand(t.shape), twins, hooks=False
-    )
+    twin = torch_side.stand_in(owner, _zeros_like, twins, hooks=False)
     cuts = _Cuts(twins[id(layer.module.weight)], outputs)
     parameters = list(inspect.signature(twin.forward).parameters.values())[1:]
     rest = {p.name: None for p in parameters if p.default is p.empty and p.kind.name[:3] != "VAR"}
@@ -69,6 +84,12 @@ def pieces_of(layer: Layer, owner: torch.nn.Module) -> list[np.ndarray]:
         for piece in cuts.pieces
         if max(piece) - min(piece) < len(piece) or not any(other < piece for other in cuts.pieces)
     ]
+
+
+def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
+    """They take no memory, and are in float32 already, since a cast would give them some."""
+    dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+    return torch.zeros((), dtype=dtype).expand(tensor.shape)
 
 
 def fits(piece: np.ndarray, parts: list[Shape]) -> bool:

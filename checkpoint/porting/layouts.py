@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -65,7 +64,7 @@ def axes_of(layer: Layer, places: list[str], flax: FlaxSide) -> list[tuple[Shape
     axes: list[tuple[Shape, Shape, Sequence[int]]] = []
     for place, shape, width in zip(places, found, widths, strict=True):
         other = flax.layers.get(place)
-        if other is None and re.search(r"(^|\.)Einsum_\d+$", place):
+        if other is None and shape and "einsum" in place.rpartition(".")[2].lower():
             raise PortingError(
                 f"the layout of {place} depends on its equation. Pass (module, variables) and sample_args"
             )

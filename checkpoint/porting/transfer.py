@@ -129,7 +129,7 @@ class _Staged:
             self.matching.misfits.append(f"{layer}: {error}")
             return
         for (name, identity, dtype), result in zip(targets, results, strict=True):
-            value = result.astype(dtype, copy=False)
+            value = self._cast(name, result, dtype)
             first, origin = self.first_names.setdefault(identity, (name, str(layer)))
             if (
                 self.values.setdefault(first, value) is not value
@@ -139,6 +139,22 @@ class _Staged:
                 self.matching.misfits.append(
                     f"{shared} would get different values through {origin} and {layer}"
                 )
+
+    def _cast(self, name: str, value: np.ndarray, dtype: Any) -> np.ndarray:
+        """A float may be rounded. Any other change of a value is a misfit."""
+        if value.dtype == dtype:
+            return value
+        with np.errstate(over="ignore", invalid="ignore"):
+            cast = (value if jnp.issubdtype(dtype, jnp.complexfloating) else value.real).astype(dtype)
+        if jnp.issubdtype(dtype, jnp.inexact) and np.iscomplexobj(cast) == np.iscomplexobj(value):
+            lost = np.isfinite(value) & ~np.isfinite(cast)
+        else:
+            lost = cast != value
+        if lost.any():
+            self.matching.misfits.append(
+                f"{name} would get {value[lost][0]}, which {dtype} can't hold. Give it a wider dtype"
+            )
+        return cast
 
     def _widened(self, value: np.ndarray, dtype: Any) -> np.ndarray:
         """Sums are taken in the wider of the two dtypes."""

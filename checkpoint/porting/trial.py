@@ -9,6 +9,7 @@ import contextlib
 import fnmatch
 import itertools
 import math
+import operator
 import random
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -41,6 +42,10 @@ _SIZES = re.compile(r"(in_|out_|num_)?(features|channels)|kernel_shape|nf|nx")
 # What a layer of each library holds that has no bearing on a call in eval mode.
 _IDLE_IN_FLAX = re.compile(r".*_init|name|parent|rngs|_pytree__.*")
 _IDLE_IN_TORCH = re.compile("|".join({"num_batches_tracked", *DERIVED_ATTRIBUTES}))
+# Linen names a layer after its class, unless it is given a name.
+_NAMED_DENSE = re.compile(r"(.*\.)?(Dense(General)?_\d+|MultiHead\w*Attention_\d+\.\w+)")
+_DENSE_LAYOUT = "a square kernel is taken to be (inputs, outputs), which an Einsum's need not be"
+_MIRRORED_KERNEL = "transpose_kernel is taken to be False"
 
 
 def check(
@@ -72,6 +77,12 @@ def check(
             matching.misfits.append(
                 f"{group[0]}{f', and {len(group) - 1} more like them' if group[1:] else ''}: {fault}. If the code "
                 f"around them makes up for it, pass unchecked={skipped}"
+            )
+    for assumption in (_DENSE_LAYOUT, _MIRRORED_KERNEL):
+        if assumed := _brief([pair for pair in pairs if pair.assumption() == assumption]):
+            matching.differences.append(
+                f"{assumed}: {assumption}, as the variables don't tell. Pass the module with them, and "
+                f"sample_args if it is compact. Or if that is right, pass unchecked={assumed}"
             )
     if flax.has_code and (unseen := _brief([pair for pair in pairs if pair.is_unseen])):
         matching.differences.append(
@@ -136,6 +147,12 @@ class _Pair:
         self.is_guess = not (layer.kind or kind_of(self.others[0]))
         is_table = layer.kind == "Embed" and (kind_of(self.others[0]) == "Embed" or not self.can_run)
         self.rows = _TABLE_ROWS if is_table else None
+        sample = flax.inputs.get(places[0], ())
+        self.rank = len(sample) or None
+        # By how much the sample's sizes exceed multiples of a convolution's strides.
+        strides = layer.module.stride if layer.kind == "Conv" else ()
+        sizes = sample[-1 - len(strides) : -1]
+        self.excess = tuple(size % stride for size, stride in zip(sizes, strides, strict=False))
 
     def __str__(self) -> str:
         theirs = [
@@ -168,14 +185,25 @@ class _Pair:
             return x if isinstance(x, int | float | str | None) else id(x)
 
         flax = self.flax
-        theirs = [
-            (flax.layers.get(flax.outermost(p)), flax.ranks.get(p), flax.equations.get(p))
-            for p in self.places
-        ]
+        theirs = [(flax.layers.get(flax.outermost(p)), flax.equations.get(p)) for p in self.places]
         shapes = [
             () if any_size else flax.arrays[name].shape for _, link in self.links for name in link.arrays
         ]
-        return describe(self.layer.module, _IDLE_IN_TORCH), describe([theirs, shapes], _IDLE_IN_FLAX)
+        ours = describe(self.layer.module, _IDLE_IN_TORCH)
+        return ours, describe([theirs, shapes], _IDLE_IN_FLAX), self.rank, self.excess
+
+    def assumption(self) -> str | None:
+        """What decided the layout where neither the shapes nor a trial could."""
+        if self.can_run:
+            return None
+        for place in self.places:
+            shape = getattr(self.flax.arrays.get(join(place, "kernel")), "shape", (0,))
+            if self.layer.kind == "ConvTranspose" and shape[-1:] == shape[-2:-1]:
+                return _MIRRORED_KERNEL
+            is_square = self.layer.kind == "Linear" and math.prod(shape) == self.layer.widths[0] ** 2 > 1
+            if is_square and not _NAMED_DENSE.fullmatch(place):
+                return _DENSE_LAYOUT
+        return None
 
     def fault(self) -> str | None:
         """How the two differ, and the way out."""
@@ -203,23 +231,34 @@ class _Pair:
         layer, errors = self.layer, []
         has_thresholds = not self.are_plain or str(layer.kind).endswith(("Norm", "Embed"))
         scales = _SCALES if has_thresholds else [1.0]
-        options = probes.shapes(layer, self.others[0], self.flax.ranks.get(self.places[0]))
+        options = probes.shapes(layer, self.others[0], self.rank)
         for shapes in options[: 1 if self.are_plain and layer.kind != "MultiHeadAttention" else None]:
             try:
                 found = next(filter(None, (self._difference(shapes, scale) for scale in scales)), None)
             except PortingError as error:
                 errors.append(str(error))
                 continue
-            # A patch embedding with Flax's default padding is right for the sizes that it is meant for.
             if not found and layer.kind == "Conv" and max(layer.module.stride) > 1:
-                batch, *sizes, channels = shapes[0]
-                with contextlib.suppress(PortingError):  # A subclass may refuse such a size.
-                    if self._difference([(batch, *(size + 1 for size in sizes), channels)], 1.0):
-                        self.notes.append(
-                            f"{self} agree only on sizes that the stride divides{self._advice()}"
-                        )
+                return self._difference_between_strides(shapes[0])
             return found
         return None if self.is_guess else errors[0]
+
+    def _difference_between_strides(self, shape: Shape) -> str | None:
+        """A patch embedding with Flax's default padding is right for the sizes that it is meant for.
+
+        So a difference on other sizes is a fault only if the sample has such a size.
+        """
+        batch, *sizes, channels = shape
+        excess = self.excess if any(self.excess) else [1] * len(sizes)
+        try:
+            found = self._difference([(batch, *map(operator.add, sizes, excess), channels)], 1.0)
+        except PortingError:
+            return None  # A subclass may refuse such a size.
+        if found and any(self.excess):
+            return f"{found}, on sizes like those of sample_args, which the stride does not divide"
+        if found:
+            self.notes.append(f"{self} agree only on sizes that the stride divides{self._advice()}")
+        return None
 
     def _difference(self, shapes: list[Shape], scale: float) -> str | None:
         """Raises `PortingError` if either side can't take such inputs."""
@@ -314,10 +353,10 @@ class _Pair:
         parts = [columns for _, columns, _ in layouts.axes_of(layer, self.places, self.flax)]
         is_spread, (inputs, outputs) = len(parts) > 1, layer.widths
         owners = [modules[name] for name in reversed(parents(layer.name)) if layer.name]
-        owner = next((x for x in owners if not type(x).forward.__module__.startswith("torch.nn.")), None)
-        if owner is None or not (is_spread or (len(parts[0]) > 1 and outputs > inputs)):
+        owners = [x for x in owners if not type(x).forward.__module__.startswith("torch.nn.")]
+        if not owners or not (is_spread or (len(parts[0]) > 1 and outputs > inputs)):
             return None
-        pieces = fused.pieces_of(layer, owner)
+        owner, pieces = owners[0], fused.pieces_of(layer, owners if is_spread else owners[:1])
         if is_spread and not any(piece.sum() in map(math.prod, parts) for piece in pieces):
             self.notes.append(
                 f"{layer}: its parts are taken to lie one after another, as {type(owner).__name__} was not seen to "

@@ -99,7 +99,39 @@ def test_hugging_faces_layouts(family, path, name, is_interleaved):
         assert_close(flax.key.kernel[...].reshape(16, 16), getattr(model, name).weight[16:32].T)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda y: y * 2, lambda y: 1 - y / 2, lambda y: y.clamp_(-0.1, 0.1), lambda y: torch.ones(36) + y],
+)
+def test_the_cut_is_seen_behind_a_change_of_values(change):
+    flax = nnx.MultiHeadAttention(2, 12, rngs=nnx.Rngs(0))
+    model = Attention(lambda y, heads: CONSECUTIVE[0](change(y), heads), 2)
+    port_to_flax(model, flax, rename=RENAME)
+    assert_close(flax.key.kernel[...].reshape(12, 12), model.qkv.weight[12:24].T)
+    with pytest.raises(PortingError, match="interleaved by head"):
+        port_to_flax(Attention(lambda y, heads: INTERLEAVED[0](change(y), heads), 2), flax, rename=RENAME)
+
+
+def test_the_cut_is_seen_from_a_layer_above_that_knows_the_arguments():
+    class Modulated(Attention):
+        def forward(self, x, gain):
+            return super().forward(x * gain)
+
+    class Block(nn.Module):
+        def __init__(self, cut):
+            super().__init__()
+            self.gain, self.attention = nn.Linear(12, 12), Modulated(cut, 2)
+
+        def forward(self, x):
+            return self.attention(x, self.gain(x))
+
+    flax, rename = nnx.MultiHeadAttention(2, 12, rngs=nnx.Rngs(0)), RENAME | {"attention": "", "gain": None}
+    port_to_flax(Block(CONSECUTIVE[0]), flax, rename=rename)
+    with pytest.raises(PortingError, match="interleaved by head"):
+        port_to_flax(Block(INTERLEAVED[0]), flax, rename=rename)
+
+
 def test_a_cut_that_cannot_be_seen_is_reported():
-    model = Attention(lambda y, heads: CONSECUTIVE[0](y * 2, heads), 2)
+    model = Attention(lambda y, heads: CONSECUTIVE[0](y.cumsum(1).exp(), heads), 2)
     with pytest.warns(PortingWarning, match="taken to lie one after another"):
         port_to_flax(model, nnx.MultiHeadAttention(2, 12, rngs=nnx.Rngs(0)), rename=RENAME)

@@ -58,10 +58,12 @@ def test_a_function_is_asked_only_about_layers_with_weights(variables):
 def test_bare_parameters_boxes_and_nnx_states_keep_their_form():
     layer = nn.Linear(2, 2)
     module = linen.Dense(2, kernel_init=linen.with_partitioning(linen.initializers.ones, (None, "model")))
-    params = port_to_flax(layer, module.init(KEY, jnp.ones(2))["params"])
+    with pytest.warns(PortingWarning, match="square kernel"):
+        params = port_to_flax(layer, module.init(KEY, jnp.ones(2))["params"])
+        state = port_to_flax(layer, nnx.state(linear()))
     assert params["kernel"].names == (None, "model")
     assert_close(params["kernel"].value, layer.weight.T)
-    assert_close(port_to_flax(layer, nnx.state(linear()))["kernel"][...], layer.weight.T)
+    assert_close(state["kernel"][...], layer.weight.T)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,9 @@ def test_sequences_and_wrappers_need_no_rules(wrap):
     expected = model(x)
     assert_close(port_to_flax(wrap(model), nnx.Sequential(linear(), nnx.relu, linear()))(x.numpy()), expected)
     module = linen.Sequential([linen.Dense(2), linen.relu, linen.Dense(2)])
-    assert_close(module.apply(port_to_flax(wrap(model), module.init(KEY, x.numpy())), x.numpy()), expected)
+    with pytest.warns(PortingWarning, match="square kernel"):
+        variables = port_to_flax(wrap(model), module.init(KEY, x.numpy()))
+    assert_close(module.apply(variables, x.numpy()), expected)
 
 
 def test_every_problem_is_listed_and_nothing_is_written():
@@ -168,6 +172,26 @@ def test_the_target_keeps_its_dtype_and_sharding_and_shares_no_memory():
     other, bias = port_to_flax(layer, linear(64, 64)), layer.bias.clone()
     layer.bias.data.zero_()
     assert_close(other.bias[...], bias)
+
+
+@pytest.mark.parametrize(
+    ("value", "dtype"),
+    [(1e5, "float16"), (2**40, "int32"), (0.5, "int32"), (1j, "float32")],
+)
+def test_a_value_that_the_target_cannot_hold_is_refused(value, dtype):
+    model = holder(nn.Module, x=nn.Buffer(torch.tensor([1, value])))
+    other = holder(nnx.Module, x=nnx.Variable(jnp.zeros(2, dtype)))
+    with pytest.raises(PortingError, match=f"x would get .*, which {dtype} can't hold"):
+        port_to_flax(model, other)
+    assert other.x[...].tolist() == [0, 0]
+
+
+def test_only_a_finite_value_overflows_in_torch():
+    model = holder(nn.Module, x=nn.Buffer(torch.zeros(2).half()))
+    with pytest.raises(PortingError, match="float16 can't hold"):
+        port_to_torch({"x": jnp.array([1, 1e5])}, model)
+    with pytest.warns(PortingWarning, match="rounded"):
+        assert port_to_torch({"x": jnp.array([1, -jnp.inf])}, model).x.tolist() == [1, -np.inf]
 
 
 @pytest.mark.parametrize("device", ["jax", pytest.param("cuda", marks=pytest.mark.gpu)])

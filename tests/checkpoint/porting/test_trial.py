@@ -275,7 +275,8 @@ def test_layers_of_the_users_own():
 
 def test_with_variables_alone_a_subclass_must_compute_what_its_base_does():
     dense, layer_norm = linen.Dense(4).init(KEY, jnp.ones(4)), linen.LayerNorm().init(KEY, jnp.ones(4))
-    port_to_flax(Renamed(4, 4), dense)
+    with pytest.warns(PortingWarning, match="square kernel"):
+        port_to_flax(Renamed(4, 4), dense)
     port_to_flax(LayerNorm2d(4), layer_norm)
     for layer in Doubled(4, 4), hooked(nn.Linear(4, 4), after=torch.relu):
         with pytest.raises(PortingError, match=r"torch's own Linear.*\(module, variables\)"):
@@ -286,17 +287,41 @@ def test_a_compact_modules_layers_are_found_without_a_sample_or_reported():
     class Conditional(linen.Module):
         @linen.compact
         def __call__(self, x, condition):
-            return linen.LayerNorm(name="norm")(x) * condition
+            return linen.LayerNorm(name="norm")(x * condition["gain"])
 
     variables = jax.eval_shape(lambda: LinenNet().init(KEY, jnp.ones((1, 5, 5, 3)), False))
     with pytest.raises(PortingError, match=r"norm \(BatchNorm2d\) and Flax's BatchNorm_0.*epsilon"):
         port_to_flax(TorchNet(), (LinenNet(1e-3), variables), rename=NET_NAMES)
-    model, args = holder(nn.Module, norm=nn.LayerNorm(4)), (jnp.ones(4), 2.0)
+    model, args = holder(nn.Module, norm=nn.LayerNorm(4)), (jnp.ones(4), {"gain": 2.0})
     flax = Conditional(), Conditional().init(KEY, *args)
     with pytest.warns(PortingWarning, match=r"\['norm'\] were not run.*sample_args"):
         port_to_flax(model, flax)
     with pytest.raises(PortingError, match="epsilon"):
         port_to_flax(model, flax, sample_args=args)
+
+
+@pytest.mark.parametrize(
+    ("use", "other"),
+    [
+        (lambda x, skip: x + skip, jnp.ones((1, 4))),
+        (lambda x, time: x * time[:, None], jnp.ones(1)),
+        (lambda x, mask: x if mask is None else linen.Dense(4)(x), None),
+    ],
+)
+def test_a_compact_modules_other_inputs_are_guessed(use, other):
+    class Several(linen.Module):
+        epsilon: float
+
+        @linen.compact
+        def __call__(self, x, other, train):
+            return linen.LayerNorm(self.epsilon)(linen.Dense(3)(use(x, other)))
+
+    model, rename = nn.Sequential(nn.Linear(4, 3), nn.LayerNorm(3)), {"0": "Dense_0", "1": "LayerNorm_0"}
+    variables = Several(1e-5).init(KEY, jnp.ones((1, 4)), other, False)
+    filled = port_to_flax(model, (Several(1e-5), variables), rename=rename)
+    assert_close(filled["params"]["Dense_0"]["kernel"], model[0].weight.T)
+    with pytest.raises(PortingError, match="epsilon"):
+        port_to_flax(model, (Several(1e-6), variables), rename=rename)
 
 
 def test_a_sample_tells_which_axis_is_the_last():
@@ -309,6 +334,15 @@ def test_a_sample_tells_which_axis_is_the_last():
 def test_a_patch_embedding_with_the_default_padding_is_only_reported():
     with pytest.warns(PortingWarning, match="only on sizes that the stride divides"):
         port_to_flax(nn.Conv2d(2, 2, 4, 4), flax_layer("nnx", *conv(4, strides=4)))
+
+
+def test_a_patch_embedding_is_refused_if_the_stride_does_not_divide_the_sample():
+    layer, flax = nn.Conv2d(2, 2, 4, 4), flax_layer("nnx", *conv(4, strides=4))
+    with pytest.raises(PortingError, match=r"stride does not divide; padding.* 'SAME' in Flax"):
+        port_to_flax(layer, flax, sample_args=jnp.ones((1, 8, 10, 2)))
+    x = torch.randn(1, 8, 10, 2)
+    flax = port_to_flax(layer, flax_layer("nnx", *conv(4, strides=4, padding="VALID")), sample_args=x)
+    assert_close(flax(x.numpy()), layer(x.movedim(-1, 1)).movedim(1, -1))
 
 
 def test_a_left_over_bias_is_no_difference():
