@@ -20,7 +20,7 @@ _READ_THREADS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
-    """`tree` is made of `SavedContainer`s, `SavedArray`s and values. `notes` is safetensors' free text."""
+    """`tree` is made of `Container`s, `SavedArray`s and values. `notes` is safetensors' free text."""
 
     path: Path
     format: str

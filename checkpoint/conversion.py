@@ -19,7 +19,8 @@ from flaxbridge.checkpoint.errors import entry_name
 from flaxbridge.checkpoint.file_arrays import allocate
 from flaxbridge.checkpoint.formats import safetensors_files, torch_writer
 from flaxbridge.checkpoint.state import element_types, placement, structure
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.containers import Container
+from flaxbridge.checkpoint.state.structure import SavedArray
 from flaxbridge.checkpoint.store import steps
 from flaxbridge.checkpoint.store.syncing import sync
 
@@ -30,14 +31,11 @@ _CAST_ELEMENTS = 2**21
 def select(contents: Contents, name: str) -> Contents:
     """The part of a checkpoint under one of its top keys."""
     tree = contents.tree
-    entries = dict(zip(map(str, tree.keys), tree.children, strict=True)) if _has_keys(tree) else {}
+    has_keys = isinstance(tree, Container) and tree.keys is not None
+    entries = {str(key): child for key, child in tree.items()} if has_keys else {}
     if name not in entries:
         raise ValueError(f"{contents.path} has no entry {name!r}. Its top keys are {list(entries)[:20]}.")
     return dataclasses.replace(contents, tree=entries[name])
-
-
-def _has_keys(tree: Any) -> bool:
-    return isinstance(tree, SavedContainer) and tree.keys is not None
 
 
 def convert(

@@ -15,8 +15,8 @@ from flaxbridge.base import versions
 from flaxbridge.checkpoint import CheckpointError, conversion, formats
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import KeyPath
-from flaxbridge.checkpoint.state import containers
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.containers import Container
+from flaxbridge.checkpoint.state.structure import SavedArray
 from flaxbridge.checkpoint.store import steps
 
 versions.require("tqdm")
@@ -113,15 +113,14 @@ def _bytes(count: int) -> str:
 
 def _entries(saved: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     """The rows to show. A list of plain values takes one."""
-    if not isinstance(saved, SavedContainer):
+    if not isinstance(saved, Container):
         yield path, saved
     elif not saved.children:
         yield path, [] if saved.keys is None else {}
-    elif saved.keys is None and not any(isinstance(c, SavedArray | SavedContainer) for c in saved.children):
+    elif saved.keys is None and not any(isinstance(c, SavedArray | Container) for c in saved.children):
         yield path, saved.children
     else:
-        paths = containers.child_paths(path, saved.kind, saved.keys, len(saved.children))
-        for child, child_path in zip(saved.children, paths, strict=True):
+        for child_path, child in saved.entries(path):
             yield from _entries(child, child_path)
 
 

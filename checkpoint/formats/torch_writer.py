@@ -19,7 +19,8 @@ from flaxbridge.checkpoint.file_arrays import FileArray
 from flaxbridge.checkpoint.formats.torch_files import ENTRY_HEADER
 from flaxbridge.checkpoint.formats.torch_tensors import STORAGE_TYPES
 from flaxbridge.checkpoint.state import containers, element_types, structure
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.containers import Container
+from flaxbridge.checkpoint.state.structure import SavedArray
 
 _ALIGNMENT = 64
 # An extra field's own header, and the field that gives an entry's sizes in 64 bits.
@@ -74,7 +75,7 @@ def _plain(saved: Any) -> Any:
     if isinstance(saved, np.number | np.bool_):
         # `weights_only=True` refuses NumPy's.
         return saved.item()
-    if not isinstance(saved, SavedContainer):
+    if not isinstance(saved, Container):
         return saved
     if saved.kind in containers.BOXES:
         return _plain(saved.children[0])

@@ -13,12 +13,13 @@ import functools
 import importlib
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import torch
 
+from flaxbridge.checkpoint.errors import KeyPath
 from flaxbridge.checkpoint.state import values
 
 _SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
@@ -34,22 +35,28 @@ _FLAX_KINDS = BOXES | {"frozen_dict", "nnx_state"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Parts:
-    """One level of a container. `refill` makes one of the very same class around other children."""
+class Container:
+    """One level of a state. In a saved one, each child is a `Container`, a `SavedArray` or a Python value.
+
+    `make` builds a live container's very class around other children, where `build` would give a stand-in.
+    """
 
     kind: str
     keys: list[Any] | None
     children: list[Any]
-    refill: Callable[[list[Any]], Any]
     attributes: dict[str, Any] = dataclasses.field(default_factory=dict)
+    make: Callable[[list[Any]], Any] | None = None
 
+    def refill(self, children: list[Any]) -> Any:
+        return self.make(children) if self.make else build(self.kind, self.keys, children, self.attributes)
 
-def child_paths(
-    path: tuple[Any, ...], kind: str, keys: list[Any] | None, count: int
-) -> list[tuple[Any, ...]]:
-    if kind in BOXES:
-        return [path]
-    return [(*path, key) for key in (range(count) if keys is None else keys)]
+    def items(self) -> Iterable[tuple[Any, Any]]:
+        """Each child with its key, or with its position."""
+        return enumerate(self.children) if self.keys is None else zip(self.keys, self.children, strict=True)
+
+    def entries(self, path: KeyPath) -> list[tuple[KeyPath, Any]]:
+        """Each child with its path, given the container's own."""
+        return [(path if self.kind in BOXES else (*path, key), child) for key, child in self.items()]
 
 
 def has_state_dict(value: Any) -> bool:
@@ -59,7 +66,7 @@ def has_state_dict(value: Any) -> bool:
     )
 
 
-def take_apart(value: Any) -> Parts | None:
+def take_apart(value: Any) -> Container | None:
     """The parts of a container, or None for anything else."""
     for attempt in (_standard_parts, _flax_parts, _object_parts):
         parts = attempt(value)
@@ -68,11 +75,11 @@ def take_apart(value: Any) -> Parts | None:
     return None
 
 
-def _parts(kind: str, keys: list[Any] | None, children: Any, **attributes: Any) -> Parts:
-    return Parts(kind, keys, list(children), lambda new: build(kind, keys, new, attributes), attributes)
+def _parts(kind: str, keys: list[Any] | None, children: Any, **attributes: Any) -> Container:
+    return Container(kind, keys, list(children), attributes)
 
 
-def _standard_parts(value: Any) -> Parts | None:
+def _standard_parts(value: Any) -> Container | None:
     cls = type(value)
     kind = _KIND_OF_CLASS.get(cls)
     if kind in _SEQUENCES:
@@ -92,7 +99,7 @@ def _standard_parts(value: Any) -> Parts | None:
     if cls is jax.sharding.PartitionSpec:
         return _parts("partition_spec", None, value)
     if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return Parts("named_tuple", list(cls._fields), list(value), cls._make, {"name": cls.__name__})
+        return Container("named_tuple", list(cls._fields), list(value), {"name": cls.__name__}, cls._make)
     return None
 
 
@@ -100,7 +107,7 @@ def _flax() -> Any:
     return importlib.import_module("flaxbridge.checkpoint.state.flax_containers")
 
 
-def _flax_parts(value: Any) -> Parts | None:
+def _flax_parts(value: Any) -> Container | None:
     # No value can be one of Flax's containers before Flax is imported.
     return _flax().take_apart(value) if "flax" in sys.modules else None
 
@@ -113,7 +120,7 @@ def is_plain(value: Any) -> bool:
     return all(map(is_plain, [*(parts.keys or ()), *parts.children]))
 
 
-def _object_parts(value: Any) -> Parts | None:
+def _object_parts(value: Any) -> Container | None:
     if has_state_dict(value):
         return take_apart(value.state_dict())
     if isinstance(value, torch.Tensor | type):
@@ -125,7 +132,7 @@ def _object_parts(value: Any) -> Parts | None:
     entries, structure = jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda node: node is not value)
     if not (len(entries) == 1 and entries[0][0] == ()):
         keys = [_pytree_key(path[0]) for path, _ in entries]
-        return Parts("object", keys, [child for _, child in entries], structure.unflatten, attributes)
+        return Container("object", keys, [child for _, child in entries], attributes, structure.unflatten)
     assign: Callable[[Any, Any, Any], None]
     if dataclasses.is_dataclass(value):
         items = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -141,7 +148,7 @@ def _object_parts(value: Any) -> Parts | None:
             assign(result, key, child)
         return result
 
-    return Parts("object", list(items), list(items.values()), refill, attributes)
+    return Container("object", list(items), list(items.values()), attributes, refill)
 
 
 def _pytree_key(key: Any) -> Any:

@@ -12,7 +12,7 @@ from flax.core import FrozenDict
 
 from flaxbridge.checkpoint.errors import CheckpointError
 from flaxbridge.checkpoint.state import containers
-from flaxbridge.checkpoint.state.containers import Parts
+from flaxbridge.checkpoint.state.containers import Container
 
 _MAPPINGS: dict[str, Any] = {"frozen_dict": FrozenDict, "nnx_state": nnx.State}
 _PARTITIONED: dict[str, Any] = {c.__name__: c for c in (linen.Partitioned, linen.LogicallyPartitioned)}
@@ -27,31 +27,28 @@ _VARIABLES: dict[str, Any] = {
 _ACCESSORS = ("get_value", "set_value")
 
 
-def take_apart(value: Any) -> Parts | None:
+def take_apart(value: Any) -> Container | None:
     if type(value) is FrozenDict:
-        return _mapping_parts("frozen_dict", value)
+        return Container("frozen_dict", list(value), list(value.values()))
     if isinstance(value, nnx.State):
-        return _mapping_parts("nnx_state", value.raw_mapping)
+        return Container("nnx_state", list(value.raw_mapping), list(value.raw_mapping.values()))
     if isinstance(value, nnx.Variable):
         return _variable_parts(value)
     if isinstance(value, nnx.Pytree):
         graph, state = nnx.split(value)
         parts = containers.take_apart(state)
         assert parts is not None
-        return dataclasses.replace(parts, refill=lambda new: nnx.merge(graph, parts.refill(new)))
+        return dataclasses.replace(parts, make=lambda new: nnx.merge(graph, parts.refill(new)))
     if type(value) in _PARTITIONED.values():
         fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.name != "value"}
         attributes = {"name": type(value).__name__, **_plain_metadata(fields)}
-        return Parts("partitioned", None, [value.value], lambda new: value.replace_boxed(*new), attributes)
+        return Container(
+            "partitioned", None, [value.value], attributes, lambda new: value.replace_boxed(*new)
+        )
     return None
 
 
-def _mapping_parts(kind: str, mapping: Any) -> Parts:
-    keys = list(mapping)
-    return Parts(kind, keys, list(mapping.values()), lambda new: build(kind, keys, new, {}))
-
-
-def _variable_parts(variable: Any) -> Parts:
+def _variable_parts(variable: Any) -> Container:
     cls = variable.var_type
     base = next(c for c in cls.__mro__ if c in _VARIABLES.values())
     attributes = {"name": cls.__name__, "base": base.__name__, **_plain_metadata(variable.get_metadata())}
@@ -60,7 +57,7 @@ def _variable_parts(variable: Any) -> Parts:
     # The raw value, since the variable's hooks will be applied to it again after loading.
     held = variable.get_raw_value()
     held = held[...] if isinstance(held, jax.Ref) else held
-    return Parts("nnx_variable", None, [held], lambda new: variable.replace(*new), attributes)
+    return Container("nnx_variable", None, [held], attributes, lambda new: variable.replace(*new))
 
 
 def _plain_metadata(metadata: dict[str, Any]) -> dict[str, Any]:

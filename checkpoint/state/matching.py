@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -21,8 +22,9 @@ from flaxbridge.checkpoint.state import (
     structure,
     values,
 )
+from flaxbridge.checkpoint.state.containers import Container
 from flaxbridge.checkpoint.state.placement import Placer
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.structure import SavedArray
 from flaxbridge.checkpoint.store.records import Box
 
 # Makes one entry of the result, once the arrays have been read.
@@ -48,7 +50,7 @@ def _describe_saved(saved: Any) -> str:
         return f"{saved.dtype} of shape {saved.shape}"
     return (
         f"a container of type {saved.kind}"
-        if isinstance(saved, SavedContainer)
+        if isinstance(saved, Container)
         else f"a value of type {type(saved).__name__}"
     )
 
@@ -59,23 +61,19 @@ def _describe_like(like: Any) -> str:
     return f"a value of type {type(like).__name__}"
 
 
-def _by_key(keys: list[Any] | None, children: list[Any]) -> dict[Any, Any]:
-    return dict(enumerate(children) if keys is None else zip(keys, children, strict=True))
-
-
 def _is_value(saved: Any) -> bool:
-    return not isinstance(saved, SavedArray | SavedContainer)
+    return not isinstance(saved, SavedArray | Container)
 
 
 def _unboxed(saved: Any, held: Any) -> Any:
     """Orbax and Flax's own serialization write a variable as `{"value": array}`."""
-    is_box = isinstance(saved, SavedContainer) and saved.keys == ["value"] and _is_array(held)
+    is_box = isinstance(saved, Container) and saved.keys == ["value"] and _is_array(held)
     return saved.children[0] if is_box else saved
 
 
-def _dotted(saved: SavedContainer, prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, child in _by_key(saved.keys, saved.children).items():
-        is_level = isinstance(child, SavedContainer) and child.children and child.kind not in containers.BOXES
+def _dotted(saved: Container, prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, child in saved.items():
+        is_level = isinstance(child, Container) and child.children and child.kind not in containers.BOXES
         if is_level and not str(key).endswith("_extra_state"):
             yield from _dotted(child, f"{prefix}{key}.")
         else:
@@ -99,7 +97,7 @@ class Matcher:
             # A new optimizer has no state yet to compare with, and its load_state_dict does the checking.
             return as_saved(saved, "torch")
         parts = None if _is_array(like) or values.is_value(like) else containers.take_apart(like)
-        while isinstance(saved, SavedContainer) and saved.kind in containers.BOXES:
+        while isinstance(saved, Container) and saved.kind in containers.BOXES:
             (saved,) = saved.children
         if parts is None or parts.kind in containers.SETS:
             return (
@@ -113,18 +111,16 @@ class Matcher:
         if saved is None and parts.kind == "named_tuple" and not parts.children:
             # Orbax writes optax's EmptyState as None.
             return lambda placer: parts.refill([])
-        if not isinstance(saved, SavedContainer):
+        if not isinstance(saved, Container):
             return self._differs(saved, like, path)
         return self._match_container(saved, parts, path, isinstance(like, torch.nn.Module))
 
-    def _match_container(
-        self, saved: SavedContainer, like: containers.Parts, path: KeyPath, is_module: bool
-    ) -> Plan:
+    def _match_container(self, saved: Container, like: Container, path: KeyPath, is_module: bool) -> Plan:
         are_sequences = saved.keys is None and like.keys is None
         if are_sequences and all(map(_is_value, saved.children)) and all(map(values.is_value, like.children)):
             # A list of plain values, such as a history of losses, is itself a value and may have grown.
             return lambda placer: like.refill(saved.children)
-        found, wanted = _by_key(saved.keys, saved.children), _by_key(like.keys, like.children)
+        found, wanted = dict(saved.items()), dict(like.items())
         pairs = key_matching.pair(found, wanted)
         is_state_dict = is_module or (like.kind == "ordered_dict" and "metadata" in like.attributes)
         if is_state_dict and len(pairs) < len(wanted):
@@ -147,10 +143,8 @@ class Matcher:
                 self._list_extra(child, (*path, key))
         if saved.kind == like.kind == "ordered_dict" and "metadata" in saved.attributes:
             ours = like.attributes.get("metadata", {})
-            attributes = {"metadata": key_matching.layer_versions(saved.attributes["metadata"], ours, pairs)}
-            return lambda placer: containers.build(
-                like.kind, like.keys, [p(placer) for p in plans], attributes
-            )
+            versions = key_matching.layer_versions(saved.attributes["metadata"], ours, pairs)
+            like = dataclasses.replace(like, attributes={"metadata": versions})
         return lambda placer: like.refill([plan(placer) for plan in plans])
 
     def _match_array(self, saved: Any, like: Any, path: KeyPath) -> Plan:
@@ -219,8 +213,7 @@ class Matcher:
         if parts is None or not parts.children or parts.kind in containers.SETS:
             self.problems.append(f"missing from the checkpoint: {entry_name(path)}, {_describe_like(like)}")
             return
-        paths = containers.child_paths(path, parts.kind, parts.keys, len(parts.children))
-        for child, child_path in zip(parts.children, paths, strict=True):
+        for child_path, child in parts.entries(path):
             self._list_missing(child, child_path)
 
     def _list_extra(self, saved: Any, path: KeyPath) -> None:

@@ -21,7 +21,8 @@ from flaxbridge.checkpoint.errors import CheckpointError
 from flaxbridge.checkpoint.file_arrays import FileArray, allocate
 from flaxbridge.checkpoint.formats import hugging_face
 from flaxbridge.checkpoint.state import element_types, key_matching, placement
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.containers import Container
+from flaxbridge.checkpoint.state.structure import SavedArray
 from flaxbridge.checkpoint.store.records import Traits
 
 # Buffers that older releases saved, and that models now compute.
@@ -40,9 +41,9 @@ class _Source:
 def adapt(contents: Contents, like: Any) -> Contents:
     """The checkpoint as `from_pretrained` would read it for `like`. For any other `like`, it is unchanged."""
     tree = contents.tree
-    if not isinstance(tree, SavedContainer) or tree.keys is None or (model := _model_in(like)) is None:
+    if not isinstance(tree, Container) or tree.keys is None or (model := _model_in(like)) is None:
         return contents
-    saved = dict(zip(tree.keys, tree.children, strict=True))
+    saved = dict(tree.items())
     if not all(isinstance(key, str) and isinstance(array, SavedArray) for key, array in saved.items()):
         return contents
     wanted = model.state_dict()

@@ -79,6 +79,5 @@ def _leaves(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
     if parts is None or parts.kind in containers.SETS:
         yield path, node
         return
-    paths = containers.child_paths(path, parts.kind, parts.keys, len(parts.children))
-    for child, child_path in zip(parts.children, paths, strict=True):
+    for child_path, child in parts.entries(path):
         yield from _leaves(child, child_path)

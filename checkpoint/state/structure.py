@@ -15,6 +15,7 @@ from flaxbridge.checkpoint.errors import KeyPath, entry_name, naming
 from flaxbridge.checkpoint.file_arrays import FileArray
 from flaxbridge.checkpoint.limits import MAX_DEPTH, TOO_DEEP
 from flaxbridge.checkpoint.state import containers, leaves, values
+from flaxbridge.checkpoint.state.containers import Container
 from flaxbridge.checkpoint.store.layout import Position
 from flaxbridge.checkpoint.store.records import Traits
 
@@ -47,7 +48,7 @@ class Encoded:
                 if not allow_arrays:
                     raise TypeError("An array can't be saved as a key or in a set. Use a list.")
                 return self._encode_array(value, path)
-        parts = value if isinstance(value, SavedContainer) else containers.take_apart(value)
+        parts = value if isinstance(value, Container) else containers.take_apart(value)
         if parts is None or (parts.kind == "object" and not allow_arrays):
             raise TypeError(
                 f"{entry_name(path)} holds a {type(value).__qualname__}, which can't be saved without code "
@@ -55,9 +56,7 @@ class Encoded:
             )
         return self._encode_parts(parts, path, depth + 1, allow_arrays and parts.kind not in containers.SETS)
 
-    def _encode_parts(
-        self, parts: containers.Parts | SavedContainer, path: KeyPath, depth: int, allow_arrays: bool
-    ) -> Any:
+    def _encode_parts(self, parts: Container, path: KeyPath, depth: int, allow_arrays: bool) -> Any:
         node: dict[str, Any] = {"type": parts.kind}
         if parts.attributes:
             node["attributes"] = {
@@ -66,12 +65,11 @@ class Encoded:
             }
         if parts.keys is not None:
             node["keys"] = [self._encode(key, path, depth, allow_arrays=False) for key in parts.keys]
-        count = len(parts.children)
-        keys = list(map(Position, range(count))) if parts.keys is None else parts.keys
-        paths = containers.child_paths(path, parts.kind, keys, count)
+        else:
+            parts = dataclasses.replace(parts, keys=list(map(Position, range(len(parts.children)))))
         node["items"] = [
             self._encode(child, child_path, depth, allow_arrays=allow_arrays)
-            for child, child_path in zip(parts.children, paths, strict=True)
+            for child_path, child in parts.entries(path)
         ]
         if parts.kind in containers.SETS:
             # The order of a set of strings differs from process to process.
@@ -94,9 +92,9 @@ def first_difference(ours: Any, theirs: Any, path: KeyPath = ()) -> KeyPath | No
         return None
     if all(isinstance(node, dict) and "items" in node for node in (ours, theirs)):
         keys = [_plain(key, path, 0) for key in ours["keys"]] if "keys" in ours else None
-        paths = containers.child_paths(path, ours["type"], keys, len(ours["items"]))
+        entries = Container(ours["type"], keys, ours["items"]).entries(path)
         if ours.get("keys") == theirs.get("keys"):
-            for child_path, a, b in zip(paths, ours["items"], theirs["items"], strict=False):
+            for (child_path, a), b in zip(entries, theirs["items"], strict=False):
                 if a != b:
                     return first_difference(a, b, child_path)
     return path
@@ -114,17 +112,6 @@ class SavedArray:
     dtype: str
 
 
-@dataclasses.dataclass(frozen=True)
-class SavedContainer:
-    """Each child is a `SavedContainer`, a `SavedArray` or a finished Python value."""
-
-    kind: str
-    keys: list[Any] | None
-    children: list[Any]
-    attributes: dict[str, Any]
-    path: KeyPath
-
-
 def parse(node: Any, arrays: list[FileArray], path: KeyPath = (), depth: int = 0) -> Any:
     """The manifest's `tree`, checked. What makes no sense raises here, before any array is read."""
     if depth > MAX_DEPTH:
@@ -138,10 +125,11 @@ def parse(node: Any, arrays: list[FileArray], path: KeyPath = (), depth: int = 0
         return containers.build(kind, None, [_plain(item, path, depth + 1) for item in items], {})
     keys = [_plain(key, path, depth + 1) for key in node["keys"]] if "keys" in node else None
     attributes = {name: _plain(value, path, depth + 1) for name, value in node.get("attributes", {}).items()}
-    containers.build(kind, keys, [None] * len(items), attributes)
-    paths = containers.child_paths(path, kind, keys, len(items))
-    children = [parse(item, arrays, p, depth + 1) for item, p in zip(items, paths, strict=True)]
-    return SavedContainer(kind, keys, children, attributes, path)
+    level = Container(kind, keys, items, attributes)
+    # A container that can't be built raises now.
+    level.refill([None] * len(items))
+    children = [parse(item, arrays, child_path, depth + 1) for child_path, item in level.entries(path)]
+    return dataclasses.replace(level, children=children)
 
 
 def _plain(node: Any, path: KeyPath, depth: int) -> Any:
@@ -169,13 +157,13 @@ def _parse_array(node: dict[str, Any], arrays: list[FileArray], path: KeyPath) -
 def arrays_in(saved: Any) -> Iterator[SavedArray]:
     if isinstance(saved, SavedArray):
         yield saved
-    elif isinstance(saved, SavedContainer):
+    elif isinstance(saved, Container):
         for child in saved.children:
             yield from arrays_in(child)
 
 
 def map_arrays(saved: Any, change: Callable[[SavedArray], Any]) -> Any:
-    if isinstance(saved, SavedContainer):
+    if isinstance(saved, Container):
         return dataclasses.replace(saved, children=[map_arrays(child, change) for child in saved.children])
     return change(saved) if isinstance(saved, SavedArray) else saved
 
@@ -184,7 +172,7 @@ def build(saved: Any, make_array: Callable[[SavedArray], Any]) -> Any:
     """The state as it was saved."""
     if isinstance(saved, SavedArray):
         return make_array(saved)
-    if not isinstance(saved, SavedContainer):
+    if not isinstance(saved, Container):
         return saved
     if omitted := saved.attributes.get("omitted"):
         # One text for all variables, so that Python's default filter shows it once.
@@ -193,5 +181,4 @@ def build(saved: Any, make_array: Callable[[SavedArray], Any]) -> Any:
             "Pass like= to take them from your model.",
             stacklevel=1,
         )
-    children = [build(child, make_array) for child in saved.children]
-    return containers.build(saved.kind, saved.keys, children, saved.attributes)
+    return saved.refill([build(child, make_array) for child in saved.children])
