@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import tempfile
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +15,8 @@ from flaxbridge.base import versions
 from flaxbridge.base.compat import jax_core
 from flaxbridge.checkpoint.saving import save_alone
 from flaxbridge.checkpoint.state.state_dicts import pytree_to_state_dict, state_dict_to_pytree
+from flaxbridge.checkpoint.store import steps
+from flaxbridge.checkpoint.store.syncing import sync, sync_all
 from flaxbridge.export.conversion import lower, weights_of
 from flaxbridge.export.program import Program
 from flaxbridge.interop.jittable import unwrapped
@@ -64,14 +65,15 @@ def save(
         return program([named[name] for name in program.weights], inputs)
 
     serialized = _serialize(lower(program, call, weights, platforms))
-    folder.parent.mkdir(parents=True, exist_ok=True)
     # The folder appears whole or not at all.
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as scratch:
-        draft = Path(scratch, "export")
+    with steps.workspace(folder.parent) as work:
+        draft = work / "export"
         draft.mkdir()
         (draft / "program.jax").write_bytes(serialized)
         save_alone(weights, draft / "weights", 0)
+        sync_all(draft)
         draft.replace(folder)
+    sync(folder.parent)
     return folder
 
 
