@@ -42,6 +42,9 @@ class FileArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * element_types.item_size(self.dtype)
 
+    def to_numpy(self) -> np.ndarray:
+        return self.read().view(np.dtype(element_types.numpy_type(self.dtype))).reshape(self.shape)
+
 
 def allocate(nbytes: int, *, zeroed: bool = False) -> np.ndarray:
     """Bytes that are aligned so that torch and JAX can adopt them.
@@ -51,6 +54,13 @@ def allocate(nbytes: int, *, zeroed: bool = False) -> np.ndarray:
     block = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + nbytes]
+
+
+def row_major(view: np.ndarray) -> np.ndarray:
+    """A copy of an array's bytes, as `FileArray.read` gives them."""
+    out = allocate(view.nbytes)
+    out.view(view.dtype).reshape(view.shape)[...] = view
+    return out
 
 
 class Span(io.RawIOBase):

@@ -1,4 +1,7 @@
-"""Reads what `flax.serialization` writes, stepping over the arrays, which its own reader would load at once."""
+"""Reads what `flax.serialization` writes, and steps over the arrays.
+
+Flax's reader holds the whole file and every array at once, and msgpack can't skip a value without reading it.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,6 @@ from flaxbridge.base import versions
 from flaxbridge.checkpoint import contents, limits
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.file_arrays import FileArray, Span, allocate
-from flaxbridge.checkpoint.state import element_types
 
 versions.require("msgpack")
 
@@ -88,7 +90,7 @@ class _Parser:
         if kind in (_ARRAY, _SCALAR):
             value: Any = self._array(depth)
             if kind == _SCALAR:
-                (value,) = value.read().view(element_types.numpy_type(value.dtype))
+                (value,) = value.to_numpy().flat
         elif kind in (_COMPLEX, _TUPLE):
             parts = self.value(depth + 1)
             value = complex(*parts) if kind == _COMPLEX else tuple(parts)

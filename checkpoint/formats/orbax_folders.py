@@ -140,7 +140,7 @@ class _Tree:
             return functools.reduce(lambda level, part: level[part], parts, self._strings)
         array = self._array(name)
         if kind == "scalar" and not array.shape:
-            return array.read().view(np.dtype(element_types.numpy_type(array.dtype))).item()
+            return array.to_numpy().item()
         return array
 
     @functools.cached_property

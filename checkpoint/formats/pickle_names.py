@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from flaxbridge.checkpoint.file_arrays import FileArray, allocate
+from flaxbridge.checkpoint.file_arrays import FileArray, row_major
 from flaxbridge.checkpoint.formats.pickles import Name, Unfinished, hashable, needs_code
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.store.records import Traits
@@ -72,17 +72,11 @@ def _dtype(code: Any, *_: Any) -> Unfinished:
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> FileArray:
     raw, shape = _bytes(data), tuple(_listed(shape))
-    array = FileArray(element_types.name_of(dtype), shape, lambda: _row_major(view), Traits("numpy"))
+    array = FileArray(element_types.name_of(dtype), shape, lambda: row_major(view), Traits("numpy"))
     if len(raw) != math.prod(shape) * dtype.itemsize:
         raise ValueError(f"an array of shape {shape} has {len(raw)} bytes")
     view = np.frombuffer(raw, dtype).reshape(shape, order=order)
     return array
-
-
-def _row_major(view: np.ndarray) -> np.ndarray:
-    out = allocate(view.nbytes)
-    out.view(view.dtype).reshape(view.shape)[...] = view
-    return out
 
 
 def _array_from_state(state: tuple[Any, ...]) -> FileArray:

@@ -1,6 +1,7 @@
 """Reads and writes safetensors files, one tensor at a time.
 
-The library maps a whole file into memory to read it, and needs every tensor at once to write one.
+The library needs every tensor at once to write a file. To read one it maps all of it, and what was read stays
+resident. Its `pread` back end is newer than the oldest supported release.
 """
 
 from __future__ import annotations

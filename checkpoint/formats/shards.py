@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,19 @@ from flaxbridge.checkpoint.errors import damaged
 from flaxbridge.checkpoint.state import structure
 
 
+def files_in(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """The shards that an index names. One error lists all that are missing."""
+    files = {name: limits.inside(folder, name) for name in dict.fromkeys(names)}
+    if missing := [name for name, file in files.items() if not file.is_file()]:
+        raise damaged(folder, "; ".join(f"the shard {name} is missing" for name in missing))
+    return files
+
+
 def read(index: Path, open_shard: Callable[[Path], Contents]) -> Contents:
     weight_map = limits.read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise ValueError("it is JSON, but no index of shards, which would have a `weight_map`")
-    files = {name: limits.inside(index.parent, name) for name in dict.fromkeys(weight_map.values())}
-    if missing := [name for name, file in files.items() if not file.is_file()]:
-        raise damaged(index, "; ".join(f"the shard {name} is missing" for name in missing))
+    files = files_in(index.parent, weight_map.values())
     shards = {name: open_shard(file) for name, file in files.items()}
     # Flax's shards are nested, and its index joins their keys with slashes. Like Hugging Face's loader, this
     # keeps weights that the index forgot, and takes one that is in two shards from the last by name.

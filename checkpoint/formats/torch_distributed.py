@@ -1,4 +1,7 @@
-"""Reads a folder of `torch.distributed.checkpoint`: a pickled index, and chunks that `torch.save` wrote."""
+"""Reads a folder of `torch.distributed.checkpoint`: a pickled index, and chunks that `torch.save` wrote.
+
+Torch's own reader gives the index to `pickle.load`, which runs whatever code it names.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,9 @@ import numpy as np
 
 from flaxbridge.checkpoint import contents, limits
 from flaxbridge.checkpoint.contents import Contents
-from flaxbridge.checkpoint.errors import damaged, reading
+from flaxbridge.checkpoint.errors import reading
 from flaxbridge.checkpoint.file_arrays import FileArray, Span, allocate
-from flaxbridge.checkpoint.formats import nesting, pickles, torch_files, torch_tensors
+from flaxbridge.checkpoint.formats import nesting, pickles, shards, torch_files, torch_tensors
 from flaxbridge.checkpoint.formats.pickle_names import table
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.store.records import Traits
@@ -70,9 +73,7 @@ def read(folder: Path) -> Contents:
 
 def _spans(folder: Path, locations: dict[_Fields, _Fields]) -> dict[Any, Span]:
     """Where each chunk lies, by the name of its entry and its offsets."""
-    files = {name: limits.inside(folder, name) for name in {at["relative_path"] for at in locations.values()}}
-    if missing := sorted(name for name, file in files.items() if not file.is_file()):
-        raise damaged(folder, "; ".join(f"the shard {name} is missing" for name in missing))
+    files = shards.files_in(folder, (at["relative_path"] for at in locations.values()))
     wholes = {name: Span(file) for name, file in files.items()}
     return {
         pickles.hashable((key["fqn"], key.state.get("offset"))): wholes[at["relative_path"]].part(

@@ -1,4 +1,8 @@
-"""Reads what `torch.save` writes: a zip archive, or before torch 1.6 a row of pickles. Lone pickles too."""
+"""Reads what `torch.save` writes: a zip archive, or before torch 1.6 a row of pickles. Lone pickles too.
+
+`torch.load` ignores the archive's checksums. With `weights_only` it refuses NumPy arrays and pickles of protocol 4,
+and without, it runs code.
+"""
 
 from __future__ import annotations
 

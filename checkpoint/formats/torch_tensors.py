@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, Span, allocate
+from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, Span, allocate, row_major
 from flaxbridge.checkpoint.formats import pickle_names
 from flaxbridge.checkpoint.formats.pickle_names import table
 from flaxbridge.checkpoint.formats.pickles import Name, needs_code
@@ -107,8 +107,7 @@ class _View:
         element = np.dtype(f"u{size}" if size <= 8 else f"V{size}")
         view = np.ndarray(self.shape, element, data, strides=[stride * size for stride in self.strides])
         if not view.flags.c_contiguous:
-            data = allocate(view.nbytes)
-            data.view(element).reshape(self.shape)[...] = view
+            data = row_major(view)
         for applies, change in ((self.conjugated, np.conjugate), (self.negated, np.negative)):
             if applies:
                 values = data.view(np.dtype(element_types.numpy_type(element_types.name_of(self.dtype))))

@@ -1,4 +1,7 @@
-"""Writes a file for `torch.load` one tensor at a time, which `torch.save` can't."""
+"""Writes a file for `torch.load` one tensor at a time.
+
+`torch.save` needs every tensor at once. Under `skip_data` it leaves room for them, but writes no checksums.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +61,7 @@ def write(tree: Any, stream: IO[bytes]) -> None:
     def stand_in(array: SavedArray) -> Any:
         source, dtype = array.source, element_types.torch_type(array.source.dtype)
         if dtype is None:
-            return source.read().view(np.dtype(element_types.numpy_type(source.dtype))).reshape(source.shape)
+            return source.to_numpy()
         stored[array.index] = source
         return _tensor(array, dtype)
 
