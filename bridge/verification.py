@@ -24,6 +24,7 @@ Values = dict[str, torch.Tensor]
 
 # Bounds on the relative L2 error, by the width of the narrowest float in the run. Gradients get ten times more.
 _BOUNDS = {1: 1e-1, 2: 2e-2, 4: 1e-4, 8: 1e-9}
+_DROPOUT_DRAWS = (torch.ops.aten.bernoulli_, torch.ops.aten.native_dropout)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,7 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     with disable_temporarily(), torch.inference_mode(False), randomness.rewound():
         case = _Case(unwrapped(module), args, kwargs)
         notes = case.silence_dropout()
-        with _Draws() as draws:
+        with _Draws(case.stack) as draws:
             expected, expected_steps = case.run(lambda model: model, record=True)
         draws.replay_in(env)
         try:
@@ -143,11 +144,16 @@ def _differences(actual: Values, expected: Values) -> dict[str, float]:
 
 
 class _Draws(torch_modes.DispatchMode):
-    """Notes what torch's random operators give, so that the bridge can be given the same."""
+    """Notes what torch's random operators give, so that the bridge can be given the same.
 
-    def __init__(self) -> None:
+    `stack` has the names of the modules that are running, and `with_dropout` gets those that draw a mask.
+    """
+
+    def __init__(self, stack: list[str]) -> None:
         super().__init__()
         self.results: dict[Any, list[Any]] = {}
+        self.stack = stack
+        self.with_dropout: set[str] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         before = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in func.tags else None
@@ -155,6 +161,8 @@ class _Draws(torch_modes.DispatchMode):
             result = func(*args, **(kwargs or {}))
         if before is not None and not torch.equal(before, torch.get_rng_state()):
             self.results.setdefault(func, []).append(trees.map_leaves(torch.clone, result, trees.is_tensor))
+            if self.stack and func.overloadpacket in _DROPOUT_DRAWS:
+                self.with_dropout.add(self.stack[-1])
         return result
 
     def replay_in(self, env: Environment) -> None:
@@ -205,18 +213,9 @@ class _Case:
         return self.stack[-1] if self.stack else None
 
     def silence_dropout(self) -> tuple[str, ...]:
-        drawing, stack = set(), self.stack
-
-        class Watch(_Draws):
-            def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-                result = super().__torch_dispatch__(func, types, args, kwargs)
-                if self.results.pop(func, None) and stack and func.overloadpacket in _DROPOUT_DRAWS:
-                    drawing.add(stack[-1])
-                return result
-
-        with Watch():
+        with _Draws(self.stack) as draws:
             self.run(lambda model: model)
-        silenced = sorted(name for name in drawing if self.module.get_submodule(name).training)
+        silenced = sorted(name for name in draws.with_dropout if self.module.get_submodule(name).training)
         for name in silenced:
             self.module.get_submodule(name).training = False
         return (f"{len(silenced)} modules with dropout ran in eval mode.",) if silenced else ()
@@ -273,9 +272,6 @@ class _Case:
         except errors.OperatorMismatchError as error:
             return str(error.op), self.innermost()
         return None, None
-
-
-_DROPOUT_DRAWS = (torch.ops.aten.bernoulli_, torch.ops.aten.native_dropout)
 
 
 def _fresh(arguments: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> Any:

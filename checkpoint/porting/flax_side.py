@@ -14,7 +14,7 @@ import numpy as np
 from flax import linen, nnx, traverse_util
 
 from flaxbridge.checkpoint.porting.links import Shape
-from flaxbridge.checkpoint.porting.names import Index, is_under, join, parents
+from flaxbridge.checkpoint.porting.names import is_under, join, parents
 from flaxbridge.nn.flax_models import MODE_FLAGS, LinenModel, Settings, keys_of
 
 # Hears of each call of a layer: its name, the layer, its arguments and its result.
@@ -111,9 +111,6 @@ class FlaxSide:
 
     def names(self) -> set[str]:
         return {*self.arrays, *self.layers, *(parent for name in self.arrays for parent in parents(name))}
-
-    def index(self) -> Index:
-        return Index(self.names())
 
     def identity(self, name: str) -> Any:
         """Equal for the names of one shared variable."""

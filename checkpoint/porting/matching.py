@@ -12,7 +12,7 @@ from torch.nn.utils import parametrize
 from flaxbridge.checkpoint.porting import layouts, recurrent, settings
 from flaxbridge.checkpoint.porting.flax_side import FlaxSide, kind_of
 from flaxbridge.checkpoint.porting.links import Link, PortingError
-from flaxbridge.checkpoint.porting.names import is_under, join
+from flaxbridge.checkpoint.porting.names import Index, is_under, join
 from flaxbridge.checkpoint.porting.torch_side import Layer
 from flaxbridge.nn import TorchToLinen, TorchToNNX
 
@@ -28,7 +28,7 @@ class Matching:
 
 
 def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[str]]) -> Matching:
-    result, index = Matching(), flax.index()
+    result, index = Matching(), Index(flax.names())
     # A tied tensor or a shared variable is accounted for once any of its names is.
     seen_tensors: set[int] = set()
     seen_arrays: set[Hashable] = set()

@@ -12,10 +12,6 @@ from flaxbridge.checkpoint.state import containers, leaves, values
 _EXTRA_STATE = "_extra_state"
 
 
-class _Nest(dict[str, Any]):
-    """Tells the levels made here from a dict that is a value."""
-
-
 def state_dict_to_pytree(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """Nests a state dict at its dots. Every key stays a string.
 
@@ -24,28 +20,20 @@ def state_dict_to_pytree(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"Expected a state dict, not a {type(state_dict).__name__}. Call its state_dict().")
-    root = _Nest()
+    root: dict[str, Any] = {}
     for name, value in state_dict.items():
         if not isinstance(name, str):
             raise TypeError(f"A state dict's keys are strings, and {name!r} is not.")
         *parents, last = name.split(".")
         level = root
         for depth, parent in enumerate(parents, 1):
-            level = level.setdefault(parent, _Nest())
-            if not isinstance(level, _Nest):
-                raise _clash(".".join(parents[:depth]), name)
-        if last in level:
-            raise _clash(name, next(other for other in state_dict if other.startswith(f"{name}.")))
+            if (above := ".".join(parents[:depth])) in state_dict:
+                raise ValueError(
+                    f"{above!r} can't be both a value and the parent of {name!r}. Rename one of them."
+                )
+            level = level.setdefault(parent, {})
         level[last] = value
-    return _plain(root)
-
-
-def _clash(short: str, long: str) -> ValueError:
-    return ValueError(f"{short!r} can't be both a value and the parent of {long!r}. Rename one of them.")
-
-
-def _plain(level: Any) -> Any:
-    return {key: _plain(child) for key, child in level.items()} if isinstance(level, _Nest) else level
+    return root
 
 
 def pytree_to_state_dict(tree: Any) -> dict[str, Any]:
