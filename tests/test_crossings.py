@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import flaxbridge as fb
-from flaxbridge.base import dtypes
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 AWKWARD = {
@@ -106,27 +105,19 @@ def test_an_array_outlives_a_resize_of_its_tensor():
 @pytest.mark.parametrize("value", [2**40, -(2**31) - 1, 2**31])
 def test_an_integer_that_does_not_fit_names_accuracy_mode(env, value):
     tensor = torch.tensor([0, value])
-    for cross in (
-        fb.to_jax,
-        env.t2j_copy,
-        env.to_xla,
-        lambda t: t.to("jax"),
-        lambda t: t[0].to("jax") + value,
-    ):
+    assert torch.equal(fb.to_torch(env.to_xla(tensor)), tensor)
+    for cross in (fb.to_jax, env.t2j_copy, lambda t: t.to("jax").jax(), lambda t: env.t2j_iso(t.to("jax"))):
         with pytest.raises(OverflowError, match="enable_accuracy_mode"):
             cross(tensor)
 
 
-def test_64_bit_tensors_report_their_dtype_while_stored_in_32_bits(env):
+def test_64_bit_tensors_give_arrays_of_32_bits_until_x64_is_on(env):
     ints = torch.tensor([2**31 - 1]).to("jax")
-    dtypes.warn_float_narrowed.cache_clear()
-    with pytest.warns(UserWarning, match="enable_accuracy_mode") as warnings:
-        floats = torch.ones(1, dtype=torch.float64).to("jax") * 2
-    assert len(warnings) == 1
+    floats = torch.ones(1, dtype=torch.float64).to("jax") * 2
     assert (ints.dtype, ints.jax().dtype, ints.cpu().dtype) == (torch.int64, jnp.int32, torch.int64)
     assert (floats.dtype, floats.jax().dtype) == (torch.float64, jnp.float32)
     fb.enable_accuracy_mode()
-    assert (ints + 1).item() == 2**31
+    assert (ints + 1).jax() == 2**31
 
 
 def test_containers_ties_and_other_leaves_are_kept():

@@ -292,3 +292,23 @@ def test_torch_attention_reaches_a_fused_kernel():
     loss(q).backward()
     assert compiled.as_text().count('custom_call_target="__gpu$xla.gpu.ptx') == 3
     assert (fb.to_torch(compiled(fb.to_jax(q))) - q.grad).norm() < 2e-2 * q.grad.norm()
+
+
+def test_a_checked_training_call_does_not_wait_and_its_failure_comes_with_the_next():
+    model, busy = fb.compile(torch.nn.Embedding(4, 2).cuda()), torch.randn(8192, 8192, device="cuda")
+    good, bad = torch.tensor([[1, 2], [1, 4]], device="cuda").unbind()
+    for _ in range(4):
+        model(good).sum().backward()
+    for _ in range(25):
+        busy @ busy
+    queued = torch.cuda.current_stream().record_event()
+    model(bad).sum().backward()
+    assert not queued.query()
+    torch.cuda.synchronize()
+    with pytest.raises(IndexError, match="4 in an embedding of 4 rows"):
+        model(good)
+    assert model(good).isfinite().all()
+    with torch.no_grad():
+        model(good)
+        with pytest.raises(IndexError):
+            model(bad)

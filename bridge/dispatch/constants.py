@@ -1,7 +1,7 @@
 """Keeps XLA from merging the constants of neighbouring operators.
 
-It would turn `(1 - s) + 1e-8` into `1 - s`, and `x * 1e30 * 1e30` into `x * inf`. Rounding a value to the precision
-that it already has costs nothing and splits no kernel, but the simplifier doesn't look through it.
+It would turn `(1 - s) + 1e-8` into `1 - s`, `x * 1e30 * 1e30` into `x * inf`, and `0 / tiny / tiny` into `0 / 0`.
+Rounding a value to the precision that it already has splits no kernel, but the simplifier doesn't look through it.
 """
 
 from __future__ import annotations
@@ -31,13 +31,15 @@ def _fenced(x: jax.Array) -> jax.Array:
 
 
 def kept_apart(op: Any, fn: Callable[..., Any], args: Sequence[Any], operands: Sequence[Any]) -> Any:
-    """`fn`, the lowering of a traced call, with a fence on each side if it brings in a constant that matters."""
+    """`fn`, the lowering of a traced call, with a fence on each side where merging would be more than rounding."""
     traced = [isinstance(x, jax.core.Tracer) for x in operands]
     numbers = [x for x in args[:2] if isinstance(x, int | float)]
     if op.overloadpacket in _SUMS:
         matters = bool(numbers) or not all(traced)
+    elif op.overloadpacket is aten.mul:
+        matters = any(not _SMALL < abs(x) < _LARGE for x in numbers)
     else:
-        matters = op.overloadpacket is aten.mul and any(not _SMALL < abs(x) < _LARGE for x in numbers)
+        matters = op.overloadpacket is aten.div and not any(_SMALL < abs(x) < _LARGE for x in numbers)
     if not (matters and any(traced)):
         return fn
     return lambda *arrays: list(

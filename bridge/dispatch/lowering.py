@@ -50,6 +50,7 @@ class _Plan:
     container: type | None
     fn: Callable[..., Sequence[jax.Array]]
     template: Template
+    finds_positions: bool
 
 
 _plans: dict[Hashable, dict[Hashable, _Plan]] = {}
@@ -176,7 +177,7 @@ def _make_plan(
         return call(functools.partial(meshes.call, on_arrays), *operands)
 
     lowered.__name__ = lowered.__qualname__ = torch_ops.schema(op).name
-    return _Plan(layouts, container, lowered, template)
+    return _Plan(layouts, container, lowered, template, computed != layouts)
 
 
 def _conform(op: Any, array: Any, struct: jax.ShapeDtypeStruct) -> jax.Array:
@@ -229,6 +230,7 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
             results = [meshes.kept_split(operands[0], results[0])]
     else:
         results = checks.report(outcome, _run_traced(op, plan, tensors, operands, args))
+        results = list(map(checks.note_fit, results)) if plan.finds_positions else results
     remaining = iter(results)
     wrapped = [layout and from_value(next(remaining), layout) for layout in plan.layouts]
     return (plan.container(wrapped) if wrapped else None) if plan.container else wrapped[0]

@@ -29,8 +29,8 @@ class Ledger:
     """Whether the code that opened it takes the outcome out of the trace."""
     code: Any = None
     causes: tuple[failures.Cause, ...] = ()
-    origins: dict[int, tuple[Any, Any]] = dataclasses.field(default_factory=dict)
-    """By their ids, 64-bit arrays with the 32-bit ones that they were made from."""
+    fitting: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """By their ids, 64-bit arrays that were made from 32-bit ones."""
 
     def outcome(self) -> Outcome | None:
         return None if self.code is None else Outcome(self.code, self.causes)
@@ -104,11 +104,15 @@ def _is_traced(x: Any) -> bool:
     return isinstance(x, values.Tracer)
 
 
+def note_fit(array: Any) -> Any:
+    """Spares an array that was made from 32 bits the check on its way out."""
+    if (ledger := current()) is not None:
+        ledger.fitting[id(array)] = array
+    return array
+
+
 def widened(array: jax.Array, dtype: Any) -> jax.Array:
-    result = wide.astype(array, dtype)
-    if (ledger := current()) is not None and context.region is None:
-        ledger.origins[id(result)] = result, array
-    return result
+    return note_fit(wide.astype(array, dtype))
 
 
 def _fit(array: Any) -> Checks:
@@ -121,9 +125,8 @@ def narrowed(array: Any) -> Any:
     """The array in the dtype that JAX's x64 setting allows. An integer that doesn't fit is an error."""
     if jax.enable_x64.value or not wide.is_wide(array):
         return array
-    if (ledger := current()) is not None and id(array) in ledger.origins:
-        return ledger.origins[id(array)][1]
-    outcome = run(_fit, array) if array.dtype.kind in "iu" else None
+    fits = array.dtype.kind in "fc" or id(array) in getattr(current(), "fitting", ())
+    outcome = None if fits else run(_fit, array)
     return report(outcome, [wide.astype(array, wide.NARROWER[array.dtype])])[0]
 
 

@@ -1,6 +1,5 @@
 """Torch functions that need help above the dispatcher."""
 
-import jax
 import pytest
 import torch
 import torch.nn.functional as F
@@ -26,6 +25,6 @@ def test_narrow_from_a_traced_start(start):
 
 
 @pytest.mark.parametrize("start", [4, -6])
-def test_narrow_past_the_end_gives_nan_in_a_trace(start):
-    narrow = jax.jit(fb.interop.jax_view(lambda x, i: x.narrow(0, i, 2)))
-    assert jax.numpy.isnan(narrow(jax.numpy.ones(5), start)).any()
+def test_narrow_past_the_end_raises_from_a_program(start):
+    with pytest.raises(IndexError):
+        fb.interop.jax_jit(lambda x, i: x.narrow(0, i, 2))(torch.ones(5), torch.tensor(start)).cpu()

@@ -279,12 +279,11 @@ def test_a_write_to_an_older_tensor_is_refused(env, device, write):
     assert older.tolist() == [0, 0]
 
 
-def test_a_bad_index_raises_eagerly_and_gives_nan_under_jit(env):
+def test_a_bad_index_raises_eagerly(env):
     table = torch.ones(3, 2, device="jax")
     for ids in ([-1], [3]):
         with pytest.raises(IndexError):
             F.embedding(torch.tensor(ids, device="jax"), table)
-        assert jnp.isnan(jit(F.embedding)(jnp.array(ids), table.jax())).all()
     with pytest.raises(IndexError):
         table[torch.tensor([3], device="jax")]
 

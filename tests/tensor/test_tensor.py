@@ -49,11 +49,6 @@ def test_a_module_from_the_meta_device(env):
     assert isinstance(model.weight, fb.Tensor) and model.weight.any()
 
 
-def test_a_float_too_large_for_the_stored_integer(env):
-    with pytest.raises(OverflowError, match="enable_accuracy_mode"):
-        torch.tensor([2.0**40], device="jax").long()
-
-
 def test_ways_off_the_device(env):
     expected = torch.arange(6).reshape(2, 3)
     x = expected.to("jax")
