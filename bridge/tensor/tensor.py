@@ -128,17 +128,22 @@ class Tensor(torch.Tensor):
         assign_data(self, other)
 
     def numpy(self, *, force: bool = False) -> np.ndarray:
-        """A NumPy copy of the values. bfloat16 and the 8-bit floats come as JAX's NumPy dtypes."""
+        """A NumPy copy of the values. bfloat16 and the 8-bit floats come as JAX's NumPy dtypes.
+
+        In torch a write to it would reach the tensor, so without `force` it is read-only.
+        """
         if self.requires_grad and torch.is_grad_enabled() and not force:
             raise RuntimeError(
                 "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
             )
-        return arrays.to_numpy(to_host(self))
+        array = arrays.to_numpy(to_host(self))
+        array.flags.writeable = force
+        return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("A tensor on the jax device can't share its memory with NumPy.")
-        return np.asarray(self.numpy(), dtype)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def tolist(self) -> Any:
         host = to_host(self)

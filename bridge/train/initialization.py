@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import torch
 
+from flaxbridge.base import dtypes
 from flaxbridge.base.compat import torch_modules, torch_tensor
 from flaxbridge.dispatch import randomness
 from flaxbridge.program.functionalize import ModuleState
@@ -103,6 +104,8 @@ def initialize(module: torch.nn.Module, survey: Survey, key: jax.Array) -> None:
     writes = {name: tensors[name]._view.storage.version - versions[name] for name in names}
     survey.check(writes)
     if missed := [name for name, count in writes.items() if not count]:
+        if survey.init is None and (plain := [n for n in missed if not dtypes.is_inexact(tensors[n].dtype)]):
+            raise _refusal(f"Nothing gives a value to {', '.join(plain)}, which can't hold NaN to show it")
         warnings.warn(
             f"No reset_parameters() or init_weights() gives a value to {', '.join(missed)}, made on the meta "
             "device. They hold NaN, or 0 if they are integers, until you load or fill them.",

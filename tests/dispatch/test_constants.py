@@ -28,3 +28,11 @@ def test_constants_are_not_merged(route):
 
 def test_nor_in_the_backward_pass():
     check_gradients(CASES[0], torch.tensor([20.0, 0.5]))
+
+
+@pytest.mark.parametrize("route", routes.OURS[:2])
+def test_a_subnormal_epsilon_still_guards(route):
+    def guarded(x):
+        return torch.cat([x / (x + 1e-40), x * x.clamp(min=1e-45).log(), (x < 1e-40).float()])
+
+    torch.testing.assert_close(route(guarded, torch.zeros(2)), guarded(torch.zeros(2)))

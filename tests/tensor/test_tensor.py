@@ -178,3 +178,11 @@ def test_jax_functions_on_a_tensor(env):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("x",))
     assert len((x.shard_(jax.NamedSharding(mesh, jax.P("x"))) + 1).jax().devices()) == 4
     assert x.apply_jax_(jnp.tile, 2).shape == (8,)
+
+
+def test_a_write_through_numpy_is_refused_since_it_would_be_lost(env):
+    x = torch.zeros(2, device="jax")
+    for shared_in_torch in (x.numpy(), np.asarray(x)):
+        with pytest.raises(ValueError, match="read-only"):
+            shared_in_torch[0] = 1
+    assert np.array(x).flags.writeable and x.numpy(force=True).flags.writeable

@@ -13,6 +13,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import dtypes
+from flaxbridge.base.compat import jax_core
 from flaxbridge.base.failures import Check, Checks
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.table import lowering
@@ -54,9 +55,21 @@ def _overflows(x: Any, dtype: np.dtype) -> Any:
     return (x.imag != 0) | ((abs(x.real) > float(jnp.finfo(dtype).max)) & (abs(x.real) < math.inf))
 
 
+def kept_nonzero(x: Operand, dtype: Any) -> Operand:
+    """On the CPU, XLA takes a subnormal number for zero. An epsilon that small becomes the least normal one."""
+    if (
+        type(x) is not float
+        or not jnp.issubdtype(dtype, jnp.floating)
+        or jax_core.default_platform() != "cpu"
+    ):
+        return x
+    tiny, least = float(jnp.finfo(math_dtype(dtype)).tiny), float(jnp.finfo(dtype).smallest_subnormal)
+    return math.copysign(tiny, x) if least / 2 < abs(x) < tiny else x
+
+
 def promote(dtype: Any, *operands: Operand) -> list[jax.Array]:
     """The operands rounded to `dtype`, then widened to the dtype that torch computes in."""
-    return [widen(cast(x, dtype)) for x in operands]
+    return [widen(cast(kept_nonzero(x, dtype), dtype)) for x in operands]
 
 
 def factor(x: Operand, dtype: Any) -> jax.Array:

@@ -14,6 +14,7 @@ from flaxbridge.ops.pointwise.elementwise import (
     Out,
     cast_checked,
     check_fill_value,
+    kept_nonzero,
     pointwise,
     with_tangents,
     zero_where,
@@ -130,7 +131,8 @@ def clamp(x: jax.Array, low: Operand | None, top: Operand | None, *, out: Out) -
     since = _TIES_TO_BOTH if isinstance(given[0], jax.Array) else _TIES_TO_THE_BOUND
     at_least, at_most, within = since if _TIES_ARE_SHARED else _TIES_TO_THE_INPUT
     limit = at_most if low is None else at_least if top is None else within
-    return limit(widen(cast(x, out.dtype)), *(widen(cast_checked(bound, out.dtype)) for bound in given))
+    bounds = (widen(cast_checked(kept_nonzero(bound, out.dtype), out.dtype)) for bound in given)
+    return limit(widen(cast(x, out.dtype)), *bounds)
 
 
 @lowering(aten.clamp_min)
