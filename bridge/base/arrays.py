@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import ctypes
 import threading
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,12 +13,12 @@ import numpy as np
 import torch
 
 from flaxbridge.base import dtypes, gpu_memory, wide
-from flaxbridge.base.compat import jax_core, torch_modes, torch_tensor
+from flaxbridge.base.compat import jax_core, torch_modes
 
 HOST_ALIGNMENT, CUDA_ALIGNMENT = 64, 256
 BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-# JAX's memory that a torch stream is still reading: the event that ends the read, its bytes, and its owners.
+# JAX's memory that a torch stream is still reading: the event that ends the read, its bytes, and its owner.
 _being_read: collections.deque[tuple[Any, int, Any]] = collections.deque()
 _being_read_lock = threading.Lock()
 _MAX_BYTES_BEING_READ = 2**30
@@ -169,15 +168,15 @@ def array_to_tensor(array: jax.Array, *, copy: bool = True, dlpack: bool = True)
         target = torch.device("cuda", device.local_hardware_id)
         if not (dlpack and array.size):
             return from_numpy(np.asarray(array)).to(target)
-        return copies_on_cuda([array if whole else jax.device_put(array, device)], target)[0]
+        return _copy_on_cuda(array if whole else jax.device_put(array, device), target)
 
 
-def copies_on_cuda(arrays: Sequence[jax.Array], device: torch.device) -> list[torch.Tensor]:
-    """Copies in torch's own memory, queued on its current stream behind the arrays' computation."""
+def _copy_on_cuda(array: jax.Array, device: torch.device) -> torch.Tensor:
+    """A copy in torch's own memory, queued on its current stream behind the array's computation."""
     with torch.cuda.device(device):
-        sources = [torch.from_dlpack(array) for array in arrays]
-        copies = [torch.empty_like(source, memory_format=torch.contiguous_format) for source in sources]
-        torch_tensor.copy_each(copies, sources)
+        # The source is held for a while, and an array that is held can't be donated.
+        source = torch.from_dlpack(jnp.copy(array))
+        copy = source.clone(memory_format=torch.contiguous_format)
         done = torch.cuda.current_stream().record_event()
     with _being_read_lock:
         # The host may run many steps ahead of the card, and must not hold the gradients of them all.
@@ -186,9 +185,9 @@ def copies_on_cuda(arrays: Sequence[jax.Array], device: torch.device) -> list[to
         ):
             _being_read[0][0].synchronize()
             _being_read.popleft()
-        # JAX would reuse the memory as soon as the arrays are dropped, with the copies still queued.
-        _being_read.append((done, sum(source.nbytes for source in sources), (arrays, sources)))
-    return copies
+        # JAX would reuse the memory as soon as the source is dropped, with the copy still queued.
+        _being_read.append((done, source.nbytes, source))
+    return copy
 
 
 def array_to_host(array: jax.Array) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Keeps XLA from merging the constants of neighbouring operators.
 
 It would turn `(1 - s) + 1e-8` into `1 - s`, `x * 1e30 * 1e30` into `x * inf`, and `0 / tiny / tiny` into `0 / 0`.
-Rounding a value to the precision that it already has splits no kernel, but the simplifier doesn't look through it.
+A selection that changes nothing stops that. An optimization barrier would split the kernel, and on a GPU XLA removes
+a `reduce_precision` that changes nothing.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ import jax
 import jax.numpy as jnp
 
 from flaxbridge.base import wide
-from flaxbridge.ops.promotion import cast, math_dtype
 from flaxbridge.ops.table import aten
 
 _SUMS = frozenset({aten.add, aten.sub, aten.rsub, aten.addcmul, aten.addcdiv, aten.lerp})
@@ -21,13 +21,21 @@ _SUMS = frozenset({aten.add, aten.sub, aten.rsub, aten.addcmul, aten.addcdiv, at
 _SMALL, _LARGE = 1e-9, 1e9
 
 
+@jax.custom_jvp
+def _same(x: jax.Array) -> jax.Array:
+    return jax.lax.select(x == x, x, jnp.full_like(x, jnp.nan))
+
+
+_same.defjvp(lambda primals, tangents: (_same(*primals), tangents[0]))
+
+
+@jax.jit
+def fence(x: jax.Array) -> jax.Array:
+    return wide.keeping(_same, x)
+
+
 def _fenced(x: jax.Array) -> jax.Array:
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        return x
-    limits = jnp.finfo(dtype := math_dtype(x.dtype))
-    return wide.keeping(
-        lambda x: cast(jax.lax.reduce_precision(cast(x, dtype), limits.nexp, limits.nmant), x.dtype), x
-    )
+    return fence(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
 
 
 def kept_apart(op: Any, fn: Callable[..., Any], args: Sequence[Any], operands: Sequence[Any]) -> Any:

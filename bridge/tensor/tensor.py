@@ -137,7 +137,8 @@ class Tensor(torch.Tensor):
                 "Can't call numpy() on Tensor that requires grad. Use tensor.detach().numpy() instead."
             )
         array = arrays.to_numpy(to_host(self))
-        array.flags.writeable = force
+        if not force:
+            array.flags.writeable = False
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -69,7 +69,7 @@ def test_ways_off_the_device(env):
 def test_exported_memory_is_a_copy(env):
     x = torch.ones(64, device="jax")
     torch.from_dlpack(x).add_(1)
-    x.numpy()[:] = 5
+    x.numpy(force=True)[:] = 5
     assert x.sum() == 64
     with pytest.raises(RuntimeError, match="no address"):
         x.data_ptr()

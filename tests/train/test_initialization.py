@@ -114,3 +114,11 @@ def test_ordinary_models_start_as_in_torch(make):
     for name, expected in make().state_dict().items():
         size = got[name].cpu().float().abs().mean().item()
         assert size == pytest.approx(expected.float().abs().mean().item(), rel=0.3), name
+
+
+def test_an_integer_that_nothing_initialises_is_refused():
+    layer = nn.Linear(4, 4, device="meta")
+    layer.register_buffer("order", torch.arange(4, device="meta"))
+    with pytest.raises(ValueError, match="Nothing gives a value to order"):
+        shard_module(layer, make_mesh(fsdp=4))
+    assert layer.weight.is_meta

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from flaxbridge.ops.pointwise.elementwise import Operand, pointwise
+from flaxbridge.ops.pointwise.elementwise import Operand, kept_nonzero, pointwise
 from flaxbridge.ops.promotion import cast, result_type
 from flaxbridge.ops.table import aten, decomposition, lowering, use_torch_composition
 
 
 def _in_common_dtype(*operands: Operand) -> list[jax.Array]:
     dtype = result_type(*operands)
-    return [cast(x, dtype) for x in operands]
+    return [cast(kept_nonzero(x, dtype), dtype) for x in operands]
 
 
 def _comparison(name: str) -> None:
