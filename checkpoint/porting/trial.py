@@ -42,10 +42,6 @@ _SIZES = re.compile(r"(in_|out_|num_)?(features|channels)|kernel_shape|nf|nx")
 # What a layer of each library holds that has no bearing on a call in eval mode.
 _IDLE_IN_FLAX = re.compile(r".*_init|name|parent|rngs|_pytree__.*")
 _IDLE_IN_TORCH = re.compile("|".join({"num_batches_tracked", *DERIVED_ATTRIBUTES}))
-# Linen names a layer after its class, unless it is given a name.
-_NAMED_DENSE = re.compile(r"(.*\.)?(Dense(General)?_\d+|MultiHead\w*Attention_\d+\.\w+)")
-_DENSE_LAYOUT = "a square kernel is taken to be (inputs, outputs), which an Einsum's need not be"
-_MIRRORED_KERNEL = "transpose_kernel is taken to be False"
 
 
 def check(
@@ -77,12 +73,6 @@ def check(
             matching.misfits.append(
                 f"{group[0]}{f', and {len(group) - 1} more like them' if group[1:] else ''}: {fault}. If the code "
                 f"around them makes up for it, pass unchecked={skipped}"
-            )
-    for assumption in (_DENSE_LAYOUT, _MIRRORED_KERNEL):
-        if assumed := _brief([pair for pair in pairs if pair.assumption() == assumption]):
-            matching.differences.append(
-                f"{assumed}: {assumption}, as the variables don't tell. Pass the module with them, and "
-                f"sample_args if it is compact. Or if that is right, pass unchecked={assumed}"
             )
     if flax.has_code and (unseen := _brief([pair for pair in pairs if pair.is_unseen])):
         matching.differences.append(
@@ -191,19 +181,6 @@ class _Pair:
         ]
         ours = describe(self.layer.module, _IDLE_IN_TORCH)
         return ours, describe([theirs, shapes], _IDLE_IN_FLAX), self.rank, self.excess
-
-    def assumption(self) -> str | None:
-        """What decided the layout where neither the shapes nor a trial could."""
-        if self.can_run:
-            return None
-        for place in self.places:
-            shape = getattr(self.flax.arrays.get(join(place, "kernel")), "shape", (0,))
-            if self.layer.kind == "ConvTranspose" and shape[-1:] == shape[-2:-1]:
-                return _MIRRORED_KERNEL
-            is_square = self.layer.kind == "Linear" and math.prod(shape) == self.layer.widths[0] ** 2 > 1
-            if is_square and not _NAMED_DENSE.fullmatch(place):
-                return _DENSE_LAYOUT
-        return None
 
     def fault(self) -> str | None:
         """How the two differ, and the way out."""

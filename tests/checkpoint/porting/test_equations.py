@@ -8,7 +8,7 @@ import torch
 from flax import linen, nnx
 from torch import nn
 
-from flaxbridge.checkpoint import PortingError, PortingWarning, port_to_flax, port_to_torch
+from flaxbridge.checkpoint import PortingError, port_to_flax, port_to_torch
 from tests.checkpoint.porting.models import KEY, assert_close, assert_same_bits, caller, holder, randomized
 
 
@@ -83,20 +83,15 @@ def test_an_equation_in_a_compact_method_or_in_a_call():
         port_to_flax(model, variables, rename=rename)
 
 
-def test_variables_alone_do_not_pass_a_square_einsum_for_a_dense_layer_in_silence():
-    def port(name, outputs=4, **options):
+def test_variables_alone_are_dense_unless_their_name_says_einsum():
+    def port(name, outputs=4):
         model, variables = (
             holder(nn.Module, fc=nn.Linear(4, outputs, False)),
             {name: {"kernel": np.ones((4, outputs))}},
         )
-        assert_close(
-            port_to_flax(model, variables, rename={"fc": name}, **options)[name]["kernel"], model.fc.weight.T
-        )
+        assert_close(port_to_flax(model, variables, rename={"fc": name})[name]["kernel"], model.fc.weight.T)
 
     with pytest.raises(PortingError, match="layout of q_einsum depends on its equation"):
         port("q_einsum")
-    with pytest.warns(PortingWarning, match=r"\['fc'\]: a square kernel.*Einsum.*Pass the module"):
-        port("projection")
-    port("projection", unchecked="fc")
+    port("projection")
     port("projection", outputs=3)
-    port("Dense_0")

@@ -58,9 +58,8 @@ def test_a_function_is_asked_only_about_layers_with_weights(variables):
 def test_bare_parameters_boxes_and_nnx_states_keep_their_form():
     layer = nn.Linear(2, 2)
     module = linen.Dense(2, kernel_init=linen.with_partitioning(linen.initializers.ones, (None, "model")))
-    with pytest.warns(PortingWarning, match="square kernel"):
-        params = port_to_flax(layer, module.init(KEY, jnp.ones(2))["params"])
-        state = port_to_flax(layer, nnx.state(linear()))
+    params = port_to_flax(layer, module.init(KEY, jnp.ones(2))["params"])
+    state = port_to_flax(layer, nnx.state(linear()))
     assert params["kernel"].names == (None, "model")
     assert_close(params["kernel"].value, layer.weight.T)
     assert_close(state["kernel"][...], layer.weight.T)
@@ -88,8 +87,7 @@ def test_sequences_and_wrappers_need_no_rules(wrap):
     expected = model(x)
     assert_close(port_to_flax(wrap(model), nnx.Sequential(linear(), nnx.relu, linear()))(x.numpy()), expected)
     module = linen.Sequential([linen.Dense(2), linen.relu, linen.Dense(2)])
-    with pytest.warns(PortingWarning, match="square kernel"):
-        variables = port_to_flax(wrap(model), module.init(KEY, x.numpy()))
+    variables = port_to_flax(wrap(model), module.init(KEY, x.numpy()))
     assert_close(module.apply(variables, x.numpy()), expected)
 
 

@@ -275,8 +275,7 @@ def test_layers_of_the_users_own():
 
 def test_with_variables_alone_a_subclass_must_compute_what_its_base_does():
     dense, layer_norm = linen.Dense(4).init(KEY, jnp.ones(4)), linen.LayerNorm().init(KEY, jnp.ones(4))
-    with pytest.warns(PortingWarning, match="square kernel"):
-        port_to_flax(Renamed(4, 4), dense)
+    port_to_flax(Renamed(4, 4), dense)
     port_to_flax(LayerNorm2d(4), layer_norm)
     for layer in Doubled(4, 4), hooked(nn.Linear(4, 4), after=torch.relu):
         with pytest.raises(PortingError, match=r"torch's own Linear.*\(module, variables\)"):
