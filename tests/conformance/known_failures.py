@@ -48,17 +48,8 @@ KNOWN = [
         EVERY_CHECK,
         "The jax device has no sparse tensors.",
     ),
-    Known("hash_tensor", VALUES, "The hash has 64 bits, so it needs accuracy mode.", modes="default"),
     Known("__getitem__", TRACED, f"Only with a boolean mask. {VALUE_SHAPED}"),
     Known("nn.functional.interpolate.inter-area", VALUES, "It has no lowering. Torch has it from 2.16."),
-    Known(
-        "float_power",
-        GRADIENTS,
-        "It works in float64, which the default mode stores in 32 bits, with a warning. Up to 3 times the tolerance.",
-        dtypes="float32",
-        modes="default",
-        status="wrong value",
-    ),
     Known("chalf", EVERY_CHECK, "JAX has no complex32."),
     Known(
         "renorm",
