@@ -16,7 +16,7 @@ from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.environment import Environment
 from flaxbridge.interop import passing, transforms
-from flaxbridge.interop.pure import Arrays, call_purely
+from flaxbridge.interop.pure import Arrays, call_purely, takes
 from flaxbridge.program import namespaces
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.program.methods import CompiledMethods
@@ -230,8 +230,13 @@ class JittableModule(torch.nn.Module):
         Args:
             params, buffers: dicts of arrays, as from `jax_state`. Missing entries come from the module.
             rng: the key for dropout and other draws. Under `jax.jit`, a draw without one raises.
-            training: a static flag; None keeps the modes that the module has when it is traced.
+            training: a static flag; None follows the module's own modes.
         """
+        if "deterministic" in kwargs and not takes(self._flaxbridge_compiled.model, method, "deterministic"):
+            raise TypeError(
+                f"{type(self._flaxbridge_compiled.model).__name__} has no use for deterministic=. Set its mode "
+                "with training=."
+            )
         with calls.torch_scope(key=rng):
             result, written = call_purely(
                 self._flaxbridge_compiled.model, (params, buffers), method, training, args, kwargs

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 from typing import Any
 
 import jax
@@ -9,9 +11,11 @@ import torch
 
 from flaxbridge.base import dtypes, trees
 from flaxbridge.dispatch import calls
+from flaxbridge.interop import jit_cache
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
+from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
 
 Arrays = dict[str, jax.Array]
@@ -40,10 +44,34 @@ def call_purely(
     own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
     inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
     args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
-    with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
+    # Inside other torch code, whoever traces that watches the modules.
+    nested, ignored = len(list(context.scopes())) > 1, () if training is None else ("training",)
+    with (
+        contextlib.nullcontext() if nested else jit_cache.watching(module, ignored),
+        state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes,
+    ):
         result = bound(module, method)(*args, **kwargs)
     changes.check_pure()
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
     as_given = {state.first_name[name]: name for group in groups for name in group}
     return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
+
+
+def takes(module: torch.nn.Module, method: Method, argument: str) -> bool:
+    """Whether the method has a use for a keyword argument, which `**kwargs` alone is no sign of."""
+    fn = getattr(module, method) if isinstance(method, str) else method
+    if not (inspect.isfunction(fn) or inspect.ismethod(fn)):
+        return False
+    if names_keyword(fn, argument):
+        return True
+    passes_on = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(fn).parameters.values())
+    forwards = (vars(cls).get("forward") for cls in {c for m in module.modules() for c in type(m).__mro__})
+    return passes_on and any(names_keyword(x, argument) for x in forwards if inspect.isfunction(x))
+
+
+def names_keyword(fn: Any, argument: str) -> bool:
+    """Whether it is a parameter, or a string in the code of a function with `**kwargs`, as in `kwargs.get(...)`."""
+    parameters, code = inspect.signature(fn).parameters, getattr(inspect.unwrap(fn), "__code__", None)
+    is_open = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    return argument in parameters or (is_open and code is not None and argument in code.co_consts)

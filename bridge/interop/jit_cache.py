@@ -1,0 +1,268 @@
+"""Makes the user's own `jax.jit` trace again when a torch module that it traced has changed.
+
+JAX keys all its caches on user contexts. Ours is a number for the way in which the traced modules differ from
+how they were first seen, so changing one back finds the old programs again. Any jitted call in the process
+asks for that number. So assignments to modules are reported, and only what can't report is polled.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import itertools
+import logging
+import threading
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Hashable, Iterator
+from typing import Any
+
+import jax
+import torch
+from torch.nn import Module
+
+from flaxbridge.base import patching, trees
+from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
+from flaxbridge.program import namespaces
+from flaxbridge.program.snapshots import Snapshot
+from flaxbridge.tensor.context import context
+
+_VALUES_BEFORE_WARNING = 8
+_ADDS_HOOK = [name for name in vars(Module) if name.startswith("register_") and "ward_" in name]
+_ATOMS = (type(None), int, str, bytes, torch.dtype, torch.device, torch.Size)
+MUTABLE = (dict, list, set, collections.deque)
+_ABSENT = object()
+# Made at import, since making one empties JAX's caches.
+_CONTEXT: Any = jax.make_user_context(0)
+
+Reads = dict[int, tuple[Module, set[str]]]
+
+
+@contextlib.contextmanager
+def reading() -> Iterator[Reads]:
+    """The modules that the block uses, by id, with the attributes that it reads before it assigns them."""
+    reads: Reads = {}
+    seen: set[tuple[int, str]] = set()
+    last: list[tuple[Module, str, Any]] = []
+
+    def settle() -> None:
+        # Assignments are noted too. They show in the value afterwards.
+        if last:
+            module, name, value = last.pop()
+            if _value(vars(module), name) is value:
+                reads[id(module)][1].add(name)
+
+    def note(module: Module, name: str) -> None:
+        settle()
+        if (id(module), name) not in seen:
+            seen.add((id(module), name))
+            reads.setdefault(id(module), (module, set()))
+            last.append((module, name, _value(vars(module), name)))
+
+    with namespaces.noting(note):
+        yield reads
+        settle()
+
+
+def _value(namespace: dict[str, Any], name: str) -> Any:
+    places = namespace, *(namespace.get(slots, ()) for slots in torch_modules.SLOT_NAMES)
+    return next((place[name] for place in places if name in place), _ABSENT)
+
+
+def _is_recording() -> bool:
+    return next(jax_core.staging_traces(), None) is not None
+
+
+@contextlib.contextmanager
+def watching(root: Module, ignored: Collection[str] = ()) -> Iterator[None]:
+    """A block that calls `root`. If JAX is recording a program, it holds while what the block read does."""
+    if not _is_recording():
+        yield
+        return
+    with reading() as reads:
+        yield
+    # All below them count too, since a loop over a container's children reads no attribute of it.
+    seen: set[Module] = set()
+    tops = root, *(module for module, _ in reads.values())
+    used = {id(module): module for top in tops for _, module in top.named_modules(seen)}
+    _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()])
+
+
+@dataclasses.dataclass
+class _Watched:
+    ref: weakref.ref[Module]
+    serial: int
+    first: dict[str, Hashable] = dataclasses.field(default_factory=dict)
+    """Each attribute as it was when a trace first read it. The name "" stands for children and hooks."""
+    polled: list[Any] = dataclasses.field(default_factory=list)
+
+
+class _Watcher:
+    def __init__(self) -> None:
+        self.lock, self.undo = threading.RLock(), contextlib.ExitStack()
+        self.modules: dict[int, _Watched] = {}
+        self.dirty: set[int] = set()
+        self.patched: set[type] = set()
+        self.serials: dict[int, tuple[Callable[[], Any], int]] = {}
+        self.next_serial = itertools.count().__next__
+        # Those of a module that is gone stay, as a new number would have every function traced again.
+        self.changes: dict[tuple[int, str], Hashable] = {}
+        self.values: dict[tuple[int, str], set[Hashable]] = collections.defaultdict(set)
+        self.numbers: dict[Hashable, int] = {frozenset(): 0}
+        self.number, self.snapshot = 0, Snapshot(())
+        self.tensors: list[weakref.ref[torch.Tensor]] = []
+        self.versions: list[Any] = []
+
+    def add(self, modules: list[tuple[Module, set[str]]]) -> None:
+        with self.lock:
+            memo: dict[int, Any] = {}
+            for module, names in modules:
+                key = id(namespace := namespaces.shared_namespace(module))
+                if key not in self.modules or self.modules[key].ref() is None:
+                    ref = weakref.ref(module, lambda _, key=key: self.dirty.add(key))  # type: ignore[misc]
+                    self.modules[key] = _Watched(ref, self.next_serial())
+                    self._patch(module.__class__)
+                if namespaces.is_opaque(module) or "__dict__" in names:
+                    names = {"training", *namespace} - torch_modules.MODULE_INTERNALS
+                watched = self.modules[key]
+                for name in {"", *names} - torch_modules.DERIVED_ATTRIBUTES - watched.first.keys():
+                    watched.first[name] = self._attribute(module, name, watched.polled, memo)
+                for name in names:
+                    if len(self.values.get((watched.serial, name), ())) == _VALUES_BEFORE_WARNING:
+                        warnings.warn(
+                            f"{type(module).__name__}.{name} keeps changing, and each new value has jax.jit "
+                            "compile its functions again. Pass what changes as an argument, or make it a buffer.",
+                            stacklevel=2,
+                        )
+            self._poll_anew()
+
+    def _patch(self, cls: type) -> None:
+        # Not `Module`'s own `__setattr__`, which every trace replaces and puts back.
+        for owner, names in ((Module, _ADDS_HOOK), (cls, ("__setattr__", "__delattr__"))):
+            if owner not in self.patched:
+                self.patched.add(owner)
+                for name in names:
+                    self.undo.enter_context(patching.replaced(owner, name, _reporting(owner, name)))
+
+    def _attribute(self, module: Module, name: str, polled: list[Any], memo: dict[int, Any]) -> Hashable:
+        namespace = namespaces.shared_namespace(module)
+        if not name:
+            slots = torch_modules.child_slots(module), *torch_modules.hook_slots(module)
+            polled += [x for x in slots if x] + [namespace] * (module.__class__ is Module)
+            hooks = tuple(itertools.chain(*slots[1:]))
+            return self._serial(module.__class__), hooks, self._describe(slots[0], [], memo)
+        if isinstance(module, torch.jit.ScriptModule) and name == "training":
+            return module.training
+        if name not in namespace:  # Parameters and buffers are the call's arguments.
+            return _value(namespace, name) is None
+        return self._describe(namespace[name], polled, memo)
+
+    def _describe(self, x: Any, polled: list[Any], memo: dict[int, Any]) -> Hashable:
+        """What `x` holds, in a form that keeps nothing alive."""
+        if isinstance(x, (*_ATOMS, float, complex)):
+            return type(x), x if isinstance(x, _ATOMS) else repr(x)
+        if isinstance(x, types.MethodType):
+            return self._serial(x.__self__), self._serial(x.__func__)
+        if isinstance(x, torch.Tensor):
+            polled += [weakref.ref(x)]
+            return self._serial(x), torch_tensor.version(x)
+        if id(x) not in memo:
+            parts = (None, x) if isinstance(x, set) else trees.split(x)
+            if parts is None or isinstance(x, logging.Logger):
+                return self._serial(x)
+            memo[id(x)] = x, "cycle", []
+            inner = [c for c in (x, getattr(x, "__dict__", None)) if isinstance(c, MUTABLE)]
+            inner += getattr(x, "__dict__", {}).get("_flaxbridge_polled", ())
+            found = type(x), parts[0], *[self._describe(child, inner, memo) for child in parts[1]]
+            memo[id(x)] = x, found, inner
+        polled += memo[id(x)][2]
+        return memo[id(x)][1]
+
+    def _serial(self, x: Any) -> int:
+        """Like `id`, but never given to a later object."""
+        if (key := id(x)) not in self.serials:
+            ref: Callable[[], Any] = lambda: x  # noqa: E731
+            if type(x).__weakrefoffset__:
+                ref = weakref.ref(x, lambda _: self.serials.pop(key))
+            self.serials[key] = ref, self.next_serial()
+        return self.serials[key][1]
+
+    def _versions(self) -> list[Any]:
+        return [None if (t := ref()) is None else torch_tensor.version(t) for ref in self.tensors]
+
+    def _poll_anew(self) -> None:
+        polled = {id(x): x for watched in self.modules.values() for x in watched.polled}.values()
+        self.tensors = [x for x in polled if isinstance(x, weakref.ref)]
+        self.snapshot, self.versions = Snapshot(x for x in polled if not callable(x)), self._versions()
+        if not self.modules:
+            self.undo.close()
+            self.patched.clear()
+        _CONTEXT.set_global(_Key() if self.modules else self.number)
+
+    def refresh(self) -> int:
+        """The number for the modules as they are now."""
+        if context.scope is not None and _is_recording():  # They are as traced code has them.
+            return self.number
+        holds = self.snapshot.holds() and (not self.tensors or self._versions() == self.versions)
+        if holds and not self.dirty:
+            return self.number
+        with self.lock:
+            dirty, self.dirty, memo = self.dirty, set(), dict[int, Any]()
+            for key in dirty & self.modules.keys() if holds else list(self.modules):
+                if (module := (watched := self.modules[key]).ref()) is None:
+                    del self.modules[key]
+                    continue
+                watched.polled = []
+                for name, first in watched.first.items():
+                    self.changes.pop(place := (watched.serial, name), None)
+                    if (now := self._attribute(module, name, watched.polled, memo)) != first:
+                        self.changes[place] = now
+                        self.values[place].add(now)
+            self.number = self.numbers.setdefault(frozenset(self.changes.items()), len(self.numbers))
+            self._poll_anew()
+        return self.number
+
+
+_WATCHER = _Watcher()
+
+
+class _Key:
+    """Equal to the present number, until a cache hashes it in order to keep it. From then on it stays that number.
+
+    JAX skips the comparison of an object with itself, so a new one takes its place then.
+    """
+
+    number: int | None = None
+
+    def __hash__(self) -> int:
+        if self.number is None:
+            self.number = _WATCHER.refresh()
+            _CONTEXT.set_global(_Key() if _WATCHER.modules else self.number)
+        return self.number
+
+    def __eq__(self, other: object) -> bool:
+        theirs = other.number if isinstance(other, _Key) else other
+        if self.number is None or theirs is None:
+            return _WATCHER.refresh() == (theirs if self.number is None else self.number)
+        return self.number == theirs
+
+
+def _report(module: Module) -> None:
+    if (key := id(namespaces.shared_namespace(module))) in _WATCHER.modules:
+        _WATCHER.dirty.add(key)
+
+
+def _reporting(cls: Any, name: str) -> Callable[..., Any]:
+    own = vars(cls).get(name)
+
+    @functools.wraps(getattr(cls, name))
+    def method(module: Module, /, *args: Any, **kwargs: Any) -> Any:
+        result = own(module, *args, **kwargs) if own else getattr(super(cls, module), name)(*args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling():
+            _report(module)
+        return result
+
+    return method
