@@ -13,12 +13,14 @@ from typing import Any
 import torch
 from torch.utils.hooks import BackwardHook
 
-from flaxbridge.base import patching
+from flaxbridge.base import mesh_axes, patching
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules, torch_ops
+from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import checkpointing, custom_gradients, function_alias, module_hooks
 from flaxbridge.dispatch.special import control_flow
+from flaxbridge.ops.nn import batch_norm
 from flaxbridge.tensor import values
-from flaxbridge.tensor.tensor import Tensor, value_of
+from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 
 
 def _apply(undo: contextlib.ExitStack) -> None:
@@ -69,6 +71,32 @@ def _batch_norm_forward(original: Any, module: Any, input: torch.Tensor) -> Any:
     return result
 
 
+def _sync_batch_norm_forward(original: Any, module: Any, input: torch.Tensor) -> Any:
+    """The shards of a `shard_map` are torch's processes. A `process_group` of axis names chooses among them."""
+    if not (module.training and _is_traced(input)):
+        return original(module, input)
+    group, statistics = module.process_group, (module.running_mean, module.running_var)
+    channels = [array_of(x) for x in (module.weight, *statistics) if x is not None]
+    named = isinstance(group, str | tuple)
+    axes = mesh_axes.axes_of(group) if named else mesh_axes.batch_axes(array_of(input), channels)
+    if not axes:
+        alone = not (torch.distributed.is_available() and torch.distributed.is_initialized())
+        return torch_modules.BatchNormBase.forward(module, input) if alone else original(module, input)
+    if group is not None and not named:
+        raise ValueError(
+            "Under shard_map, a SyncBatchNorm's process_group is a mesh axis's name, or a tuple of them."
+        )
+    torch_modules.check_batch_norm_input(module, input)
+    normalize = functools.partial(batch_norm.across_devices, eps=module.eps, devices=axes)
+    result, *batch = calls.call_jax(normalize, input, module.weight, module.bias)
+    if module.track_running_stats:
+        count = module.num_batches_tracked.add_(1)
+        rate = 1 / count if module.momentum is None else module.momentum
+        for running, new in zip(statistics, batch, strict=True):
+            running.copy_(running + rate * (new.detach() - running))
+    return result
+
+
 def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not control_flow.runs_on_jax(args, kwargs):
         return original(script, *args, **kwargs)
@@ -86,6 +114,7 @@ def _in_plain_torch(original: Any, *args: Any, **kwargs: Any) -> Any:
 _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     torch_modules.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
     torch_modules.BATCH_NORM_FORWARD: _batch_norm_forward,
+    (torch.nn.SyncBatchNorm, "forward"): _sync_batch_norm_forward,
     (BackwardHook, "setup_input_hook"): module_hooks.on_inputs,
     (BackwardHook, "setup_output_hook"): module_hooks.on_outputs,
     torch_modules.LEGACY_BACKWARD_HOOK: module_hooks.refuse_legacy,

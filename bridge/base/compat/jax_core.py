@@ -183,3 +183,15 @@ def shape_assertion() -> Any:
     primitive.def_abstract_eval(lambda condition, message: condition)
     mlir.register_lowering(primitive, lower)
     return primitive
+
+
+def differentiating_trace(x: Any) -> Any:
+    """The `grad` or `jvp` that follows `x`, if that is the innermost transformation of it."""
+    from jax._src.interpreters import ad
+
+    return x._trace if isinstance(x, ad.JVPTracer | ad.LinearizeTracer) else None
+
+
+def tracks_varying_axes() -> bool:
+    """Whether the running `shard_map` has `check_vma=True`."""
+    return bool(config._check_vma.value)

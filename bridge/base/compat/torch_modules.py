@@ -8,6 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils import prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 _C: Any = torch._C
 
@@ -24,9 +27,16 @@ def unoptimised(script: Any) -> Iterator[None]:
 
 
 CAUSAL_MASK_DETECTOR = torch.nn.modules.transformer, "_detect_is_causal_mask"
-BATCH_NORM_FORWARD = torch.nn.modules.batchnorm._BatchNorm, "forward"
+BatchNormBase: Any = torch.nn.modules.batchnorm._BatchNorm
+BATCH_NORM_FORWARD = BatchNormBase, "forward"
+# The forward pre-hooks that compute a weight, and ignore the input.
+WEIGHT_HOOKS = prune.BasePruningMethod, SpectralNorm, WeightNorm
 LEGACY_BACKWARD_HOOK = torch.nn.Module, "_get_backward_hooks"
 SCRIPT_CALLS = (_C.ScriptFunction, "__call__"), (_C.ScriptMethod, "__call__")
+
+
+def check_batch_norm_input(module: Any, x: torch.Tensor) -> None:
+    module._check_input_dim(x)
 
 
 def causal_bias_type() -> Any:

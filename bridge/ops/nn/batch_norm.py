@@ -105,6 +105,20 @@ def batch_norm(
     return tuple(results)
 
 
+def across_devices(
+    x: Array, weight: Any, bias: Any, eps: float, devices: tuple[Any, ...]
+) -> tuple[Array, Array, Array]:
+    """Batch norm over the shards on these named axes too. Also gives the mean and the unbiased variance."""
+    axes, shape = _layout(x)
+    mean = lax.pmean(widen(x).mean(axes, keepdims=True), devices)
+    variance = lax.pmean(jnp.square(widen(x) - mean).mean(axes, keepdims=True), devices)
+    y = affine((widen(x) - mean) * lax.rsqrt(variance + eps), weight, bias, shape)
+    count = x.size // x.shape[1] * lax.axis_size(devices)
+    if count == 1:
+        raise ValueError(f"Expected more than 1 value per channel when training, got input size {x.shape}")
+    return y.astype(x.dtype), mean.ravel(), variance.ravel() * (count / (count - 1))
+
+
 def _with_reserve(
     training: bool, x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *rates: float
 ) -> Any:

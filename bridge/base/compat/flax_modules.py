@@ -1,0 +1,26 @@
+"""Every use of Flax's private API."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from flax import linen, nnx
+
+
+class PreparedForSplit:
+    """A base of NNX modules whose `_before_split()` runs whenever `nnx.split` or a transformation takes one apart."""
+
+    def _graph_node_flatten(self: Any) -> Any:
+        self._before_split()
+        return super()._graph_node_flatten()  # type: ignore[misc]
+
+
+def running_linen_modules() -> list[Any]:
+    """Those whose methods are running on this thread, innermost first."""
+    return [module for module in reversed(linen.module._context.module_stack) if module is not None]
+
+
+def collection_of(kind: type) -> str:
+    """The name of an NNX variable type's collection in Linen, or else the type's own name. Registers nothing."""
+    names = nnx.variablelib.VariableTypeCache
+    return next((name for name, known in names.items() if known is kind), kind.__name__)
