@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from flax import linen, nnx
 
 _LAYERS = (
@@ -16,33 +14,19 @@ _LAYERS = (
 )
 
 
-def _is_open(layer: Any) -> bool:
+class Policy(NamedTuple):
+    dtype: Any
+    restores: bool = False
+    """Each layer's result is cast back to the dtype of its input, since a loop's carry must keep its own."""
+
+
+def applies_to(layer: Any) -> bool:
     return isinstance(layer, _LAYERS) and layer.dtype is None
 
 
-def set_in_nnx(module: nnx.Module, dtype: Any) -> None:
-    for _, node in nnx.iter_graph(module):
-        if _is_open(node):
-            node.dtype = dtype
-
-
-@functools.cache
-def _trace_setting() -> Any:
-    """Part of JAX's cache keys, so that a layer under `linen.jit` is traced again for another dtype."""
-    return jax.make_user_context()
-
-
-@contextlib.contextmanager
-def in_linen(dtype: Any) -> Iterator[None]:
-    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
-        layer = context.module
-        if not _is_open(layer):
-            return method(*args, **kwargs)
-        object.__setattr__(layer, "dtype", dtype)  # The bound layer is this call's own copy.
-        try:
-            return method(*args, **kwargs)
-        finally:
-            object.__setattr__(layer, "dtype", None)
-
-    with _trace_setting()(dtype), linen.intercept_methods(intercept):
-        yield
+def finish(policy: Policy | None, result: Any, arguments: Any) -> Any:
+    if policy is None or not policy.restores or not isinstance(result, jax.Array):
+        return result
+    return result.astype(
+        jnp.result_type(result, *(x for x in jax.tree.leaves(arguments) if hasattr(x, "dtype")))
+    )

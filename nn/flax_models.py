@@ -2,34 +2,26 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
 
 import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen, nnx
+from flax import linen, nnx, traverse_util
 from flax.core import scope
 
 from flaxbridge.base import dtypes, errors, trees
-from flaxbridge.nn import autocast
+from flaxbridge.base.compat import flax_modules
+from flaxbridge.nn import flax_modes
+from flaxbridge.nn.flax_modes import Method, Path, Settings
 
-Method = str | Callable[..., Any] | None
-
-# The names that Flax code gives its mode switch, with the value that means training.
-MODE_FLAGS = {
-    "train": True,
-    "training": True,
-    "is_training": True,
-    "deterministic": False,
-    "use_running_average": False,
-}
+_NOT_FIELDS = {"name", "parent", "training"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,23 +34,21 @@ class Slot:
     is_key: bool = False
 
 
-class Settings(NamedTuple):
-    """What a call depends on besides its arguments."""
-
-    training: bool | None
-    method: Method
-    autocast: np.dtype | None
-
-
 class FlaxModel(Protocol):
     name: str
     slots: list[Slot]
     starts_training: bool
+    layers: list[tuple[Path, Path | None, bool]]
+    """The torch children, parents first: each one's place, the path of its Flax layer, and its first mode."""
+    norms: set[Path]
+    """The places of those that stand for a batch norm's statistics."""
+    fields: set[str]
+    """The names of the module's own plain attributes."""
 
     def function(self, method: Method) -> Callable[..., Any]:
         """The method as a function that takes the module first."""
 
-    def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
+    def build(self, arrays: Sequence[Any], settings: Settings) -> Any:
         """What Flax users hold, filled with `arrays`: Linen variables, or an NNX module."""
 
     def hollow(self) -> tuple[Any, ...]:
@@ -142,11 +132,13 @@ def function_of(module: Any, method: Method) -> Callable[..., Any]:
     return lambda module, /, *args, **kwargs: getattr(module, name)(*args, **kwargs)  # A submodule, say.
 
 
-def _not_given(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> set[str]:
-    """The parameters of a method that the call leaves out."""
-    parameters = list(inspect.signature(fn).parameters.values())[1:]
-    positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY][: len(args)]
-    return {p.name for p in parameters} - {*positional, *kwargs}
+def _places(paths: Iterable[Path]) -> list[Path]:
+    return list(dict.fromkeys(path[:n] for path in paths for n in range(1, len(path) + 1)))
+
+
+def _norms(slots: list[Slot]) -> set[Path]:
+    paths = {slot.path for slot in slots if slot.is_statistic}
+    return {path[:-1] for path in paths if path[-1] == "mean" and (*path[:-1], "var") in paths}
 
 
 class LinenModel:
@@ -165,20 +157,29 @@ class LinenModel:
             )
             for path, is_key in zip(map(_names, self.leaves.paths), self.leaves.are_keys(), strict=True)
         ]
+        self.norms, self.fields = (
+            _norms(self.slots),
+            {x.name for x in dataclasses.fields(module)} - _NOT_FIELDS,
+        )
+        own = set(_places(slot.path[:-1] for slot in self.slots if slot.trainable))
+        self.layers = [
+            (place, place if place in own else place[1:] if place in self.norms or place[1:] else None, True)
+            for place in _places(slot.path[:-1] for slot in self.slots)
+        ]
 
     @staticmethod
     def initialise(module: linen.Module, key: jax.Array, args: Any, kwargs: dict[str, Any]) -> Any:
         kwargs = dict(kwargs)
         fn, given = function_of(module, kwargs.pop("method", None)), kwargs.pop("rngs", None)
-        kwargs = _with_mode(module, fn, True, args, kwargs)
-        return _with_streams(
-            lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")
-        )
+        with flax_modes.in_linen(module, fn, Settings(None, None, None), args, kwargs) as kwargs:
+            return _with_streams(
+                lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")
+            )
 
     def function(self, method: Method) -> Callable[..., Any]:
         return function_of(self.module, method)
 
-    def build(self, arrays: Sequence[Any], training: bool | None) -> Any:
+    def build(self, arrays: Sequence[Any], settings: Settings) -> Any:
         return self.leaves.fill(arrays)
 
     def hollow(self) -> tuple[Any, ...]:
@@ -192,13 +193,12 @@ class LinenModel:
     ) -> tuple[Any, list[Any]]:
         fn, variables, kwargs = self.function(settings.method), self.leaves.fill(arrays), dict(kwargs)
         given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
-        kwargs = _with_mode(self.module, fn, settings.training is not False, args, kwargs)
         mutable = scope.union_filters(self.mutable, asked)
 
         def apply(rngs: dict[str, jax.Array]) -> Any:
             return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, method=fn, **kwargs)
 
-        with contextlib.nullcontext() if settings.autocast is None else autocast.in_linen(settings.autocast):
+        with flax_modes.in_linen(self.module, fn, settings, args, kwargs) as kwargs:
             result, updated = _with_streams(apply, key, given, ("dropout",))
         if asked is not False:
             result = result, {name: tree for name, tree in updated.items() if scope.in_filter(asked, name)}
@@ -242,13 +242,24 @@ def _with_streams(run: Callable[[Any], Any], key: jax.Array, given: Any, names: 
             names += (new[0],)
 
 
-def _with_mode(
-    module: linen.Module, fn: Any, training: bool, args: Any, kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    # Linen refuses a flag that is given both as a field and as an argument.
-    fields = {field.name for field in dataclasses.fields(module) if getattr(module, field.name) is not None}
-    open_flags = (_not_given(fn, args, kwargs) - fields) & MODE_FLAGS.keys()
-    return kwargs | {name: training == MODE_FLAGS[name] for name in open_flags}
+def _is_sown(variable: Any) -> bool:
+    # `sow` appends to a tuple at each call. Such a variable is output, not state.
+    value = variable.get_value() if isinstance(variable, nnx.Variable) else None
+    return type(value) is tuple and not isinstance(variable, nnx.Param)
+
+
+def without_sown_variables(module: nnx.Module, known: Container[Path] | None = None) -> nnx.Module:
+    """A tuple of several values may be state too, if it is one of those `known` or if none are."""
+
+    def is_output(path: Any, x: Any) -> bool:
+        if not _is_sown(x):
+            return False
+        is_new = known is not None and tuple(map(str, path)) not in known
+        return is_new or isinstance(x, nnx.Intermediate) or len(x.get_value()) == 1
+
+    if any(is_output(*found) for found in nnx.iter_graph(module)):
+        nnx.pop(module := nnx.clone(module), is_output)
+    return module
 
 
 class NnxModel:
@@ -262,14 +273,22 @@ class NnxModel:
             Slot(name, trainable, name in statistics, is_key)
             for (name, trainable), is_key in zip(places, self.leaves.are_keys(), strict=True)
         ]
-        flags = [
-            getattr(node, name, None)
-            for _, node in nnx.iter_graph(module)
-            for name in ("deterministic", "use_running_average")
-            if isinstance(node, nnx.Module)
-        ]
-        self.starts_training = not any(flags) or False in flags
-        self.mode_is_open = not any(flags)
+        flags = {
+            path: [*flax_modes.nnx_flags(x).values()] for path, x in flax_modes.nnx_nodes(module).items()
+        }
+        every = [flag for found in flags.values() for flag in found]
+        self.starts_training = not any(every) or False in every
+        self.norms, self.fields = (
+            _norms(self.slots),
+            {name for name in vars(module) if name[0] != "_"} - _NOT_FIELDS,
+        )
+        starts = {(): self.starts_training}
+        for place in _places([*(slot.path[:-1] for slot in self.slots), *(p for p in flags if flags[p])]):
+            starts[place] = not any(flags[place]) if flags.get(place) else starts[place[:-1]]
+        self.layers = [(place, place, start) for place, start in starts.items() if place]
+        if () in self.norms:
+            self.layers.append((("statistics",), (), self.starts_training))
+            self.norms.add(("statistics",))
 
     @staticmethod
     def _split(module: nnx.Module) -> Any:
@@ -291,7 +310,7 @@ class NnxModel:
     def arrays_of(self, module: nnx.Module) -> list[Any]:
         return self.leaves.take(self._split(module)[1:3])
 
-    def build(self, arrays: Sequence[Any], training: bool | None, key: jax.Array | None = None) -> Any:
+    def build(self, arrays: Sequence[Any], settings: Settings, key: jax.Array | None = None) -> Any:
         found, structure = jax.tree.flatten(self.streams)
         if key is not None:
             found = [
@@ -299,21 +318,23 @@ class NnxModel:
                 for i, x in enumerate(found)
             ]
         module = nnx.merge(self.graph, *self.leaves.fill(arrays), jax.tree.unflatten(structure, found))
-        # Until the user sets a mode, layers keep theirs: some may be frozen on purpose.
-        if training is not None or self.mode_is_open:
-            module.eval() if training is False else module.train()
+        flax_modes.set_in_nnx(module, settings)
         return module
 
     def call(
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any]]:
         own, passed = jax.random.split(key)
-        module = self.build(arrays, settings.training, own)
-        if settings.autocast is not None:
-            autocast.set_in_nnx(module, settings.autocast)
+        module = self.build(arrays, settings, own)
         fn = function_of(module, settings.method)
-        if "rngs" in _not_given(fn, args, kwargs):
+        kwargs, left_out = (
+            flax_modes.prepare_nnx_call(module, fn, settings, args, kwargs),
+            flax_modes.not_given(fn, args, {}),
+        )
+        asked = False if "mutable" in left_out else kwargs.pop("mutable", False)
+        if "rngs" in left_out and "rngs" not in kwargs:
             kwargs = kwargs | {"rngs": nnx.Rngs(passed)}
+        module.set_attributes(_may_grow=False, raise_if_not_found=False)
         before = _plain_attributes(module)
         result = fn(module, *args, **kwargs)
         if changed := sorted({name for name, _ in before ^ _plain_attributes(module)}):
@@ -323,10 +344,31 @@ class NnxModel:
             )
         params, others = self._split(module)[1:3]
         known = {path for path, _ in nnx.to_flat_state(self.leaves.fill(arrays)[1])}
+        variables = list(nnx.to_flat_state(others))
+        returned = {} if asked is False else _collections(variables, asked)
+        outputs = {path for found in returned.values() for path in found}
         kept = [
-            (p, v) for p, v in nnx.to_flat_state(others) if p in known or not isinstance(v, nnx.Intermediate)
+            (p, v)
+            for p, v in variables
+            if p in known or not (p in outputs or _is_sown(v) or isinstance(v, nnx.Intermediate))
         ]
+        if asked is not False:
+            result = result, {name: traverse_util.unflatten_dict(found) for name, found in returned.items()}
         return result, self.leaves.take((params, nnx.from_flat_state(kept)))
+
+
+def _collections(variables: list[Any], asked: Any) -> dict[str, dict[Any, Any]]:
+    """The values that `mutable=` asks for, under Linen's name for their type or else under the type's own."""
+    wanted = asked if isinstance(asked, list | tuple | set) else [asked]
+    found: dict[str, dict[Any, Any]] = {}
+    for path, variable in variables:
+        if isinstance(variable, nnx.Variable):
+            name = flax_modules.collection_of(type(variable))
+            if any(
+                x is True or x == name or (isinstance(x, type) and isinstance(variable, x)) for x in wanted
+            ):
+                found.setdefault(name, {})[path] = variable.get_value()
+    return found
 
 
 def _plain_attributes(module: nnx.Module) -> set[tuple[str, str]]:

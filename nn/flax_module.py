@@ -11,13 +11,15 @@ import numpy as np
 import torch
 from flax import linen, nnx
 
-from flaxbridge.base import arrays, dtypes, gpu_memory, trees
+from flaxbridge.base import arrays, dtypes, errors, gpu_memory, trees
 from flaxbridge.base.compat import torch_compiler, torch_modes, torch_modules
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.nn import arguments, flax_models, programs
+from flaxbridge.nn import arguments, flax_arguments, flax_layers, flax_models, flax_modes, programs
+from flaxbridge.nn.autocast import Policy
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel, Settings
 from flaxbridge.program import cache, trace
+from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
 
@@ -43,6 +45,7 @@ class FlaxNNModule(torch.nn.Module):
 
     __module__ = "flaxbridge.nn"  # For pickles.
     _flaxbridge_compiled = True
+    _Statistics = flax_layers.Statistics
 
     def __init__(
         self,
@@ -66,39 +69,110 @@ class FlaxNNModule(torch.nn.Module):
         self._programs = _Programs(model, fitting)
         self._mode_was_set = False
         self.training = model.starts_training
+        self._grow(flax_layers.Original(flax_module) if isinstance(flax_module, nnx.Module) else None)
         for slot, array in zip(model.slots, initial, strict=True):
-            if samples and isinstance(samples[0], Tensor):
-                tensor: torch.Tensor = Tensor.wrap(jnp.array(array))
-            else:
-                tensor = arrays.from_numpy(np.asarray(array)).to(samples[0].device if samples else "cpu")
-            self._hold(slot.path, tensor, slot.trainable)
+            self._hold(slot.path, _tensor_near(array, samples), slot.trainable)
+
+    def _grow(self, original: flax_layers.Original | None) -> None:
+        """Makes the children that the model needs."""
+        model = self._programs.model
+        # In an attribute of their own, where the guards of a compiled model around this one look.
+        configs = [x for x in model.attributes() if type(x) is not tuple and trees.split(x) is not None]
+        self._watched = original, configs
+        for place, path, start in model.layers:
+            # Written into torch's dicts directly, as a Flax name may be one that torch uses: "apply", "training".
+            parent = self._owner(place[:-1])
+            mode = parent.training if self._mode_was_set else start
+            layer = torch_modules.child_slots(parent).setdefault(place[-1], torch.nn.Module().train(mode))
+            layer.__class__ = flax_layers.Statistics if place in model.norms else torch.nn.Module
+            if path == () and () in model.norms:
+                vars(layer)["_holder"] = self
+
+    def _owner(self, place: tuple[str, ...]) -> torch.nn.Module:
+        owner: torch.nn.Module = self
+        for name in place:
+            owner = torch_modules.child_slots(owner)[name]
+        return owner
+
+    def _follow(self) -> None:
+        """Takes over what was changed in the NNX module since it was wrapped, apart from its variables' values."""
+        original, old = self._watched[0], self._programs.model
+        if original is None or original.poll() == original.followed:
+            return
+        assert isinstance(old, NnxModel)
+        module = flax_models.without_sown_variables(original.module, original.nodes)
+        model, nodes, tensors = NnxModel(module), original.present_nodes(), self._tensors()
+        before = [flax_layers.identity(original.nodes, slot.path) for slot in old.slots]
+        now = [flax_layers.identity(nodes, slot.path) for slot in model.slots]
+        if (now, model.slots) != (before, old.slots):
+            if context.tracing():
+                raise errors.StateError(
+                    f"{model.name} has other variables than when it was wrapped. Call its FlaxNNModule once "
+                    "outside the traced code, which makes tensors for them."
+                )
+            kept = dict(zip(before, tensors, strict=True))
+            for place, name, trainable in self._programs.places:
+                torch_modules.module_slots(self._owner(place))[not trainable].pop(name, None)
+            for place in sorted({x[0] for x in old.layers} - {x[0] for x in model.layers}, reverse=True):
+                del torch_modules.child_slots(self._owner(place[:-1]))[place[-1]]
+            self._programs.replace(model)
+            self._grow(original)
+            for slot, source, array in zip(model.slots, now, model.arrays_of(module), strict=True):
+                self._hold(
+                    slot.path,
+                    kept[source] if source in kept else _tensor_near(array, tensors),
+                    slot.trainable,
+                )
+        elif model.graph != old.graph:
+            self._programs.replace(model)
+            self._grow(original)
+        if not self._mode_was_set:
+            starts = [
+                {(): x.starts_training} | {place: start for place, _, start in x.layers} for x in (old, model)
+            ]
+            for place, start in starts[1].items() - starts[0].items():
+                self._owner(place).training = start
+        # Sown variables stay unknown, so that they are never taken for state.
+        known = flax_modes.nnx_nodes(module, nnx.Pytree | nnx.Variable)
+        original.nodes, original.followed = {path: nodes[path] for path in known}, original.version
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_dynamo_compiling():
+            self._follow()  # So that `parameters()` has those of a layer that was just swapped in.
+        return super().named_modules(*args, **kwargs)
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self._follow()
+        super()._save_to_state_dict(*args)
 
     def _hold(self, path: tuple[str, ...], tensor: torch.Tensor, trainable: bool) -> None:
-        # Written into torch's dicts directly, as a Flax name may be one that torch uses: "apply", "training".
-        owner: torch.nn.Module = self
-        for name in path[:-1]:
-            owner = torch_modules.child_slots(owner).setdefault(name, torch.nn.Module().train(self.training))
+        owner = self._owner(path[:-1])
         parameters, buffers = torch_modules.module_slots(owner)
         if path[-1] in parameters or path[-1] in buffers:
             raise ValueError(f"Two Flax variables would both be named {'.'.join(path)}. Rename one.")
         if trainable:
-            parameters[path[-1]] = torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype))
+            is_new = not isinstance(tensor, torch.nn.Parameter)
+            parameters[path[-1]] = (
+                torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype)) if is_new else tensor
+            )
         else:
             buffers[path[-1]] = tensor
 
     def _tensors(self) -> list[torch.Tensor]:
         found = []
-        for owners, name, trainable in self._programs.places:
-            owner: torch.nn.Module = self
-            for child in owners:
-                owner = torch_modules.child_slots(owner)[child]
+        for place, name, trainable in self._programs.places:
+            owner = self._owner(place)
             own = torch_modules.module_slots(owner)[not trainable]
             found.append(own[name] if name in own else getattr(owner, name))
         return found
 
-    def _mode(self) -> bool | None:
-        untouched = not self._mode_was_set and self.training == self._programs.model.starts_training
-        return None if untouched else self.training
+    def _settings(self, method: Method) -> tuple[Settings, list[flax_layers.Statistics]]:
+        """Also gives the norms that average over all batches."""
+        self._follow()
+        model = self._programs.model
+        is_set = self._mode_was_set or self.training != model.starts_training
+        modes, assigned, averaging = flax_layers.settings_of(self, model, is_set)
+        return Settings(self.training if is_set else None, method, None, modes, assigned), averaging
 
     def train(self, mode: bool = True) -> FlaxNNModule:
         self._mode_was_set = True
@@ -106,11 +180,13 @@ class FlaxNNModule(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # As Flax's own objects, without weights. Its initializers are closures, which pickle itself refuses.
-        return super().__getstate__() | {"_programs": self._programs.description()}
+        self._follow()
+        return super().__getstate__() | {"_programs": self._programs.description(), "_watched": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = {name: value for name, value in state.items() if name != "_aliases"}
         super().__setstate__(state | {"_programs": _Programs.described(state["_programs"])})
+        self._grow(None)
 
     def extra_repr(self) -> str:
         return self._programs.model.name
@@ -124,12 +200,17 @@ class FlaxNNModule(torch.nn.Module):
         return self._call(method, args, kwargs)
 
     def _call(self, method: Method, args: Any, kwargs: Any) -> Any:
-        return self._programs(self._tensors(), self._mode(), method, args, kwargs)
+        settings, averaging = self._settings(method)
+        before = [[tensor.clone() for tensor in norm.tensors()] for norm in averaging]
+        result = self._programs(self._tensors(), settings, args, kwargs)
+        for norm, old in zip(averaging, before, strict=True):
+            norm.average(old)
+        return result
 
     def to_flax(self) -> Any:
         """The Linen variables, or a new NNX module, with copies of today's weights."""
-        held = [copy_to_array(t) for t in self._tensors()]
-        return self._programs.model.build(held, self._mode())
+        settings = self._settings(None)[0]
+        return self._programs.model.build([copy_to_array(t) for t in self._tensors()], settings)
 
 
 def statistics_of(module: FlaxNNModule) -> list[str]:
@@ -137,9 +218,10 @@ def statistics_of(module: FlaxNNModule) -> list[str]:
     return [".".join(slot.path) for slot in module._programs.model.slots if slot.is_statistic]
 
 
-def _forked(value: Any) -> Any:
-    # The caller's streams must advance, as they would in Flax.
-    return value.fork() if isinstance(value, nnx.Rngs) else value
+def _tensor_near(array: Any, others: list[torch.Tensor]) -> torch.Tensor:
+    if others and isinstance(others[0], Tensor):
+        return Tensor.wrap(jnp.array(array))
+    return arrays.from_numpy(np.asarray(array)).to(others[0].device if others else "cpu")
 
 
 def _take_apart(
@@ -153,7 +235,7 @@ def _take_apart(
     if isinstance(module, nnx.Module):
         if variables is not None:
             raise TypeError("variables= is for Linen modules. An NNX module already holds its weights.")
-        graph = NnxModel(module)
+        graph = NnxModel(module := flax_models.without_sown_variables(module))
         return graph, graph.arrays_of(module), ""
     if not isinstance(module, linen.Module):
         raise TypeError(f"FlaxNNModule wraps an instance of a Linen or NNX module, but got {module!r}.")
@@ -197,9 +279,12 @@ class _Programs:
     """A Flax model's compiled calls, one for each kind of call."""
 
     def __init__(self, model: FlaxModel, fitting: str) -> None:
-        self.model = model
-        self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
+        self.replace(model)
         self._fitting = fitting  # Inputs that `__call__` is known to take, in words.
+
+    def replace(self, model: FlaxModel) -> None:
+        self.model, self._fitting = model, ""
+        self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
         self._cache = cache.Cache()
 
     def description(self) -> bytes:
@@ -212,18 +297,19 @@ class _Programs:
             parts = list(parts[0].hollow())
         return cls((LinenModel if isinstance(parts[0], linen.Module) else NnxModel)(*parts), fitting)
 
-    def __call__(
-        self, state: list[torch.Tensor], mode: bool | None, method: Method, args: Any, kwargs: Any
-    ) -> Any:
+    def __call__(self, state: list[torch.Tensor], settings: Settings, args: Any, kwargs: Any) -> Any:
+        method, objects, parts = settings.method, list[Any](), None
         if not kwargs and all(map(trees.is_tensor, args)):  # The usual call needs no walk.
-            inputs, spec = [*state, *args], None
+            inputs, spec, marked = [*state, *args], None, (args, kwargs)
         else:
-            args, kwargs = tuple(map(_forked, args)), {name: _forked(x) for name, x in kwargs.items()}
-            leaves, spec = trees.flatten((args, kwargs), arguments.is_input)
+            marked, objects = flax_arguments.take_out((args, kwargs))
+            parts = flax_arguments.split(objects)
+            leaves, spec = trees.flatten((marked, parts), arguments.is_input)
             inputs = [*state, *map(_as_operand, leaves)]
 
         def names() -> tuple[list[str], list[tuple[str, Any]]]:
-            named = arguments.named_inputs(self.model.function(method), args, kwargs)
+            named = arguments.named_inputs(self.model.function(method), *marked)
+            named += [("an NNX object", x) for x in trees.flatten(parts, arguments.is_input)[0]]
             return [".".join(slot.path) for slot in self.model.slots], named
 
         def by_id() -> dict[int, str]:
@@ -234,19 +320,21 @@ class _Programs:
 
         with torch_modes.no_torch_functions():
             device = trace.device_for(inputs, by_id)
-            key = cache.key_for((spec, mode, method), inputs, device)
+            key = cache.key_for((spec, settings), inputs, device)
         if (program := self._cache.find(key)) is None:
             own, named = names()
             # As in torch, autocast leaves double precision alone.
             half = None if any(x.dtype is torch.float64 for x in inputs) else autocast.dtype_on(device)
-            settings = Settings(mode, method, None if half is None else dtypes.jax_dtype(half))
-            fitting, spec = (
-                self._fitting if method is None else "",
-                trees.flatten((args, kwargs), arguments.is_input)[1],
-            )
+            settings = settings._replace(autocast=None if half is None else Policy(dtypes.jax_dtype(half)))
+            fitting = self._fitting if method is None else ""
+            spec = trees.flatten((marked, parts), arguments.is_input)[1]
             with arguments.explained(self.model.name, own, named, fitting):
                 program = programs.trace(self.model, inputs, spec, settings, device)
             if method is None:
                 self._fitting = fitting or arguments.shapes_of(named)
             self._cache.add(key, program, {f"argument {name!r}": x for name, x in named})
-        return program.run(inputs, device)
+        result, changed = program.run(inputs, device)
+        if changed is not None:
+            flax_arguments.write_back(objects, parts, changed[1])
+            flax_arguments.update((args, kwargs), flax_arguments.with_objects(objects, changed[0]))
+        return flax_arguments.with_objects(objects, result)

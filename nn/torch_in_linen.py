@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,16 +10,21 @@ import jax
 import torch
 from flax import errors, linen, traverse_util
 
-from flaxbridge.nn import torch_state
-from flaxbridge.nn.flax_models import MODE_FLAGS
+from flaxbridge.nn import ties, torch_state
 from flaxbridge.nn.torch_state import Arrays, TorchModel
+from flaxbridge.program.functionalize import ModuleState
+from flaxbridge.tensor.tensor import copy_to_array
+
+# What the layers under a root scope have stored outside its variables, by path. It lasts for one `apply`.
+_passing: weakref.WeakKeyDictionary[Any, dict[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 class TorchToLinen(linen.Module):
     """A torch module as a Linen module, for `init`, `apply` and Linen's transformations.
 
     `init` copies its tensors, nested under torch's names: trainable parameters into "params", running statistics
-    into "batch_stats", and the rest into "buffers". Dropout and other draws use the "dropout" stream.
+    into "batch_stats", and the rest into "buffers". Dropout and other draws use the "dropout" stream. Tensors
+    that the module stores on `self` last for one `apply`, or go into "stored" if that is mutable.
 
     Attributes:
         torch_module: the module. It changes only in `to_torch()`.
@@ -34,6 +40,8 @@ class TorchToLinen(linen.Module):
     def __post_init__(self) -> None:
         self._model()
         super().__post_init__()
+        if self.scope is not None:
+            ties.place_in_linen(self)
 
     @linen.nowrap
     def _model(self) -> TorchModel:
@@ -46,47 +54,61 @@ class TorchToLinen(linen.Module):
         model = self._model()
         if self.scope is None:
             raise errors.CallCompactUnboundModuleError()
-        modes = _modes(model, method, kwargs if train is None else kwargs | {"train": train}, kwargs)
-        arrays, collections = self._read(model)
+        kwargs |= {} if train is None else {"train": train}
+        modes = model.take_modes(method, kwargs)
+        arrays, homes = self._read(model)
         has_key = self.has_rng("dropout") or self.has_rng("params")
         key = self.make_rng("dropout") if has_key else jax.random.key(0)
-        result, written, drew = model.call(arrays, key, modes, method, args, kwargs)
-        if drew and not has_key:
+        passing = _passing.setdefault(self.scope.root, {}).setdefault(self.scope.path, {})
+        lasting, keeps = self.variables.get("stored", {}), self.is_mutable_collection("stored")
+        remedy = None if keeps else 'Pass mutable=["stored"] to apply, and that collection to the next apply.'
+        outcome = model.call(
+            arrays, {**lasting, **passing}, key, modes, method, (args, kwargs), remedy=remedy, lasting=lasting
+        )
+        if outcome.drew and not has_key:
             raise errors.InvalidRngError(
                 f'{model} needs PRNG for "dropout". Pass rngs={{"dropout": key}} to apply, or train=False.'
             )
+        if keeps and not self.is_initializing():
+            for name, value in outcome.stored.items():
+                self.put_variable("stored", name, value)
+        else:
+            passing |= outcome.stored
         if not self.is_initializing():  # As with Flax's own norms, the sample leaves no trace.
-            for name, array in written.items():
-                if not self.is_mutable_collection(collection := collections[name]):
+            for name, array in outcome.written.items():
+                if not self.is_mutable_collection(collection := homes[name][1]):
                     raise ValueError(
                         f'{model} updates {name}. Pass mutable=["{collection}"] to apply, which then returns '
                         "the new values too, or train=False."
                     )
-                self._put(collection, name, array)
-        return result
+                _put(*homes[name], array)
+        return outcome.result
 
     @linen.nowrap
-    def _read(self, model: TorchModel) -> tuple[Arrays, dict[str, str]]:
-        """Each tensor's array and collection. While initialising, they come from the torch module."""
-        arrays, homes = _flattened(self.variables)
-        collections = model.collections() | homes
-        if missing := [name for name in collections if name not in arrays]:
-            if lost := [name for name in missing if not self.is_mutable_collection(collections[name])]:
+    def _read(self, model: TorchModel) -> tuple[Arrays, dict[str, Any]]:
+        """Each tensor's array, and its scope, collection and path. At first they come from the torch module."""
+        scope: Any = self.scope
+        ties.place_in_linen(self)
+        arrays, collections = _flattened(self.variables)
+        homes = {name: (scope, c, name.split(".")) for name, c in (model.collections() | collections).items()}
+        for name, tensor in ModuleState(model.module).tensors().items():
+            if name not in arrays and (tied := ties.find_in_linen(self, tensor, torch_state.COLLECTIONS)):
+                homes[name], arrays[name] = (scope.root, *tied[:2]), linen.meta.unbox(tied[2])
+            elif name not in arrays:
+                if not self.is_mutable_collection(homes[name][1]):
+                    raise ValueError(
+                        f'The variables have no {name} in "{homes[name][1]}" for {model}. '
+                        "Give apply every collection that init returned."
+                    )
+                arrays[name] = copy_to_array(tensor)
+                _put(*homes[name], arrays[name])
+            # Inside `shard_map` the arrays are shards.
+            if arrays[name].shape != tensor.shape and not jax.sharding.get_abstract_mesh().manual_axes:
                 raise ValueError(
-                    f'The variables have no {lost[0]} in "{collections[lost[0]]}" for {model}. '
-                    "Give apply every collection that init returned."
+                    f"{model} has {name} of shape {tuple(tensor.shape)}, but the variable has shape "
+                    f"{arrays[name].shape}. After swapping a layer, take its variables from a new init."
                 )
-            initial = model.arrays()
-            for name in missing:
-                arrays[name] = initial[name]
-                self._put(collections[name], name, initial[name])
-        return arrays, collections
-
-    @linen.nowrap
-    def _put(self, collection: str, name: str, array: jax.Array) -> None:
-        # Linen merges a dict into the one that it has.
-        ((first, tree),) = traverse_util.unflatten_dict({name: array}, sep=".").items()
-        self.put_variable(collection, first, tree)
+        return arrays, homes
 
     @linen.nowrap
     def __getattr__(self, name: str) -> Any:
@@ -95,27 +117,15 @@ class TorchToLinen(linen.Module):
     @linen.nowrap
     def to_torch(self, variables: Mapping[str, Any]) -> torch.nn.Module:
         """Copies this layer's variables into the torch module, in place, and returns that module."""
-        if variables and not variables.keys() & set(torch_state.COLLECTIONS):
+        if variables and not variables.keys() & {*torch_state.COLLECTIONS, "stored"}:
             raise ValueError('to_torch takes collections, as init returns them: {"params": params, ...}.')
-        return self._model().load(_flattened(variables)[0])
+        return self._model().load(_flattened(variables)[0], variables.get("stored", {}))
 
 
-def _modes(
-    model: TorchModel, method: str, given: Mapping[str, Any], kwargs: dict[str, Any]
-) -> torch_state.Modes:
-    """Takes Flax's mode flags out of `kwargs`, and leaves there those that the torch method names itself."""
-    modes = dict(model.modes())
-    for flag in [flag for flag in MODE_FLAGS if flag in given]:
-        value = given[flag]
-        if model.takes(method, flag):
-            kwargs[flag] = value
-            continue
-        kwargs.pop(flag, None)
-        for name, layer in model.module.named_modules():
-            own = "use_running_average" if torch_state.is_norm(layer) else "deterministic"
-            if value is not None and (MODE_FLAGS[flag] or flag == own):
-                modes[name] = bool(value) == MODE_FLAGS[flag]
-    return modes
+def _put(scope: Any, collection: str, path: Any, array: jax.Array) -> None:
+    # Linen merges a dict into the one that it has.
+    ((first, tree),) = traverse_util.unflatten_dict({tuple(path): array}).items()
+    scope.put_variable(collection, first, tree)
 
 
 def _flattened(variables: Mapping[str, Any]) -> tuple[Arrays, dict[str, str]]:

@@ -2,29 +2,67 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import jax
 import torch
 
+from flaxbridge.base import errors, trees
+from flaxbridge.dispatch import calls
+from flaxbridge.interop import jit_cache, pure
 from flaxbridge.interop.jittable import JittableModule, unwrapped
+from flaxbridge.nn import flax_arguments, torch_attributes
+from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
-from flaxbridge.program.functionalize import ModuleState, qualified
+from flaxbridge.nn.torch_attributes import Attributes, tensors_in
+from flaxbridge.program import namespaces
+from flaxbridge.program.compiled import Input
+from flaxbridge.program.functionalize import ModuleState, bound, qualified
+from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 
 Arrays = dict[str, jax.Array]
-# The `training` flag of each submodule, by name.
-Modes = Mapping[str, bool]
+# For each submodule whose mode Flax has set: the submodule whose `train()` decides on it, and the argument.
+Modes = dict[str, tuple[str, bool]]
 
 COLLECTIONS = ("params", "batch_stats", "buffers")
+
+# The attributes that a call stored on a module, and that Flax had no place for.
+_lost: weakref.WeakKeyDictionary[torch.nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 def is_norm(layer: torch.nn.Module) -> bool:
     return hasattr(layer, "track_running_stats")
+
+
+def flag_of(layer: torch.nn.Module) -> str:
+    """Which of the two flags that Flax's own norms and dropout have stands for the layer's mode."""
+    return "use_running_average" if is_norm(layer) else "deterministic"
+
+
+@dataclasses.dataclass
+class Outcome:
+    """What a call did."""
+
+    result: Any = None
+    written: Arrays = dataclasses.field(default_factory=dict)
+    drew: bool = False
+    stored: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """The plain attributes that it changed, packed."""
+    carried: list[str] = dataclasses.field(default_factory=list)
+    """Those of them that it read first."""
+    is_cache: bool = False
+    """They depend on no traced value and no older tensor, so the next call could make them again."""
+    arguments: Any = None
+    """The `(args, kwargs)` afterwards, if it changed them."""
 
 
 class TorchModel:
@@ -51,41 +89,151 @@ class TorchModel:
             for name, entry in state.entries.items()
         }
 
-    def arrays(self) -> Arrays:
-        params, buffers = self.jittable.jax_state()
-        return params | buffers
-
-    def modes(self) -> Modes:
-        return {name: layer.training for name, layer in self.module.named_modules()}
-
-    def takes(self, method: str, argument: str) -> bool:
-        return argument in inspect.signature(getattr(self.module, method)).parameters
+    def take_modes(self, method: str, kwargs: dict[str, Any]) -> Modes:
+        """Takes Flax's mode flags out of `kwargs`, and leaves there those that the torch method has a use for."""
+        modes: Modes = {}
+        for flag in [flag for flag in MODE_FLAGS if flag in kwargs]:
+            if flag in inspect.signature(getattr(self.module, method)).parameters:
+                continue
+            value = kwargs[flag] if pure.takes(self.module, method, flag) else kwargs.pop(flag)
+            for name, layer in self.module.named_modules():
+                if value is not None and (MODE_FLAGS[flag] or flag == flag_of(layer)):
+                    modes[name] = "", bool(value) == MODE_FLAGS[flag]
+        return modes
 
     def call(
-        self, arrays: Arrays, key: jax.Array, modes: Modes, method: str, args: Any, kwargs: Any
-    ) -> tuple[Any, Arrays, bool]:
-        """The result, the arrays that the call wrote, and whether it drew from `key`."""
-        changes_mode, drew = modes != self.modes(), False
+        self,
+        arrays: Arrays,
+        stored: Mapping[str, Any],
+        key: jax.Array,
+        modes: Modes,
+        method: str,
+        arguments: Any,
+        *,
+        remedy: str | None = None,
+        lasting: Collection[str] = (),
+    ) -> Outcome:
+        """Calls the module with the attributes that earlier calls `stored`.
+
+        A `remedy` means that Flax has no lasting place for new ones, and tells how to get one. Of `stored`,
+        only those that are `lasting` outlive the caller then.
+        """
+        lost = _lost.get(self.module, set()) - stored.keys() if remedy else set()
+        hidden = {
+            name: namespaces.Hidden(f"{self} reads {name}, which an earlier call could not keep. {remedy}")
+            for name in lost
+        }
+        outcome = self._call(arrays, stored, hidden, key, modes, method, arguments)
+        if outcome.arguments is not None:
+            flax_arguments.update(arguments, outcome.arguments)
+        if not remedy:
+            return outcome
+        if not (carried := [name for name in outcome.carried if name in lasting or name not in stored]):
+            _lost.setdefault(self.module, set()).update(outcome.stored)
+            return outcome
+        leaves, spec = trees.flatten(arguments, calls.is_argument)
+
+        def probe(arrays: Arrays, stored: Any, key: jax.Array, leaves: list[Any]) -> None:
+            again = self._call(arrays, stored, hidden, key, modes, method, trees.unflatten(spec, leaves))
+            outcome.is_cache = again.is_cache
+
+        if outcome.is_cache:  # Only a trace shows that for sure.
+            jax.eval_shape(probe, arrays, dict(stored), key, leaves)
+        if not outcome.is_cache:
+            raise errors.StateError(f"{self} keeps {', '.join(carried)} for its next call. {remedy}")
+        return outcome
+
+    def _call(
+        self, arrays: Arrays, stored: Any, hidden: Any, key: Any, modes: Modes, method: str, arguments: Any
+    ) -> Outcome:
+        outcome, state, by_train = Outcome(), ModuleState(self.module), set[str]()
 
         def run(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
-            nonlocal drew
-            if changes_mode and len(set(modes.values())) > 1:
-                for name, layer in module.named_modules():
-                    layer.training = modes[name]
-            result = (module if method == "forward" else getattr(module, method))(*args, **kwargs)
-            drew = bool(context.keys and context.keys.positions)
+            original = Attributes(state)
+            given, spec = trees.flatten((args, kwargs), trees.is_tensor)
+            inputs = [Input(x) for x in given if isinstance(x, Tensor)]
+            try:
+                with _in_modes(state, modes, by_train):
+                    torch_attributes.put(state, {n: torch_attributes.unpack(x) for n, x in stored.items()})
+                    torch_attributes.put(state, hidden)
+                    ours, before = set(original.changed()), Attributes(state)
+                    with jit_cache.reading() as reads:
+                        result = bound(module, method)(*args, **kwargs)
+            except BaseException:
+                original.restore(original.changed())
+                raise
+            result = trees.map_leaves(lambda x: x, result, trees.is_tensor)  # It may be an attribute.
+            outcome.drew = bool(context.keys and context.keys.positions)
+            _note_stored(outcome, before, reads, bool(stored))
+            original.restore(ours | set(outcome.stored))
+            after, after_spec = trees.flatten((args, kwargs), trees.is_tensor)
+            if (
+                after_spec != spec
+                or any(x.was_written() for x in inputs)
+                or {*map(id, after)} - {*map(id, given)}
+            ):
+                outcome.arguments = trees.map_for_jax(array_of, (args, kwargs))
             return result
 
-        # With `training` the module's own `train()` runs, and all flags are put back afterwards.
-        training = modes[""] if changes_mode else None
-        result, after = self.jittable.jax_call(
-            {}, arrays, args, kwargs, rng=key, training=training, method=run
-        )
-        return result, {name: x for name, x in after.items() if x is not arrays.get(name)}, drew
+        with calls.torch_scope(key=key), jit_cache.watching(self.module):
+            outcome.result, written = pure.call_purely(self.module, (arrays,), run, None, arguments, {})
+        outcome.written = {name: x for name, x in written.items() if name not in by_train}
+        return outcome
 
-    def load(self, arrays: Arrays) -> torch.nn.Module:
+    def load(self, arrays: Arrays, stored: Mapping[str, Any]) -> torch.nn.Module:
         self.jittable.load_jax_state(arrays)
+        state = ModuleState(self.module)
+        like = next(iter(state.tensors().values()), torch.empty(0))
+
+        def convert(array: jax.Array) -> torch.Tensor:
+            tensor = calls.wrap_argument(array)
+            return tensor if isinstance(like, Tensor) else tensor.to(like.device)
+
+        torch_attributes.put(state, {n: torch_attributes.unpack(x, convert) for n, x in stored.items()})
         return self.module
+
+
+@contextlib.contextmanager
+def _in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[None]:
+    """Runs the modules' own `train()`, and adds the tensors that it wrote, as in merging an adapter, to `written`."""
+    if not modes:
+        yield
+        return
+    layers, held = dict(state.module.named_modules()), ModuleState(state.module).entries
+    inputs = {name: Input(e.tensor) for name, e in held.items() if isinstance(e.tensor, Tensor)}
+    trainable = [entry for entry in held.values() if entry.trainable]
+    flags = {name: layer.training for name, layer in layers.items()}
+    # What Flax set only on some layers is no business of the root's.
+    modes = {n: (top if top or "" in modes else n, mode) for n, (top, mode) in modes.items() if n in layers}
+    for top, mode in sorted(set(modes.values()), key=lambda x: (x[0], x == modes.get(x[0]))):
+        state.modules[top].train(mode)
+        flags |= {name: layers[name].training for name, choice in modes.items() if choice == (top, mode)}
+    for name, layer in layers.items():
+        layer.training = flags[name]
+    written.update(name for name, x in inputs.items() if x.was_written())
+    frozen = [entry for entry in trainable if not entry.trainable]
+    for entry in frozen:
+        entry.put(entry.tensor.detach())
+    yield
+    for entry in frozen:
+        entry.put(entry.tensor)
+
+
+def _note_stored(outcome: Outcome, before: Attributes, reads: jit_cache.Reads, has_stored: bool) -> None:
+    state = before.state
+    changed = {n: x for n, x in before.changed().items() if not torch_attributes.is_recomputed(state, n)}
+    new, old = tensors_in(changed), tensors_in([before.values.get(name) for name in changed])
+    # Numbers that go with tensors, such as the length of a cache, must be kept in the same place.
+    if not (has_stored or old or any(isinstance(x, Tensor) for x in new)):
+        return
+    for name in changed:
+        owner, _, key = torch_attributes.place_of(state, name)
+        outcome.carried += [name] * (id(owner) in reads and key in reads[id(owner)][1])
+    read = context.scope.captured if context.scope else {}
+    outcome.is_cache = not any(id(x) in read for x in old) and not any(
+        isinstance(x, Tensor) and isinstance(value_of(x), values.Tracer) for x in new
+    )
+    outcome.stored = {name: torch_attributes.pack(x) for name, x in changed.items()}
 
 
 def _statistics(state: ModuleState) -> Iterator[str]:

@@ -35,9 +35,18 @@ def test_a_layers_own_dtype_wins_and_a_jitted_layer_follows():
     assert [module(x[:1]).dtype for module in modules] == before == [torch.float32] * 2
 
 
-def test_a_loop_whose_carry_would_change_dtype_warns_and_runs_in_full():
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: linen.RNN(linen.SimpleCell(4)),
+        lambda: nnx.RNN(nnx.SimpleCell(4, 4, dtype=None, rngs=nnx.Rngs(0))),
+    ],
+    ids=["linen", "nnx"],
+)
+def test_a_loops_carry_keeps_its_dtype_around_half_precision_layers(make):
     x = torch.randn(2, 3, 4)
-    module = fb.FlaxNNModule(ENV, linen.RNN(linen.SimpleCell(4)), (x,))
-    with torch.autocast("cpu", torch.bfloat16), pytest.warns(UserWarning, match="runs without autocast"):
+    module = fb.FlaxNNModule(ENV, make(), (x,))
+    with torch.autocast("cpu", torch.bfloat16):
         y = module(x)
-    assert_same(y, module(x))
+    assert not torch.equal(y, module(x))
+    assert_same(y, module(x), atol=0.05, rtol=0)

@@ -1,0 +1,197 @@
+"""Makes Flax's layers follow what was set on the torch side: modes, attributes and autocast."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+from flax import linen, nnx
+
+from flaxbridge.base import trees
+from flaxbridge.interop.pure import names_keyword
+from flaxbridge.nn import autocast
+
+Method = str | Callable[..., Any] | None
+Path = tuple[str, ...]
+
+# The names that Flax code gives its mode switch, with the value that means training.
+MODE_FLAGS = {
+    "train": True,
+    "training": True,
+    "is_training": True,
+    "deterministic": False,
+    "use_running_average": False,
+}
+# Part of JAX's cache keys, so that a layer under `linen.jit` is traced again for other settings.
+_IN_LINEN = jax.make_user_context()
+
+
+class Settings(NamedTuple):
+    """What a call depends on besides its arguments."""
+
+    training: bool | None
+    """None until `train()` or `eval()` is called."""
+    method: Method
+    autocast: autocast.Policy | None
+    modes: tuple[tuple[Path, bool], ...] = ()
+    """The layers with a mode of their own, parents first."""
+    assigned: tuple[tuple[Path, str, trees.Spec], ...] = ()
+    """The attributes that were set on layers."""
+
+    def mode_at(self, path: Path) -> bool | None:
+        return next((mode for top, mode in reversed(self.modes) if path[: len(top)] == top), None)
+
+    def assigned_at(self, path: Path, layer: Any) -> dict[str, Any]:
+        found = {name: spec for place, name, spec in self.assigned if place == path}
+        return {name: trees.unflatten(spec, ()) for name, spec in found.items() if name in vars(layer)}
+
+
+def not_given(fn: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters of a method that the call leaves out, with their defaults."""
+    parameters = list(inspect.signature(fn).parameters.values())[1:]
+    given = {*_positions(fn)[: len(args)], *kwargs}
+    return {p.name: p.default for p in parameters if p.name not in given}
+
+
+def _positions(fn: Callable[..., Any]) -> list[str]:
+    return [p.name for p in list(inspect.signature(fn).parameters.values())[1:] if p.kind < p.VAR_POSITIONAL]
+
+
+def _flags_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[set[str], set[str]]:
+    """The flags that the call gives, and the others that the method takes."""
+    given = MODE_FLAGS.keys() & {*_positions(fn)[: len(args)], *kwargs}
+    return given, {flag for flag in MODE_FLAGS.keys() - given if names_keyword(fn, flag)}
+
+
+def _with_flags(fn: Any, args: Any, kwargs: Any, flags: Any, training: bool) -> tuple[Any, Any]:
+    values = {flag: training == MODE_FLAGS[flag] for flag in flags}
+    positional = [values.pop(name, x) for name, x in zip(_positions(fn), args, strict=False)]
+    return (*positional, *args[len(positional) :]), kwargs | values
+
+
+def _switched_configs(attributes: Mapping[str, Any], training: bool) -> dict[str, Any]:
+    """Copies of the config objects among `attributes` that hold a mode flag, in this mode."""
+    found = {}
+    for name, config in attributes.items():
+        is_flax = name.startswith("_pytree") or isinstance(config, linen.Module | nnx.Pytree | nnx.Variable)
+        if is_flax or trees.split(config) is None:
+            continue
+        get = config.get if isinstance(config, Mapping) else lambda flag, x=config: getattr(x, flag, None)
+        if not (flags := {f: training == on for f, on in MODE_FLAGS.items() if get(f) is (training != on)}):
+            continue
+        if isinstance(config, Mapping):
+            found[name] = type(config)({**config, **flags})  # type: ignore[call-arg]
+        elif isinstance(config, tuple):
+            found[name] = config._replace(**flags)  # type: ignore[attr-defined]
+        else:
+            found[name] = copy.copy(config)
+            for flag, value in flags.items():
+                object.__setattr__(found[name], flag, value)
+    return found
+
+
+def _own_fields(layer: linen.Module) -> dict[str, Any]:
+    return {x.name: getattr(layer, x.name, None) for x in dataclasses.fields(layer) if x.name != "parent"}
+
+
+@contextlib.contextmanager
+def in_linen(module: linen.Module, fn: Any, settings: Settings, args: Any, kwargs: Any) -> Iterator[Any]:
+    """A block that applies the method `fn`. It gives the keyword arguments, with the mode among them."""
+    given, taken = _flags_of(fn, args, kwargs)
+    # Linen refuses a flag that is given both as a field and as an argument.
+    taken -= {name for name, value in _own_fields(module).items() if value is not None}
+    training, has_switch = settings.training is not False, bool(given or taken)
+    passes_on = not has_switch and any(
+        p.kind is p.VAR_KEYWORD for p in inspect.signature(fn).parameters.values()
+    )
+    # If no argument switches the mode, layers have it from fields or from elsewhere, and `eval()` overrules those.
+    overall = None if has_switch or training else False
+
+    def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        layer, own = context.module, getattr(context.orig_method, "func", context.orig_method)
+        if layer.scope is None:
+            return method(*args, **kwargs)
+        fields, mode = _own_fields(layer), settings.mode_at(layer.path)
+        mode, changes = overall if mode is None else mode, settings.assigned_at(layer.path, layer)
+        if mode is not None or (settings.training is not None and not given):
+            changes |= _switched_configs(fields, training if mode is None else mode)
+        if mode is not None or passes_on:
+            fixed = {flag for flag in MODE_FLAGS if fields.get(flag) is not None}
+            passed, others = _flags_of(own, args, kwargs)
+            flags = (others if mode is None else others | passed) - fixed
+            args, kwargs = _with_flags(own, args, kwargs, flags, training if mode is None else mode)
+            changes |= {} if mode is None else {flag: mode == MODE_FLAGS[flag] for flag in fixed}
+        policy = settings.autocast if autocast.applies_to(layer) else None
+        changes |= {} if policy is None else {"dtype": policy.dtype}
+        before = {name: vars(layer)[name] for name in changes}
+        vars(layer).update(changes)  # The bound layer is this call's own copy.
+        try:
+            return autocast.finish(policy, method(*args, **kwargs), (args, kwargs))
+        finally:
+            vars(layer).update(before)
+
+    key = settings._replace(method=None), overall, passes_on, bool(given)
+    with _IN_LINEN(key), linen.intercept_methods(intercept):
+        yield _with_flags(fn, args, kwargs, taken, training)[1]
+
+
+def nnx_nodes(module: nnx.Module, kinds: Any = nnx.Module) -> dict[Path, Any]:
+    """By path, parents first."""
+    found = {tuple(map(str, path)): x for path, x in nnx.iter_graph(module) if isinstance(x, kinds)}
+    return dict(sorted(found.items(), key=lambda item: len(item[0])))
+
+
+def nnx_flags(layer: nnx.Module) -> dict[str, Any]:
+    return {
+        flag: vars(layer)[flag] for flag in ("deterministic", "use_running_average") if flag in vars(layer)
+    }
+
+
+def set_in_nnx(module: nnx.Module, settings: Settings) -> None:
+    """Until the user sets a mode, layers keep theirs: some may be frozen on purpose."""
+    layers = nnx_nodes(module)
+    for top, mode in (((), settings.training), *settings.modes):
+        below = [path for path in layers if path[: len(top)] == top] if mode is not None else []
+        for path in below:
+            if len(path) == len(below[0]):  # A plain list of layers has no `train()`.
+                layers[path].train() if mode else layers[path].eval()
+            vars(layers[path]).update(_switched_configs(vars(layers[path]), bool(mode)))
+    for path, layer in layers.items():
+        vars(layer).update({flag: False for flag, value in nnx_flags(layer).items() if value is None})
+        vars(layer).update(settings.assigned_at(path, layer))
+
+
+def prepare_nnx_call(module: nnx.Module, fn: Any, settings: Settings, args: Any, kwargs: Any) -> Any:
+    """Changes the call's own copy of the module. Gives the keyword arguments, with the mode among them."""
+    for path, layer in nnx_nodes(module).items():
+        policy = settings.autocast if autocast.applies_to(layer) else None
+        if policy is not None:
+            layer.dtype = policy.dtype
+        # An argument from its parent would overrule the layer's own mode.
+        overruled = settings.mode_at(path) is not None and callable(layer) and bool(nnx_flags(layer))
+        if overruled or (policy and policy.restores):
+            object.__setattr__(layer, "__class__", _intercepted(type(layer), overruled, policy))
+    defaults, (given, taken) = not_given(fn, args, kwargs), _flags_of(fn, args, kwargs)
+    # A default of None leaves the choice to the layers.
+    flags = {flag for flag in taken if not given and defaults.get(flag, False) is not None}
+    if settings.training is None:
+        flags = {flag for flag in flags if defaults.get(flag) is inspect.Parameter.empty}
+    return _with_flags(fn, args, kwargs, flags, settings.training is not False)[1]
+
+
+@functools.cache
+def _intercepted(base: Any, overruled: bool, policy: autocast.Policy | None) -> Any:
+    @functools.wraps(base.__call__)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if overruled:
+            given = _flags_of(base.__call__, args, kwargs)[0]
+            args, kwargs = _with_flags(base.__call__, args, kwargs, given, not any(nnx_flags(self).values()))
+        return autocast.finish(policy, base.__call__(self, *args, **kwargs), (args, kwargs))
+
+    return type(base)(base.__name__, (base,), {"__call__": call})

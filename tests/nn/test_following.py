@@ -1,0 +1,314 @@
+"""No wrapper runs a stale program: modes, attributes and swapped layers, against plain torch and Flax."""
+
+import copy
+import dataclasses
+import gc
+import pickle
+import types
+import weakref
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+from flax import linen, nnx
+from torch import nn
+from torch.nn.utils import prune
+from torch.optim.swa_utils import update_bn
+
+import flaxbridge as fb
+from flaxbridge.nn import TorchToLinen, TorchToNNX
+from tests.compare import assert_same
+from tests.nn.models import ENV, NnxNet, wrapped
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+KEY = jax.random.key(0)
+call = nnx.jit(lambda layer, x: layer(x))
+
+
+class Tunable(nn.Module):
+    """Dropout with a rate of 1 draws nothing that shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Dropout(1.0))
+        self.config, self.shifts, self.bias = types.SimpleNamespace(gain=1.0), [0.0], torch.zeros(())
+
+    def forward(self, x):
+        return (self.body(x) + x) * self.config.gain + self.shifts[0] + self.bias
+
+
+def jitted(route, net, traces):
+    """The module as a function of an array, under a jit of the user's."""
+
+    def count(y):
+        traces.append(route)
+        return y
+
+    if route == "jax_call":
+        jm = fb.JittableModule(net)
+        state, step = jm.jax_state(), jax.jit(lambda state, x: count(jm.jax_call(*state, x, rng=KEY)[0]))
+    elif route == "linen":
+        layer = TorchToLinen(net)
+        state = layer.init(KEY, jnp.ones(3))
+        step = jax.jit(lambda state, x: count(layer.apply(state, x, rngs={"dropout": KEY})))
+    else:
+        state, step = TorchToNNX(net, rngs=nnx.Rngs(0)), nnx.jit(lambda layer, x: count(layer(x)))
+    return lambda x: step(state, x)
+
+
+@pytest.mark.parametrize("route", ["jax_call", "linen", "nnx"])
+def test_a_jit_of_the_users_follows_the_torch_module(route):
+    net, x, traces = Tunable(), torch.randn(3), []
+    step, array = jitted(route, net, traces), ENV.t2j_copy(x)
+    changes = [
+        lambda: None,
+        net.eval,
+        net.train,
+        lambda: setattr(net.body[2], "p", 0.0),
+        lambda: net.body.__setitem__(1, nn.Sigmoid()),
+        lambda: net.body._modules.update({"1": nn.ReLU()}),
+        lambda: net.body[0].register_forward_hook(lambda _, args, y: y + 1),
+        lambda: setattr(net.config, "gain", 2.0),
+        lambda: net.shifts.__setitem__(0, 3.0),
+        lambda: net.bias.fill_(4.0),
+    ]
+    for change in changes:
+        change()
+        assert_same([step(array), step(array)], [net(x)] * 2)
+    assert len(traces) == len(changes) - 1  # The first program served again after `train()`.
+    net.unread, net.body[2].p = 1, 0.0
+    net.eval().train()
+    step(array)
+    assert len(traces) == len(changes) - 1
+
+
+def test_watching_keeps_no_module_alive():
+    net = nn.Linear(3, 3)
+    jitted("jax_call", net, [])(jnp.ones(3))
+    gone = weakref.ref(net)
+    del net
+    gc.collect()
+    assert gone() is None
+
+
+class Backbone(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))
+
+    def train(self, mode=True):
+        super().train(mode)
+        self[0].requires_grad_(False)
+        self[1].eval()
+        return self
+
+
+def test_a_models_own_train_runs():
+    net, x = Backbone(), torch.randn(8, 3)
+    twin, array = copy.deepcopy(net), ENV.t2j_copy(x)
+    parent, in_linen = nnx.Sequential(layer := TorchToNNX(net)), TorchToLinen(net)
+    variables = in_linen.init(KEY, array)
+    assert_same(call(nnx.clone(parent), array), copy.deepcopy(twin)(x))
+    parent.train(), twin.train()
+    assert_same([call(parent, array), in_linen.apply(variables, array, train=True)], [twin(x)] * 2)
+    grads = nnx.jit(nnx.grad(lambda m: m(array).sum()))(layer)
+    assert not grads["0"]["weight"][...].any() and grads["2"]["weight"][...].any()
+    layer[1].train(), twin[1].train()
+    assert_same([call(parent, array), layer[1].running_mean[...]], [twin(x), twin[1].running_mean])
+    assert net[1].training and net[0].weight.requires_grad
+
+
+def test_what_train_does_to_weights_is_done_once():
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            if self.merged == mode:
+                self.weight.data += -1 if mode else 1
+                self.merged = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return super().forward(x) + (0 if self.merged else x.sum())
+
+    net, x = Merging(2, 2), torch.randn(2)
+    layer = TorchToNNX(net)
+    layer.eval()
+    assert_same([call(layer, ENV.t2j_copy(x)) for _ in range(2)], [copy.deepcopy(net).eval()(x)] * 2)
+    assert not net.merged
+
+
+def test_a_swapped_torch_layer_brings_its_weights():
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 2)), torch.randn(3)
+    layer, in_linen, array = TorchToNNX(net), TorchToLinen(net), ENV.t2j_copy(x)
+    variables, closed = in_linen.init(KEY, array), jax.jit(lambda x: layer(x))
+    layer[0].bias[...] += 1
+    call(layer, array), closed(array)
+    net[1] = nn.Sequential(nn.Linear(3, 5))
+    with pytest.raises(fb.StateError, match=r"other tensors for 1\.0\.bias"):
+        closed(array)
+    assert_same(call(layer, array), net[1](net[0](x) + 1))
+    net[1] = nn.Linear(3, 5)
+    with pytest.raises(ValueError, match=r"1\.weight of shape \(5, 3\).*new init"):
+        in_linen.apply(variables, array)
+
+
+def test_kwargs_of_torch_code_swallow_no_mode():
+    class Open(nn.Dropout):
+        def forward(self, x, **kwargs):
+            return super().forward(x)
+
+    class Reading(nn.Module):
+        def forward(self, x, **kwargs):
+            return x * kwargs.get("deterministic", 0)
+
+    x = jnp.ones(8)
+    for net in (Open(1.0), Reading()):
+        results = TorchToNNX(net)(x, deterministic=True), TorchToLinen(net).apply({}, x, deterministic=True)
+        assert_same(results, [x] * 2)
+    with pytest.raises(TypeError, match="training="):
+        fb.JittableModule(Open(1.0)).jax_call({}, {}, x, deterministic=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    deterministic: bool = False
+
+
+class FromConfig(linen.Module):
+    config: Config
+
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dropout(1.0)(x, deterministic=self.config.deterministic)
+
+
+class FromField(linen.Module):
+    train: bool = True
+
+    def __call__(self, x):
+        return x * (not self.train)
+
+
+class Inner(linen.Module):
+    @linen.compact
+    def __call__(self, x, deterministic=True):
+        return linen.Dropout(1.0)(x, deterministic)
+
+
+class PassesOn(linen.Module):
+    @linen.compact
+    def __call__(self, x, **kwargs):
+        return Inner()(x, **kwargs)
+
+
+class ReadsKwargs(linen.Module):
+    def __call__(self, x, **kwargs):
+        return x * kwargs.get("deterministic", False)
+
+
+class NnxFromConfig(nnx.Module):
+    def __init__(self):
+        self.config, self.dropout = Config(), nnx.Dropout(1.0)
+
+    def __call__(self, x):
+        return self.dropout(x, deterministic=self.config.deterministic)
+
+
+class NnxFromArgument(NnxFromConfig):
+    def __call__(self, x, deterministic=False):
+        return self.dropout(x, deterministic=deterministic)
+
+
+SWITCHES = {
+    "config": lambda: FromConfig(Config()),
+    "config for inference": lambda: FromConfig(Config(deterministic=True)),
+    "jitted": lambda: linen.jit(FromConfig)(Config()),
+    "field": FromField,
+    "a layer's field": lambda: linen.Sequential([linen.Dropout(1.0, deterministic=False)]),
+    "passed on": PassesOn,
+    "read from kwargs": ReadsKwargs,
+    "nnx config": NnxFromConfig,
+    "nnx argument": NnxFromArgument,
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_the_mode_reaches_flax_wherever_its_switch_is(name):
+    x = torch.ones(4)
+    module = fb.FlaxNNModule(ENV, SWITCHES[name](), (x,))
+    assert_same([module.train()(x), module.eval()(x), module.train()(x)], [x * 0, x, x * 0])
+
+
+@pytest.mark.parametrize("kind", ["linen", "nnx"])
+@pytest.mark.parametrize("run", [lambda m: m, fb.JittableModule], ids=["plain", "compiled"])
+def test_a_child_has_a_mode_of_its_own(kind, run):
+    module, x = wrapped(kind), torch.randn(8, 3)
+    called, norm = run(module), module.norm if kind == "nnx" else module.BatchNorm_0
+    called(x)
+    before, expected = copy.deepcopy(module.state_dict()), copy.deepcopy(module).eval()(x)
+    norm.eval()
+    assert_same([called(x), module.state_dict()], [expected, before])
+    module.eval(), norm.train()
+    assert_same(called(x), copy.deepcopy(module).train()(x))
+
+
+@pytest.mark.parametrize(
+    "flax_module",
+    [lambda: nnx.BatchNorm(3, rngs=nnx.Rngs(0)), lambda: linen.Sequential([linen.BatchNorm()])],
+    ids=["nnx", "linen"],
+)
+def test_update_bn_recomputes_the_statistics(flax_module):
+    batches, norm = torch.randn(3, 8, 3) + 2, nn.BatchNorm1d(3)
+    module = fb.FlaxNNModule(ENV, flax_module(), (batches[0],))
+    module(batches[0] * 5)
+    for model in (module.eval(), norm):
+        update_bn(batches, model)
+    mean, variance = module.buffers()
+    assert_same([mean, variance], [norm.running_mean, norm.running_var * 7 / 8])  # Flax's variance is biased.
+    expected = mean * 0.99 + batches[0].mean(0) * 0.01
+    pickle.loads(pickle.dumps(module)).train()(batches[0]), module.train()(batches[0])
+    assert_same(mean, expected)
+
+
+@pytest.mark.parametrize(
+    "run", [lambda m: m, lambda m: fb.JittableModule(nn.Sequential(m))], ids=["plain", "compiled"]
+)
+def test_changes_to_the_nnx_module_are_followed(run):
+    native, x = NnxNet(), torch.randn(8, 3)
+    module, array = fb.FlaxNNModule(ENV, native), ENV.t2j_copy(x)
+    called = run(module)
+    changes = [
+        lambda: None,
+        lambda: setattr(native.dropout, "rate", 1.0),
+        native.eval,
+        lambda: native.layers.__setitem__(1, nnx.Linear(4, 5, rngs=nnx.Rngs(1))),
+    ]
+    kept = module.norm.scale
+    for change in changes:
+        change()
+        assert_same([called(x), called(x)], [native(array), native(array)])
+    assert module.norm.scale is kept and not module.training
+    gone = weakref.ref(native.norm)
+    changes.clear()
+    native = None
+    gc.collect(), called(x), gc.collect()
+    assert gone() is None
+
+
+def test_what_is_set_on_a_child_is_passed_on_or_refused():
+    module, native, x = wrapped("nnx"), NnxNet(1.0), torch.randn(8, 3)
+    module(x)
+    module.dropout.rate = 1.0
+    assert_same(module(x), native(ENV.t2j_copy(x)))
+    dense = fb.FlaxNNModule(ENV, linen.Sequential([linen.Dense(2)]), (x,))
+    prune.l1_unstructured(layer := dense.layers_0, "kernel", 0.5)
+    for _ in range(2):
+        layer.kernel_orig.data += 1
+        assert_same(y := dense(x), x @ (layer.kernel_orig * layer.kernel_mask))
+        y.sum().backward()
+    with module.norm.register_forward_hook(print), pytest.raises(NotImplementedError, match="hook on norm"):
+        module(x)
+    module.dropout = nn.Identity()
+    with pytest.raises(TypeError, match="Swap the layer in the Flax module"):
+        module(x)
