@@ -73,7 +73,7 @@ def settings_of(root: torch.nn.Module, model: Any, is_set: bool) -> tuple[Any, A
     holders = {(): (root, is_set)}
     for place, path, start in model.layers:
         parent, is_set = holders[place[:-1]]
-        layer = torch_modules.child_slots(parent).get(place[-1])
+        layer: Any = torch_modules.child_slots(parent).get(place[-1])
         if type(layer) not in (torch.nn.Module, Statistics):
             raise TypeError(
                 f"{'.'.join(place)} only stands for a layer of {model.name}, so it can't be replaced or removed. "
@@ -86,9 +86,9 @@ def settings_of(root: torch.nn.Module, model: Any, is_set: bool) -> tuple[Any, A
         if path is None:
             continue
         modes += [(path, layer.training)] * differs
+        averaging += [layer] * (type(layer) is Statistics and layer.momentum is None and layer.training)
         if len(vars(layer)) > len(_OWN):
             assigned += _assigned(layer, path, {name for name in vars(layer) if name[0] != "_"} - _OWN)
-            averaging += [layer] * (type(layer) is Statistics and layer.momentum is None and layer.training)
     return tuple(sorted(modes, key=lambda x: len(x[0]))), tuple(assigned), averaging
 
 
@@ -116,7 +116,8 @@ class Original:
     """Notices changes to the NNX module that was wrapped. It lets go of the weights once the user has."""
 
     def __init__(self, module: nnx.Module) -> None:
-        self.owner, self.module = weakref.ref(module), object.__new__(type(module))
+        self.owner = weakref.ref(module)
+        self.module: Any = object.__new__(type(module))
         object.__setattr__(self.module, "__dict__", vars(module))
         self.version = self.followed = 0
         self.nodes = self.present_nodes()
@@ -141,7 +142,7 @@ class Original:
 
 
 # As a pytree, it shows that number to the guards of a compiled model around the wrapper.
-jax.tree_util.register_pytree_node(Original, lambda x: ((), x.poll()), lambda *_: None)
+jax.tree_util.register_pytree_node(Original, lambda x: ((), x.poll()), lambda *_: None)  # type: ignore[arg-type]
 
 
 def identity(nodes: Mapping[Path, Any], path: Path) -> Any:

@@ -282,10 +282,12 @@ class NnxModel:
             _norms(self.slots),
             {name for name in vars(module) if name[0] != "_"} - _NOT_FIELDS,
         )
-        starts = {(): self.starts_training}
+        starts: dict[Path, bool] = {(): self.starts_training}
         for place in _places([*(slot.path[:-1] for slot in self.slots), *(p for p in flags if flags[p])]):
             starts[place] = not any(flags[place]) if flags.get(place) else starts[place[:-1]]
-        self.layers = [(place, place, start) for place, start in starts.items() if place]
+        self.layers: list[tuple[Path, Path | None, bool]] = [
+            (place, place, start) for place, start in starts.items() if place
+        ]
         if () in self.norms:
             self.layers.append((("statistics",), (), self.starts_training))
             self.norms.add(("statistics",))

@@ -176,7 +176,7 @@ def prepare_nnx_call(module: nnx.Module, fn: Any, settings: Settings, args: Any,
         # An argument from its parent would overrule the layer's own mode.
         overruled = settings.mode_at(path) is not None and callable(layer) and bool(nnx_flags(layer))
         if overruled or (policy and policy.restores):
-            object.__setattr__(layer, "__class__", _intercepted(type(layer), overruled, policy))
+            object.__setattr__(layer, "__class__", _intercepted(layer.__class__, overruled, policy))
     defaults, (given, taken) = not_given(fn, args, kwargs), _flags_of(fn, args, kwargs)
     # A default of None leaves the choice to the layers.
     flags = {flag for flag in taken if not given and defaults.get(flag, False) is not None}

@@ -15,7 +15,7 @@ from flaxbridge.base import arrays, dtypes, errors, gpu_memory, trees
 from flaxbridge.base.compat import torch_compiler, torch_modes, torch_modules
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.nn import arguments, flax_arguments, flax_layers, flax_models, flax_modes, programs
+from flaxbridge.nn import arguments, flax_arguments, flax_layers, flax_models, flax_modes, programs, ties
 from flaxbridge.nn.autocast import Policy
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel, Settings
 from flaxbridge.program import cache, trace
@@ -69,9 +69,16 @@ class FlaxNNModule(torch.nn.Module):
         self._programs = _Programs(model, fitting)
         self._mode_was_set = False
         self.training = model.starts_training
-        self._grow(flax_layers.Original(flax_module) if isinstance(flax_module, nnx.Module) else None)
+        self._grow(
+            original := flax_layers.Original(flax_module) if isinstance(flax_module, nnx.Module) else None
+        )
         for slot, array in zip(model.slots, initial, strict=True):
-            self._hold(slot.path, _tensor_near(array, samples), slot.trainable)
+            tensor = _tensor_near(array, samples, slot.trainable)
+            if original is not None and slot.trainable:
+                tensor = ties.share_in_torch(
+                    flax_module, flax_layers.identity(original.nodes, slot.path), array, tensor
+                )
+            self._hold(slot.path, tensor, slot.trainable)
 
     def _grow(self, original: flax_layers.Original | None) -> None:
         """Makes the children that the model needs."""
@@ -120,7 +127,7 @@ class FlaxNNModule(torch.nn.Module):
             for slot, source, array in zip(model.slots, now, model.arrays_of(module), strict=True):
                 self._hold(
                     slot.path,
-                    kept[source] if source in kept else _tensor_near(array, tensors),
+                    kept[source] if source in kept else _tensor_near(array, tensors, slot.trainable),
                     slot.trainable,
                 )
         elif model.graph != old.graph:
@@ -150,13 +157,7 @@ class FlaxNNModule(torch.nn.Module):
         parameters, buffers = torch_modules.module_slots(owner)
         if path[-1] in parameters or path[-1] in buffers:
             raise ValueError(f"Two Flax variables would both be named {'.'.join(path)}. Rename one.")
-        if trainable:
-            is_new = not isinstance(tensor, torch.nn.Parameter)
-            parameters[path[-1]] = (
-                torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype)) if is_new else tensor
-            )
-        else:
-            buffers[path[-1]] = tensor
+        (parameters if trainable else buffers)[path[-1]] = tensor
 
     def _tensors(self) -> list[torch.Tensor]:
         found = []
@@ -187,6 +188,11 @@ class FlaxNNModule(torch.nn.Module):
         state = {name: value for name, value in state.items() if name != "_aliases"}
         super().__setstate__(state | {"_programs": _Programs.described(state["_programs"])})
         self._grow(None)
+        if (
+            "_watched" not in state and not self._mode_was_set
+        ):  # In older pickles, children's modes mean nothing.
+            for place, _, start in self._programs.model.layers:
+                self._owner(place).training = start
 
     def extra_repr(self) -> str:
         return self._programs.model.name
@@ -218,10 +224,12 @@ def statistics_of(module: FlaxNNModule) -> list[str]:
     return [".".join(slot.path) for slot in module._programs.model.slots if slot.is_statistic]
 
 
-def _tensor_near(array: Any, others: list[torch.Tensor]) -> torch.Tensor:
+def _tensor_near(array: Any, others: list[torch.Tensor], trainable: bool) -> Any:
     if others and isinstance(others[0], Tensor):
-        return Tensor.wrap(jnp.array(array))
-    return arrays.from_numpy(np.asarray(array)).to(others[0].device if others else "cpu")
+        tensor: torch.Tensor = Tensor.wrap(jnp.array(array))
+    else:
+        tensor = arrays.from_numpy(np.asarray(array)).to(others[0].device if others else "cpu")
+    return torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype)) if trainable else tensor
 
 
 def _take_apart(

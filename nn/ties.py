@@ -1,4 +1,4 @@
-"""Keeps a tensor that two wrapped torch modules share one variable of Flax's."""
+"""Keeps a weight that two wrapped modules share one weight in the other framework."""
 
 from __future__ import annotations
 
@@ -69,6 +69,21 @@ def share_in_nnx(wrapper: Any, module: torch.nn.Module, name: str, tensor: torch
 
     _made[tensor] = _Made(find, circumstances, weakref.ref(parent or wrapper), {id(module)})
     return variable
+
+
+def share_in_torch(module: Any, source: Any, array: Any, tensor: torch.nn.Parameter) -> torch.nn.Parameter:
+    """The parameter that was made of the same NNX variable for another module, if both are as then; else `tensor`."""
+    if not isinstance(array, jax.Array):
+        return tensor
+    made = _made.setdefault(array, {})
+    ref, version, modules = made.get(source, (lambda: None, 0, set()))
+    other = ref()
+    is_like = other is not None and (other.device, other.dtype) == (tensor.device, tensor.dtype)
+    if is_like and id(module) not in modules and torch_tensor.version(other) == version:
+        modules.add(id(module))
+        return other
+    made[source] = weakref.ref(tensor), torch_tensor.version(tensor), {id(module)}
+    return tensor
 
 
 def refuse_untied(model: Any, tensors: dict[str, torch.Tensor], arrays: dict[str, Any]) -> None:

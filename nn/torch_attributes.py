@@ -104,7 +104,7 @@ class Attributes:
 
 
 def _values(state: ModuleState) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, owner in {id(m): (p, m) for p, m in reversed(state.modules.items())}.values():
         namespaces.catch_up(owner)
         found |= {qualified(prefix, key): x for key, x in vars(owner).items() if key not in _IGNORED}

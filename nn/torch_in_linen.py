@@ -85,12 +85,14 @@ class TorchToLinen(linen.Module):
         return outcome.result
 
     @linen.nowrap
-    def _read(self, model: TorchModel) -> tuple[Arrays, dict[str, Any]]:
+    def _read(self, model: TorchModel) -> tuple[Arrays, dict[str, tuple[Any, str, Any]]]:
         """Each tensor's array, and its scope, collection and path. At first they come from the torch module."""
         scope: Any = self.scope
         ties.place_in_linen(self)
         arrays, collections = _flattened(self.variables)
-        homes = {name: (scope, c, name.split(".")) for name, c in (model.collections() | collections).items()}
+        homes: dict[str, tuple[Any, str, Any]] = {
+            name: (scope, c, name.split(".")) for name, c in (model.collections() | collections).items()
+        }
         for name, tensor in ModuleState(model.module).tensors().items():
             if name not in arrays and (tied := ties.find_in_linen(self, tensor, torch_state.COLLECTIONS)):
                 homes[name], arrays[name] = (scope.root, *tied[:2]), linen.meta.unbox(tied[2])

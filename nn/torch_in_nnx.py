@@ -26,7 +26,7 @@ class Buffer(nnx.Variable):
     """A torch buffer that is no running statistic, or a frozen parameter."""
 
 
-class Stored(nnx.Variable):
+class Stored(nnx.Cache):
     """What the torch code has stored in a plain attribute."""
 
 
@@ -58,7 +58,7 @@ class Sources:
                 (*torch_modules.module_slots(m), torch_modules.child_slots(m)) for m in state.modules.values()
             ]
             if context.scope is None:  # Traced code sees copies of these dicts.
-                _latest[model] = Snapshot(d for dicts in slots for d in dicts), latest
+                _latest[model] = Snapshot(d for dicts in slots for d in dicts if isinstance(d, dict)), latest
         return known if known is not None and (known is latest or known.places == latest.places) else latest
 
 
@@ -71,7 +71,7 @@ class Layer(nnx.Module):
     _origin = _name = ""
 
     def __init__(self, model: TorchModel, name: str) -> None:
-        layer = model.module.get_submodule(name)
+        layer = _submodule(model.module, name)
         self._flag = torch_state.flag_of(layer)
         setattr(self, self._flag, not layer.training)
         self._torch, self._name, self._origin, self._seen = model, name, "", None
@@ -156,7 +156,7 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
         for name, layer in module.named_modules():
             if (
                 torch_state.is_norm(layer)
-                or layer.training != module.get_submodule(name.rpartition(".")[0]).training
+                or layer.training != _submodule(module, name.rpartition(".")[0]).training
             ):
                 self._grown(name)
 
@@ -253,7 +253,7 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
         if outcome.stored and remedy is None:
             if not stored:
                 _attach(self, "stored", nnx.data({}))
-            self.stored = {name: Stored(None) for name in outcome.stored} | self.stored
+            self.stored: dict[str, Stored] = {name: Stored(None) for name in outcome.stored} | self.stored
         for name, value in outcome.stored.items():
             if remedy is None or name in stored:
                 self.stored[name].set_value(value)
@@ -280,9 +280,11 @@ def _variable(collection: str, tensor: torch.Tensor) -> nnx.Variable:
     return _TYPES[collection](copy_to_array(tensor))
 
 
-def _submodule(root: Any, name: str) -> torch.nn.Module | None:
+def _submodule(root: Any, name: str) -> Any:
+    """None if there is none. TorchScript modules lack `get_submodule`."""
     for key in name.split(".") if name else ():
-        root = None if root is None else torch_modules.child_slots(root).get(key)
+        children = {} if root is None else torch_modules.child_slots(root)
+        root = children[key] if key in children else None  # noqa: SIM401
     return root
 
 

@@ -25,6 +25,7 @@ from flaxbridge.nn.torch_attributes import Attributes, tensors_in
 from flaxbridge.program import namespaces
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
+from flaxbridge.program.snapshots import identical
 from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
@@ -146,9 +147,10 @@ class TorchModel:
     def _call(
         self, arrays: Arrays, stored: Any, hidden: Any, key: Any, modes: Modes, method: str, arguments: Any
     ) -> Outcome:
-        outcome, state, by_train = Outcome(), ModuleState(self.module), set[str]()
+        outcomes, state, by_train = list[Outcome](), ModuleState(self.module), set[str]()
 
         def run(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+            outcomes.append(outcome := Outcome())
             original = Attributes(state)
             given, spec = trees.flatten((args, kwargs), trees.is_tensor)
             inputs = [Input(x) for x in given if isinstance(x, Tensor)]
@@ -156,7 +158,8 @@ class TorchModel:
                 with _in_modes(state, modes, by_train):
                     torch_attributes.put(state, {n: torch_attributes.unpack(x) for n, x in stored.items()})
                     torch_attributes.put(state, hidden)
-                    ours, before = set(original.changed()), Attributes(state)
+                    ours = set(original.changed() if modes or stored or hidden else ())
+                    before = Attributes(state) if ours else original
                     with jit_cache.reading() as reads:
                         result = bound(module, method)(*args, **kwargs)
             except BaseException:
@@ -167,18 +170,14 @@ class TorchModel:
             _note_stored(outcome, before, reads, bool(stored))
             original.restore(ours | set(outcome.stored))
             after, after_spec = trees.flatten((args, kwargs), trees.is_tensor)
-            if (
-                after_spec != spec
-                or any(x.was_written() for x in inputs)
-                or {*map(id, after)} - {*map(id, given)}
-            ):
-                outcome.arguments = trees.map_for_jax(array_of, (args, kwargs))
+            if after_spec != spec or not identical(after, given) or any(x.was_written() for x in inputs):
+                outcome.arguments = _as_arrays((args, kwargs), arguments)
             return result
 
         with calls.torch_scope(key=key), jit_cache.watching(self.module):
-            outcome.result, written = pure.call_purely(self.module, (arrays,), run, None, arguments, {})
-        outcome.written = {name: x for name, x in written.items() if name not in by_train}
-        return outcome
+            result, written = pure.call_purely(self.module, (arrays,), run, None, arguments, {})
+        written = {name: x for name, x in written.items() if name not in by_train}
+        return dataclasses.replace(outcomes[0], result=result, written=written)
 
     def load(self, arrays: Arrays, stored: Mapping[str, Any]) -> torch.nn.Module:
         self.jittable.load_jax_state(arrays)
@@ -234,6 +233,17 @@ def _note_stored(outcome: Outcome, before: Attributes, reads: jit_cache.Reads, h
         isinstance(x, Tensor) and isinstance(value_of(x), values.Tracer) for x in new
     )
     outcome.stored = {name: torch_attributes.pack(x) for name, x in changed.items()}
+
+
+def _as_arrays(tree: Any, original: Any) -> Any:
+    """An object that came without arrays, as a new Hugging Face cache does, was not copied, and stays as it is."""
+    own, pending = set(), [trees.flatten(original, calls.is_argument)[1]]
+    for spec in pending:
+        pending += spec.children if isinstance(spec, trees.Node) else ()
+        own |= {id(spec.value)} if isinstance(spec, trees.Static) else set()
+    return trees.map_leaves(
+        lambda x: x if id(x) in own else array_of(x), tree, lambda x: id(x) in own or trees.is_tensor(x)
+    )
 
 
 def _statistics(state: ModuleState) -> Iterator[str]:

@@ -31,7 +31,8 @@ from flaxbridge.program.snapshots import Snapshot
 from flaxbridge.tensor.context import context
 
 _VALUES_BEFORE_WARNING = 8
-_ADDS_HOOK = [name for name in vars(Module) if name.startswith("register_") and "ward_" in name]
+_ADD_HOOKS = [name for name in vars(Module) if name.startswith("register_") and "ward_" in name]
+_REPORTING = "__setattr__", "__delattr__", *_ADD_HOOKS
 _ATOMS = (type(None), int, str, bytes, torch.dtype, torch.device, torch.Size)
 MUTABLE = (dict, list, set, collections.deque)
 _ABSENT = object()
@@ -140,27 +141,28 @@ class _Watcher:
             self._poll_anew()
 
     def _patch(self, cls: type) -> None:
-        # Not `Module`'s own `__setattr__`, which every trace replaces and puts back.
-        for owner, names in ((Module, _ADDS_HOOK), (cls, ("__setattr__", "__delattr__"))):
-            if owner not in self.patched:
-                self.patched.add(owner)
-                for name in names:
-                    self.undo.enter_context(patching.replaced(owner, name, _reporting(owner, name)))
+        # `Module` itself is polled instead, since every trace replaces its methods and puts them back.
+        if cls is not Module and cls not in self.patched:
+            self.patched.add(cls)
+            for name in _REPORTING:
+                self.undo.enter_context(patching.replaced(cls, name, _reporting(cls, name)))
 
     def _attribute(self, module: Module, name: str, polled: list[Any], memo: dict[int, Any]) -> Hashable:
         namespace = namespaces.shared_namespace(module)
         if not name:
-            slots = torch_modules.child_slots(module), *torch_modules.hook_slots(module)
-            polled += [x for x in slots if x] + [namespace] * (module.__class__ is Module)
-            hooks = tuple(itertools.chain(*slots[1:]))
-            return self._serial(module.__class__), hooks, self._describe(slots[0], [], memo)
+            children, hooks = torch_modules.child_slots(module), torch_modules.hook_slots(module)
+            is_bare = module.__class__ is Module
+            polled += [x for x in (children, *hooks) if isinstance(x, dict) and (x or is_bare)]
+            polled += [namespace] * is_bare
+            members = self._describe((module.__class__, dict(children.items())), [], memo)
+            return members, tuple(itertools.chain(*hooks)), is_bare and len(namespace)
         if isinstance(module, torch.jit.ScriptModule) and name == "training":
             return module.training
         if name not in namespace:  # Parameters and buffers are the call's arguments.
             return _value(namespace, name) is None
         return self._describe(namespace[name], polled, memo)
 
-    def _describe(self, x: Any, polled: list[Any], memo: dict[int, Any]) -> Hashable:
+    def _describe(self, x: Any, polled: list[Any], memo: dict[int, Any]) -> Any:
         """What `x` holds, in a form that keeps nothing alive."""
         if isinstance(x, (*_ATOMS, float, complex)):
             return type(x), x if isinstance(x, _ATOMS) else repr(x)
@@ -200,7 +202,8 @@ class _Watcher:
         if not self.modules:
             self.undo.close()
             self.patched.clear()
-        _CONTEXT.set_global(_Key() if self.modules else self.number)
+        if not (self.modules and isinstance(_CONTEXT.value, _Key)):
+            _CONTEXT.set_global(_Key() if self.modules else self.number)
 
     def refresh(self) -> int:
         """The number for the modules as they are now."""

@@ -92,6 +92,26 @@ def test_watching_keeps_no_module_alive():
     assert gone() is None
 
 
+def test_dynamo_still_traces_a_watched_module():
+    class Noting(nn.Linear):
+        def forward(self, x):
+            self.width = len(x)
+            return super().forward(x)
+
+    net, x = Noting(3, 3), torch.randn(3)
+    expected = net(x)
+    assert_same(jitted("nnx", net, [])(ENV.t2j_copy(x)), expected)
+    assert_same(torch.compile(net, backend="eager", fullgraph=True)(x), expected)
+
+
+def test_a_number_that_keeps_changing_is_followed_and_warned_of():
+    net, x = Tunable().eval(), torch.randn(3)
+    step = jitted("jax_call", net, [])
+    with pytest.warns(UserWarning, match="Tunable.shifts keeps changing"):
+        for net.shifts in [[float(i)] for i in range(9)]:
+            assert_same(step(ENV.t2j_copy(x)), net(x))
+
+
 class Backbone(nn.Sequential):
     def __init__(self):
         super().__init__(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.Linear(3, 3))

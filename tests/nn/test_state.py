@@ -210,6 +210,16 @@ def test_a_weight_tied_across_two_wrappers_stays_one(modules):
         assert_same(jax.tree.leaves(grads), [first.weight.grad])
 
 
+def test_a_variable_shared_by_two_nnx_modules_is_one_parameter():
+    first, second = (nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(seed)) for seed in (0, 1))
+    second.kernel, x = first.kernel, torch.randn(2)
+    model = nn.Sequential(fb.FlaxNNModule(ENV, first), fb.FlaxNNModule(ENV, second))
+    model(x).sum().backward()
+    grads = nnx.grad(lambda m: m(ENV.t2j_copy(x)).sum())(nnx.Sequential(first, second))
+    assert_same([p.grad for p in model.parameters()], jax.tree.leaves(grads))
+    assert fb.FlaxNNModule(ENV, first).kernel is not model[0].kernel
+
+
 def test_a_tie_that_cannot_be_kept_raises():
     (first, second), x = tied(), jnp.ones(2)
     with pytest.raises(fb.StateError, match="Transform a parent of both"):
