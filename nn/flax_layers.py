@@ -116,7 +116,7 @@ class Original:
     """Notices changes to the NNX module that was wrapped. It lets go of the weights once the user has."""
 
     def __init__(self, module: nnx.Module) -> None:
-        self.owner = weakref.ref(module)
+        self.owner: Any = weakref.ref(module)
         self.module: Any = object.__new__(type(module))
         object.__setattr__(self.module, "__dict__", vars(module))
         self.version = self.followed = 0
@@ -136,9 +136,24 @@ class Original:
         if not self._snapshot.holds():
             self.version += 1
             self._watch()
-        elif self.nodes and self.version == self.followed and self.owner() is None:
-            self.module, self.nodes, self._flaxbridge_polled, self._snapshot = None, {}, [], Snapshot(())
         return self.version
+
+    def let_go(self, hollow: Any) -> None:
+        """Goes on with a copy that has no weights, and in it those layers that the user still holds."""
+        paths = {id(x): path for path, x in self.nodes.items()}
+        layers = [weakref.ref(x) for path, x in self.nodes.items() if path and isinstance(x, nnx.Pytree)]
+        self.module, self.owner, self._flaxbridge_polled, self._snapshot = hollow, None, [], Snapshot(())
+        self.nodes = self.present_nodes()
+        living = (x for ref in layers if ref() is not None for _, x in nnx.iter_graph(ref()))
+        held = {id(self.nodes[paths[id(x)]]): x for x in living if _is_node(x) and id(x) in paths}
+        for attributes in (vars(x) for x in self.nodes.values() if isinstance(x, nnx.Pytree)):
+            attributes |= trees.map_leaves(lambda x: held.get(id(x), x), attributes, _is_node)
+        self.nodes = self.present_nodes()
+        self._watch()
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
 # As a pytree, it shows that number to the guards of a compiled model around the wrapper.

@@ -104,7 +104,11 @@ class FlaxNNModule(torch.nn.Module):
     def _follow(self) -> None:
         """Takes over what was changed in the NNX module since it was wrapped, apart from its variables' values."""
         original, old = self._watched[0], self._programs.model
-        if original is None or original.poll() == original.followed:
+        if original is None:
+            return
+        if original.poll() == original.followed:
+            if original.owner is not None and original.owner() is None and not context.tracing():
+                original.let_go(old.hollow()[0])
             return
         assert isinstance(old, NnxModel)
         module = flax_models.without_sown_variables(original.module, original.nodes)

@@ -309,11 +309,19 @@ def test_changes_to_the_nnx_module_are_followed(run):
         change()
         assert_same([called(x), called(x)], [native(array), native(array)])
     assert module.norm.scale is kept and not module.training
-    gone = weakref.ref(native.norm)
-    changes.clear()
-    native = None
-    gc.collect(), called(x), gc.collect()
+
+
+def test_a_dropped_nnx_module_is_freed_and_the_layers_still_held_are_followed():
+    linear, dropout = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
+    module, x = fb.FlaxNNModule(ENV, nnx.Sequential(dropout, linear)), torch.randn(3)
+    gone, expected = weakref.ref(linear.kernel[...]), linear(ENV.t2j_copy(x))
+    del linear
+    gc.collect()
+    before = list(module.parameters())
+    assert_same(module(x), expected)
     assert gone() is None
+    dropout.rate = 1.0
+    assert not module(x).any() and all(a is b for a, b in zip(module.parameters(), before, strict=True))
 
 
 def test_what_is_set_on_a_child_is_passed_on_or_refused():
