@@ -26,7 +26,7 @@ from flaxbridge.program import namespaces
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
 from flaxbridge.program.snapshots import identical
-from flaxbridge.tensor import values
+from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 
@@ -176,8 +176,11 @@ class TorchModel:
 
         with calls.torch_scope(key=key), jit_cache.watching(self.module):
             result, written = pure.call_purely(self.module, (arrays,), run, None, arguments, {})
-        written = {name: x for name, x in written.items() if name not in by_train}
-        return dataclasses.replace(outcomes[0], result=result, written=written)
+            outcome, written = outcomes[0], {name: x for name, x in written.items() if name not in by_train}
+            outcome.result, outcome.written, outcome.stored, outcome.arguments = checks.leaving(
+                (result, written, outcome.stored, outcome.arguments)
+            )
+        return outcome
 
     def load(self, arrays: Arrays, stored: Mapping[str, Any]) -> torch.nn.Module:
         self.jittable.load_jax_state(arrays)

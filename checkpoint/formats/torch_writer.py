@@ -1,4 +1,7 @@
-"""Writes a file for `torch.load` one tensor at a time, which `torch.save` can't."""
+"""Writes a file for `torch.load` one tensor at a time.
+
+`torch.save` needs every tensor at once. Under `skip_data` it leaves room for them, but writes no checksums.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,8 @@ from flaxbridge.checkpoint.file_arrays import FileArray
 from flaxbridge.checkpoint.formats.torch_files import ENTRY_HEADER
 from flaxbridge.checkpoint.formats.torch_tensors import STORAGE_TYPES
 from flaxbridge.checkpoint.state import containers, element_types, structure
-from flaxbridge.checkpoint.state.structure import SavedArray, SavedContainer
+from flaxbridge.checkpoint.state.containers import Container
+from flaxbridge.checkpoint.state.structure import SavedArray
 
 _ALIGNMENT = 64
 # An extra field's own header, and the field that gives an entry's sizes in 64 bits.
@@ -57,7 +61,7 @@ def write(tree: Any, stream: IO[bytes]) -> None:
     def stand_in(array: SavedArray) -> Any:
         source, dtype = array.source, element_types.torch_type(array.source.dtype)
         if dtype is None:
-            return source.read().view(np.dtype(element_types.numpy_type(source.dtype))).reshape(source.shape)
+            return source.to_numpy()
         stored[array.index] = source
         return _tensor(array, dtype)
 
@@ -74,7 +78,7 @@ def _plain(saved: Any) -> Any:
     if isinstance(saved, np.number | np.bool_):
         # `weights_only=True` refuses NumPy's.
         return saved.item()
-    if not isinstance(saved, SavedContainer):
+    if not isinstance(saved, Container):
         return saved
     if saved.kind in containers.BOXES:
         return _plain(saved.children[0])

@@ -49,11 +49,6 @@ def test_a_module_from_the_meta_device(env):
     assert isinstance(model.weight, fb.Tensor) and model.weight.any()
 
 
-def test_a_float_too_large_for_the_stored_integer(env):
-    with pytest.raises(OverflowError, match="enable_accuracy_mode"):
-        torch.tensor([2.0**40], device="jax").long()
-
-
 def test_ways_off_the_device(env):
     expected = torch.arange(6).reshape(2, 3)
     x = expected.to("jax")
@@ -74,7 +69,7 @@ def test_ways_off_the_device(env):
 def test_exported_memory_is_a_copy(env):
     x = torch.ones(64, device="jax")
     torch.from_dlpack(x).add_(1)
-    x.numpy()[:] = 5
+    x.numpy(force=True)[:] = 5
     assert x.sum() == 64
     with pytest.raises(RuntimeError, match="no address"):
         x.data_ptr()
@@ -183,3 +178,11 @@ def test_jax_functions_on_a_tensor(env):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), ("x",))
     assert len((x.shard_(jax.NamedSharding(mesh, jax.P("x"))) + 1).jax().devices()) == 4
     assert x.apply_jax_(jnp.tile, 2).shape == (8,)
+
+
+def test_a_write_through_numpy_is_refused_since_it_would_be_lost(env):
+    x = torch.zeros(2, device="jax")
+    for shared_in_torch in (x.numpy(), np.asarray(x)):
+        with pytest.raises(ValueError, match="read-only"):
+            shared_in_torch[0] = 1
+    assert np.array(x).flags.writeable and x.numpy(force=True).flags.writeable

@@ -195,3 +195,14 @@ def differentiating_trace(x: Any) -> Any:
 def tracks_varying_axes() -> bool:
     """Whether the running `shard_map` has `check_vma=True`."""
     return bool(config._check_vma.value)
+
+
+def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
+    """The jaxpr with its constants as its first inputs, less those that nothing reads; and which it kept."""
+    return partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars))
+
+
+def lowering_target(context: Any) -> tuple[bool, int]:
+    """Whether a primitive is being lowered for `jax.export`, and among how many devices XLA will split it."""
+    module = context.module_context
+    return module.lowering_parameters.for_export, getattr(module.axis_context, "num_devices", 1)
