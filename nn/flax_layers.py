@@ -112,6 +112,30 @@ def _run_hooks(layer: torch.nn.Module, place: Path) -> None:
         hook(layer, ())
 
 
+class Probe:
+    """Lets the guards of a compiled model around the wrapper see when the Flax module changes."""
+
+    def __init__(self, original: Original | None, configs: list[Any]) -> None:
+        self.original, self.configs, self.version, self._snapshot = (
+            original,
+            configs,
+            0,
+            Snapshot((), configs),
+        )
+
+    def poll(self) -> tuple[int, int]:
+        if not self._snapshot.holds():
+            self.version, self._snapshot = self.version + 1, Snapshot((), self.configs)
+        return self.version, self.original.poll() if self.original else 0
+
+    @property
+    def _flaxbridge_polled(self) -> list[Any]:
+        return self.original.containers if self.original else []
+
+
+jax.tree_util.register_pytree_node(Probe, lambda x: (x.configs, x.poll()), lambda *_: None)  # type: ignore[arg-type]
+
+
 class Original:
     """Notices changes to the NNX module that was wrapped. It lets go of the weights once the user has."""
 
@@ -128,8 +152,8 @@ class Original:
 
     def _watch(self) -> None:
         dicts = [vars(x) for x in self.present_nodes().values() if isinstance(x, nnx.Pytree)]
-        self._flaxbridge_polled = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
-        self._snapshot = Snapshot(self._flaxbridge_polled)
+        self.containers = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
+        self._snapshot = Snapshot(self.containers)
 
     def poll(self) -> int:
         """A number that grows whenever an attribute of a layer may have changed."""
@@ -142,7 +166,7 @@ class Original:
         """Goes on with a copy that has no weights, and in it those layers that the user still holds."""
         paths = {id(x): path for path, x in self.nodes.items()}
         layers = [weakref.ref(x) for path, x in self.nodes.items() if path and isinstance(x, nnx.Pytree)]
-        self.module, self.owner, self._flaxbridge_polled, self._snapshot = hollow, None, [], Snapshot(())
+        self.module, self.owner, self.containers, self._snapshot = hollow, None, [], Snapshot(())
         self.nodes = self.present_nodes()
         living = (x for ref in layers if ref() is not None for _, x in nnx.iter_graph(ref()))
         held = {id(self.nodes[paths[id(x)]]): x for x in living if _is_node(x) and id(x) in paths}
@@ -154,10 +178,6 @@ class Original:
 
 def _is_node(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-# As a pytree, it shows that number to the guards of a compiled model around the wrapper.
-jax.tree_util.register_pytree_node(Original, lambda x: ((), x.poll()), lambda *_: None)  # type: ignore[arg-type]
 
 
 def identity(nodes: Mapping[Path, Any], path: Path) -> Any:

@@ -83,9 +83,8 @@ class FlaxNNModule(torch.nn.Module):
     def _grow(self, original: flax_layers.Original | None) -> None:
         """Makes the children that the model needs."""
         model = self._programs.model
-        # In an attribute of their own, where the guards of a compiled model around this one look.
         configs = [x for x in model.attributes() if type(x) is not tuple and trees.split(x) is not None]
-        self._watched = original, configs
+        self._watched = flax_layers.Probe(original, configs)
         for place, path, start in model.layers:
             # Written into torch's dicts directly, as a Flax name may be one that torch uses: "apply", "training".
             parent = self._owner(place[:-1])
@@ -103,7 +102,7 @@ class FlaxNNModule(torch.nn.Module):
 
     def _follow(self) -> None:
         """Takes over what was changed in the NNX module since it was wrapped, apart from its variables' values."""
-        original, old = self._watched[0], self._programs.model
+        original, old = self._watched.original, self._programs.model
         if original is None:
             return
         if original.poll() == original.followed:

@@ -177,7 +177,7 @@ class _Watcher:
                 return self._serial(x)
             memo[id(x)] = x, "cycle", []
             inner = [c for c in (x, getattr(x, "__dict__", None)) if isinstance(c, MUTABLE)]
-            inner += getattr(x, "__dict__", {}).get("_flaxbridge_polled", ())
+            inner += x._flaxbridge_polled if hasattr(type(x), "_flaxbridge_polled") else ()
             found = type(x), parts[0], *[self._describe(child, inner, memo) for child in parts[1]]
             memo[id(x)] = x, found, inner
         polled += memo[id(x)][2]

@@ -311,6 +311,21 @@ def test_changes_to_the_nnx_module_are_followed(run):
     assert module.norm.scale is kept and not module.training
 
 
+class Gain(linen.Module):
+    config: types.SimpleNamespace
+
+    def __call__(self, x):
+        return x * self.config.gain
+
+
+def test_a_flax_config_is_followed_inside_a_compiled_model_and_a_jit():
+    config, x = types.SimpleNamespace(gain=2.0), torch.ones(3)
+    model = nn.Sequential(fb.FlaxNNModule(ENV, Gain(config), (x,)))
+    compiled, step = fb.compile(model), jitted("jax_call", model, [])
+    for config.gain in (2.0, 3.0):
+        assert_same([model(x), compiled(x), compiled(x), step(jnp.ones(3))], [x * config.gain] * 4)
+
+
 def test_a_dropped_nnx_module_is_freed_and_the_layers_still_held_are_followed():
     linear, dropout = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
     module, x = fb.FlaxNNModule(ENV, nnx.Sequential(dropout, linear)), torch.randn(3)
