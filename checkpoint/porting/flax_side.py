@@ -15,7 +15,8 @@ from flax import linen, nnx, traverse_util
 
 from flaxbridge.checkpoint.porting.links import Shape
 from flaxbridge.checkpoint.porting.names import is_under, join, parents
-from flaxbridge.nn.flax_models import MODE_FLAGS, LinenModel, Settings, keys_of
+from flaxbridge.nn.flax_models import LinenModel, keys_of
+from flaxbridge.nn.flax_modes import MODE_FLAGS, Settings
 
 # Hears of each call of a layer: its name, the layer, its arguments and its result.
 Listener = Callable[[str, Any, Any, Any], None]
@@ -28,7 +29,7 @@ _KINDS = {
     **{name: name for name in ("BatchNorm", "InstanceNorm", "LayerNorm", "GroupNorm", "RMSNorm")},
 }
 _WRAPPERS = ("RNN", "Bidirectional", "WeightNorm", "SpectralNorm")
-_SCRATCH_COLLECTIONS = ("cache", "intermediates", "perturbations")
+_SCRATCH_COLLECTIONS = ("cache", "intermediates", "perturbations", "stored")
 _SCRATCH_VARIABLES = (nnx.RngState, nnx.Cache, nnx.Intermediate)
 # What a trial replaces where it is set, so that a layer runs by itself, in eval mode and at full precision.
 _FOR_TRIALS = {
