@@ -279,7 +279,13 @@ def update_in_place(old: Any, new: Any) -> Any:
         for key, value in entries.items():
             old[key] = value
     elif isinstance(parts[0], jax.tree_util.PyTreeDef):
-        return new
+        # Of the registered nodes, only NNX's variables and modules are meant to be changed in place.
+        if not any(cls.__module__.startswith("flax.nnx.") for cls in type(old).__mro__):
+            return new
+        if hasattr(type(old), "set_value"):
+            was_array, value = is_array(old.get_value()), new.get_value()
+            old.set_value(value.jax() if was_array and hasattr(value, "jax") else value)
+            return old
     for name, value in _attributes(new).items():
         object.__setattr__(old, name, update_in_place(getattr(old, name, None), value))
     return old

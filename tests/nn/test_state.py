@@ -85,6 +85,15 @@ def test_arguments_get_their_updates():
     assert_same([caches[0].rows[...], extras[0]["sum"]], [caches[1].rows[...], extras[1]["sum"]])
 
 
+def test_a_cache_fills_in_a_compiled_model_too():
+    native, caches = Decoder(), (Cache(), Cache())
+    compiled, gain = fb.compile(fb.FlaxNNModule(ENV, native)), nnx.Variable(jnp.ones(()))
+    caches[0].index.set_value(jnp.array(0))
+    for x in torch.randn(3, 2):
+        y = compiled(x, caches[0], {"index": gain, "sum": x})[0]
+        assert_same(y, native(array := ENV.t2j_copy(x), caches[1], {"index": gain, "sum": array})[0])
+
+
 def test_torch_code_updates_its_arguments_too():
     class Writing(nn.Module):
         def forward(self, x, total, history):
