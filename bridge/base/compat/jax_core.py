@@ -185,6 +185,18 @@ def shape_assertion() -> Any:
     return primitive
 
 
+def differentiating_trace(x: Any) -> Any:
+    """The `grad` or `jvp` that follows `x`, if that is the innermost transformation of it."""
+    from jax._src.interpreters import ad
+
+    return x._trace if isinstance(x, ad.JVPTracer | ad.LinearizeTracer) else None
+
+
+def tracks_varying_axes() -> bool:
+    """Whether the running `shard_map` has `check_vma=True`."""
+    return bool(config._check_vma.value)
+
+
 def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
     """The jaxpr with its constants as its first inputs, less those that nothing reads; and which it kept."""
     return partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars))
