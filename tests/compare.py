@@ -41,6 +41,9 @@ def assert_same_error(fn, *tensors, match=None):
         fn(*(x.clone() for x in tensors))
     with fb.default_env(), pytest.raises(refusal.type, match=match):
         fn(*(x.to("jax") for x in tensors))
+    if fb.default_env().config.check_traced_values:
+        with pytest.raises(refusal.type, match=match):
+            fb.interop.jax_jit(fn)(*(x.clone() for x in tensors))
 
 
 def relative_error(actual, expected):

@@ -58,3 +58,13 @@ def tied_model():
 def full_precision():
     """Flax's products on a GPU are TF32 by default, and torch's are not."""
     jax.config.update("jax_default_matmul_precision", "highest")
+
+
+@pytest.fixture
+def unchecked():
+    """Compiled code runs on after a bad value, as it does on an accelerator until the failure is read."""
+    import flaxbridge as fb
+
+    fb.default_env().config.check_traced_values = False
+    yield
+    fb.default_env().config.check_traced_values = True

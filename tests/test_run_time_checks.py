@@ -10,6 +10,7 @@ import optax
 import pytest
 import torch
 import torch.nn.functional as F
+from flax import nnx
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -182,3 +183,32 @@ def test_a_failed_training_step_changes_nothing(env, kind, policy):
         step(weights, buffers, state, GOOD, GOOD)
     assert_same((weights, dict(buffers), state), before, rtol=0, atol=0)
     assert np.isfinite(float(step(weights, buffers, state, GOOD, GOOD)[0]))
+
+
+def test_batch_norms_counter_costs_no_callback():
+    jm = fb.JittableModule(nn.BatchNorm1d(3))
+    assert "callback" not in jax.jit(jm.jax_call).lower(*jm.jax_state(), fb.to_jax(X)).as_text()
+
+
+class _Hashing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(4, 3), nn.BatchNorm1d(3)
+
+    def forward(self, i):
+        return self.norm(self.table(i)), i * 2**31 % 1_000
+
+
+@pytest.mark.parametrize("kind", ["nnx", "linen"])
+def test_torch_layers_in_flax_are_checked_and_exact(kind):
+    model, (good, bad) = _Hashing(), fb.to_jax((GOOD, BAD))
+    if kind == "nnx":
+        call = functools.partial(nnx.jit(lambda layer, i: layer(i)), fb.nn.TorchToNNX(model))
+    else:
+        layer = fb.nn.TorchToLinen(model)
+        variables = layer.init(jax.random.key(0), good)
+        call = jax.jit(lambda i: layer.apply(variables, i, mutable=True)[0])
+    assert_same(call(good), model(GOOD))
+    assert call(good)[1].dtype == jnp.int32
+    with pytest.raises(FROM_A_CALLBACK, match="4 in an embedding"):
+        jax.block_until_ready(call(bad))

@@ -44,12 +44,12 @@ def test_a_wrong_operator_is_found(wrong, kind):
         assert (report.module, report.op) == ("2", "aten.sigmoid.default")
 
 
-def test_integers_that_wrap_are_found():
+def test_a_wrong_integer_is_found():
     model, x = nn.Sequential(nn.Identity(), Function(lambda x: x * x % 7)), torch.tensor([100_003])
-    report = fb.verify(model, x)
+    with fb.Environment() as env:
+        env.override_op_definition(torch.ops.aten.mul.Tensor, lambda a, b: a + b)
+        report = fb.verify(model, x)
     assert (report.ok, report.module, report.op) == (False, "1", "aten.mul.Tensor")
-    assert "enable_accuracy_mode" in str(report)
-    fb.enable_accuracy_mode()
     assert fb.verify(model, x).ok
 
 

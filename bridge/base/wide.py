@@ -95,7 +95,7 @@ def _run(*operands: Any, jaxpr: Any) -> list[Any]:
 
 def _lower(context: Any, *operands: Any, jaxpr: Any) -> Any:
     with jax.enable_x64(True):
-        return mlir.lower_fun(jaxpr_as_fun(jaxpr))(context, *operands)
+        return mlir.lower_fun(jaxpr_as_fun(jaxpr))(jax_core.with_wide_sizes(context), *operands)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any) -> tuple[list[Any], list[int]]:

@@ -241,7 +241,7 @@ def _run_check(check: Callable[..., Checks], template: Template, tensors: Any, o
         args, kwargs = template.fill(arrays)
         return check(*args, **kwargs)
 
-    # Lazy integers are computed now, so that constant positions need no check at run time.
+    # A lazy float is data, which may be large, and is not worth computing for the check.
     pairs = zip(tensors, operands, strict=True)
     return checks.run(on_arrays, *(values.stage(x) if dtypes.is_inexact(t.dtype) else x for t, x in pairs))
 

@@ -111,7 +111,8 @@ def _checked(name: str, like: torch.Tensor, x: Any) -> jax.Array:
     if isinstance(x, jax.Array):
         array = x
     elif given_inputs.is_data(x):
-        array = array_of(x if isinstance(x, torch.Tensor) else calls.wrap_argument(np.asarray(x)))
+        array = array_of(x) if isinstance(x, torch.Tensor) else wide.put(np.array(x))
+        array = array if dtypes.is_narrowed(like.dtype) else checks.narrowed(array)
     else:
         raise TypeError(f"The program takes an array for {name}, not {x!r}.")
     if array.dtype not in (dtype := dtypes.canonical(like.dtype), dtypes.jax_dtype(like.dtype)):

@@ -285,7 +285,6 @@ def _run(compiled: Compiled, model: Any, job: Job) -> np.ndarray:
     if failed.item():
         raise RuntimeError(
             f"No token can be chosen at position {length.item() - 1}: the model's logits are NaN, or the options "
-            "rule out every token. A text longer than the model's table of positions gives NaN; if so, "
-            "shorten the prompt or lower max_new_tokens."
+            "rule out every token."
         )
     return tokens.cpu().numpy()[~job.spare, : length.item()]

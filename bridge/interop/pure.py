@@ -15,6 +15,7 @@ from flaxbridge.interop import jit_cache
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
+from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
 
@@ -54,6 +55,10 @@ def call_purely(
     changes.check_pure()
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
+    for name, tensor in written.items():
+        # It grows by one a call. A check that it still fits in 32 bits would cost the user's jit a callback.
+        if name.rpartition(".")[2] == "num_batches_tracked" and tensor is not None:
+            checks.note_fit(array_of(tensor))
     as_given = {state.first_name[name]: name for group in groups for name in group}
     return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
 

@@ -175,8 +175,7 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
             [array_of(x) for x in moving]
         )
         output_spec, kinds, written = found[0]
-        everything = checks.report(outcome, [*outputs, *arrays])
-        outputs, arrays = everything[: len(outputs)], everything[len(outputs) :]
+        outputs, arrays = checks.report(outcome, (outputs, arrays))
         result, updates = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
         with torch.no_grad():
             for i, update in zip(written, updates, strict=True):
@@ -201,6 +200,10 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
         options["check_vma"] = options.pop("check_rep")
     specs = jax.tree.leaves(options.get("in_specs"))
     axes = sorted({axis for spec in specs for axis in jax.tree.leaves(tuple(spec))})
+    options["out_specs"] = (
+        options.get("out_specs"),
+        P(tuple(axes) or None),
+    )  # Each shard's checks come second.
 
     def per_shard(key: jax.Array | None, grad: bool, *arrays: Any) -> Any:
         if key is not None and axes:
@@ -221,17 +224,9 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
             return trees.map_for_jax(array_of, result), jax.tree.map(lambda code: code[None], ledger.take())
 
     def sharded(key: jax.Array | None, grad: bool, *arrays: Any) -> Any:
-        fn = functools.partial(per_shard, key, grad)
-        result, outcome = jax.shard_map(
-            fn, **options | {"out_specs": (options.get("out_specs"), P(tuple(axes) or None))}
-        )(*arrays)
-        leaves, structure = jax.tree.flatten(result)
-        return structure.unflatten(
-            checks.report(
-                outcome and meshes.call(lambda code: Outcome(code, outcome.causes).of_rows(), outcome.code),
-                leaves,
-            )
-        )
+        result, rows = jax.shard_map(functools.partial(per_shard, key, grad), **options)(*arrays)
+        first = rows and meshes.call(lambda code: Outcome(code, rows.causes).of_rows(), rows.code)
+        return checks.report(first, result)
 
     def wrapper(*args: Any) -> Any:
         args = trees.map_leaves(calls.wrap_argument, args, calls.is_argument)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 from flaxbridge.base import dtypes, errors, failures, raising, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.base.failures import Check, Checks, Outcome
-from flaxbridge.tensor import meshes, pending, values
+from flaxbridge.tensor import meshes, pending, symbols, values
 from flaxbridge.tensor.context import context
 
 
@@ -66,14 +66,15 @@ def collecting(*, is_ours: bool = True) -> Iterator[Ledger]:
     report(ledger.take())
 
 
-def report(outcome: Outcome | None, results: Sequence[Any] = ()) -> Sequence[Any]:
-    """Passes an outcome on. With no ledger to take it, the `results` that this gives carry it."""
+def report(outcome: Outcome | None, results: Any = ()) -> Any:
+    """Passes an outcome on. With no ledger to take it, the tree of `results` that this gives carries it."""
     if outcome is None:
         return results
     if jax_core.current_trace() is None:
         pending.watch(outcome, wait=True)
     elif (ledger := current()) is None:
-        return raising.tie(outcome, list(map(values.stage, results)))
+        leaves, structure = jax.tree.flatten(results)
+        return jax.tree.unflatten(structure, raising.tie(outcome, list(map(values.stage, leaves))))
     else:
         ledger.put(failures.then(ledger.outcome(), outcome))
     return results
@@ -89,7 +90,9 @@ def run(checks: Callable[..., Checks], *operands: values.Value) -> Outcome | Non
             return None
     if not context.environment.config.check_traced_values:
         return None
-    given = [values.stop_gradient(values.evaluate(x)) for x in operands]
+    # Where a check would cost a callback, constant positions are worth computing and checking now.
+    now = not (symbols.active() or getattr(current(), "is_ours", False))
+    given = [values.stop_gradient(values.evaluate(x) if now else values.stage(x)) for x in operands]
     place = f"\nThe check failed in a compiled program{errors.users_line()}"
 
     def outcome(*traced: Any) -> Outcome | None:
@@ -127,7 +130,7 @@ def narrowed(array: Any) -> Any:
         return array
     fits = array.dtype.kind in "fc" or id(array) in getattr(current(), "fitting", ())
     outcome = None if fits else run(_fit, array)
-    return report(outcome, [wide.astype(array, wide.NARROWER[array.dtype])])[0]
+    return report(outcome, wide.astype(array, wide.NARROWER[array.dtype]))
 
 
 def leaving(tree: Any) -> Any:

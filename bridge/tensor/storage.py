@@ -113,7 +113,7 @@ class Overreach:
         if version != self.version or not values.carries_gradient(base):
             return base
         self.was_read = True
-        return values.compute(functools.partial(jnp.where, self.inside), base, values.stop_gradient(base))
+        return values.compute(lambda x, y: jnp.where(self.inside, x, y), base, values.stop_gradient(base))
 
     def write(self, base: Value, new: Value, version: int) -> Value:
         if self.was_read and version == self.version + 1:

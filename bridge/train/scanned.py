@@ -138,7 +138,7 @@ class ScannedModule(torch.nn.Module):
             )
             own = keys, {name: tensors[name] for name in self._stacked}
             carry, (written, outcome) = _scan(body, carry, own, self.length)
-            return list(checks.report(outcome and outcome.of_rows(), carry)), written
+            return checks.report(outcome and outcome.of_rows(), carry), written
 
         carried, written = calls.call_ours(all_layers, state.tensors(), constants, carried)
         with torch.no_grad():

@@ -181,9 +181,7 @@ class _Step:
             given.write_buffers(written)
             call.results = in_kind(loss, given.leaves[0], kinds[0]), *given.carried(new, structure)
         # Only now, when the caller's arguments can be given the values that the step has passed through.
-        if causes and given.traced:
-            checks.report(Outcome(code, causes))
-        elif causes:
+        if causes:
             pending.watch(Outcome(code, causes), wait=is_new)
 
     def _train_step(
@@ -244,7 +242,7 @@ class _Step:
         earlier = set(self._earlier)
         if not given.traced:
             earlier.add(states.untouched_weights(given.carried_arrays()[1], paths, skipped))
-        outcome = context.ledger and context.ledger.take()
+        outcome = None if given.traced or context.ledger is None else context.ledger.take()
         code = outcome and outcome.code
         operands, tree = jax.tree.flatten((new, gradients, loss, opt_state, code))
 

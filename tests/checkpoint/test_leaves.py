@@ -189,8 +189,7 @@ def test_like_with_bridge_tensors_gives_bridge_tensors(env, round_trip):
     assert (type(count), count.dtype, count.item()) == (fb.Tensor, torch.int64, 7)
     assert isinstance(weight, fb.Tensor) and isinstance(weight, torch.nn.Parameter) and weight.requires_grad
     assert (weight.jax().sharding, weight.tolist()) == (target, [0, 1, 2, 3])
-    with pytest.raises(OverflowError, match=r"state\[0\].*enable_accuracy_mode"):
-        round_trip([torch.tensor(2**40), torch.arange(4.0)], like=like)
+    assert round_trip([torch.tensor(2**40), torch.arange(4.0)], like=like)[0].item() == 2**40
 
 
 def test_a_bridge_module_keeps_its_tie(env, round_trip, tied_model):

@@ -149,7 +149,7 @@ def test_a_text_may_fill_the_table_of_positions_but_not_pass_it():
     config = hf.GPT2Config(vocab_size=VOCABULARY, n_positions=20, n_embd=16, n_layer=1, n_head=2)
     model, inputs = hf.GPT2LMHeadModel(config).eval(), prompts(15)
     check(model, inputs, max_new_tokens=6)
-    with pytest.raises(RuntimeError, match=r"position 21.*table of positions"):
+    with pytest.raises(IndexError, match="20 in an embedding of 20 rows"):
         fb.generate(model, **inputs, max_new_tokens=7)
 
 

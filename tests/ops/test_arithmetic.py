@@ -75,9 +75,8 @@ def test_booleans_add_but_do_not_subtract():
     assert_same_error(lambda a: 1 - a, a)
 
 
-def test_a_number_beyond_narrowed_integers_raises(env):
-    with pytest.raises(OverflowError, match="enable_accuracy_mode"):
-        torch.tensor([1]).to("jax") * 2**40
+def test_a_number_beyond_32_bits(env):
+    assert (torch.tensor([3]).to("jax") * 2**40).item() == 3 * 2**40
 
 
 def test_a_mask_does_not_hide_nan():

@@ -20,7 +20,7 @@ def test_repeat_interleave_with_a_known_size_works_under_jit():
     assert_conforms(torch.repeat_interleave, x, repeats, 0, output_size=5)
 
 
-def test_wrong_traced_repeats_give_nan():
+def test_wrong_traced_repeats_give_nan(unchecked):
     repeat = jax.jit(fb.interop.jax_view(lambda x, repeats: x.repeat_interleave(repeats, output_size=3)))
     assert np.isnan(repeat(np.ones(2, "float32"), np.array([1, 1]))).all()
 

@@ -7,7 +7,7 @@ from tests.ops.layer_checks import assert_like_torch, learned, on_jax, under_jit
 
 
 @pytest.mark.parametrize("index", [-1, 4])
-def test_index_out_of_range(index):
+def test_index_out_of_range(unchecked, index):
     indices, weight = torch.tensor([0, index]), torch.ones(4, 2)
     assert_same_error(F.embedding, indices, weight, match="index out of range")
     assert under_jit(F.embedding, indices, weight).isnan().tolist() == [[False, False], [True, True]]
@@ -33,7 +33,7 @@ def test_empty_and_padded_bags(mode, last):
     assert_like_torch(bags, torch.tensor([1, 1, 3, 3, 0, 2]), learned(4, 3), torch.tensor([0, 0, 3, 4, 6]))
 
 
-def test_bag_index_out_of_range():
+def test_bag_index_out_of_range(unchecked):
     indices, weight = torch.tensor([[0, 1], [0, 4]]), torch.ones(4, 1)
     assert_same_error(F.embedding_bag, indices, weight)
     assert under_jit(F.embedding_bag, indices, weight).isnan().tolist() == [[False], [True]]

@@ -36,16 +36,16 @@ def test_window(name):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: torch.full((2,), 2**40, device="jax"),
-        lambda: torch.arange(2**31 - 1, 2**31 + 1, device="jax"),
-        lambda: torch.linspace(0, 2**40, 3, dtype=torch.int64, device="jax"),
-        lambda: torch.zeros(2, dtype=torch.int64, device="jax").fill_(-(2**31) - 1),
-        lambda: torch.randint(2**40, (2,), device="jax"),
+        lambda device: torch.full((2,), 2**40, device=device),
+        lambda device: torch.arange(2**31 - 1, 2**31 + 1, device=device),
+        lambda device: torch.linspace(0, 2**40, 3, dtype=torch.int64, device=device),
+        lambda device: torch.zeros(2, dtype=torch.int64, device=device).fill_(-(2**31) - 1),
+        lambda device: torch.randint(2**40, 2**40 + 1, (2,), device=device),
+        lambda device: torch.randint(2**40, 2**40 + 1, (2,), dtype=torch.float32, device=device),
     ],
 )
-def test_an_integer_beyond_32_bits_names_accuracy_mode(env, make):
-    with pytest.raises(OverflowError, match="enable_accuracy_mode"):
-        make()
+def test_an_integer_beyond_32_bits(env, make):
+    assert make("jax").tolist() == make("cpu").tolist()
 
 
 def test_accuracy_mode_keeps_64_bits():

@@ -88,5 +88,5 @@ def test_errors(fn):
         lambda x, i: x.masked_scatter(x < 9, x[0]),
     ],
 )
-def test_what_would_raise_gives_nan_under_jit(fn):
+def test_what_would_raise_gives_nan_when_unchecked(unchecked, fn):
     assert np.isnan(jax.jit(fb.interop.jax_view(fn))(np.ones((2, 3), "float32"), np.array([0, 3]))).any()

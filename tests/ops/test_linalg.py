@@ -25,7 +25,7 @@ def test_a_failed_factorization_raises_eagerly(fn):
     assert_same_error(fn, SINGULAR)
 
 
-def test_a_failed_factorization_is_not_finite_under_jit():
+def test_a_failed_factorization_is_not_finite_when_unchecked(unchecked):
     results = jax.jit(fb.interop.jax_view(lambda a: (linalg.inv(a), linalg.cholesky(a))))(
         fb.default_env().t2j_copy(SINGULAR)
     )

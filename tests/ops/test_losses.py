@@ -20,7 +20,7 @@ def test_nll_reads_only_its_targets(reduction, target):
 
 
 @pytest.mark.parametrize("label", [-1, 3])
-def test_target_out_of_range(label):
+def test_target_out_of_range(unchecked, label):
     x, target = torch.zeros(2, 3), torch.tensor([0, label])
     assert_same_error(F.cross_entropy, x, target, match=f"Target {label} is out of bounds")
     assert under_jit(lambda x, t: F.cross_entropy(x, t.long()), x, target).isnan()

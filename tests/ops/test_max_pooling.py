@@ -59,7 +59,7 @@ def test_unpooling_overlapping_windows():
     )
 
 
-def test_unpooling_index_out_of_range():
+def test_unpooling_index_out_of_range(unchecked):
     x, indices = torch.ones(1, 1, 1), torch.tensor([[[4]]])
     assert_same_error(lambda *args: F.max_unpool2d(*args, 2), x, indices, match="invalid max index")
     assert under_jit(lambda x, i: F.max_unpool2d(x, i.long(), 2), x, indices).isnan().any()

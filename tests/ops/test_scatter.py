@@ -30,13 +30,13 @@ OUT_OF_RANGE = [(fn, bad) for fn in WRAPPING for bad in (3, -4)] + [
 
 
 @pytest.mark.parametrize(("fn", "bad"), OUT_OF_RANGE)
-def test_out_of_range_raises_eagerly_and_gives_nan_under_jit(fn, bad):
+def test_out_of_range_raises_eagerly_and_gives_nan_when_unchecked(unchecked, fn, bad):
     assert_same_error(fn, torch.ones(3), torch.tensor([1, bad]))
     traced = jax.jit(fb.interop.jax_view(lambda x, i: fn(x, i.long())))
     assert np.isnan(traced(np.ones(3, "float32"), np.array([1, bad]))).any()
 
 
-def test_a_huge_traced_index_does_not_wrap(accuracy_mode):
+def test_a_huge_traced_index_does_not_wrap(unchecked, accuracy_mode):
     gather = jax.jit(fb.interop.jax_view(lambda x, i: (x.gather(0, i), x[i])))
     assert np.isnan(gather(np.ones(3), np.array([2**32 + 1]))).all()
 

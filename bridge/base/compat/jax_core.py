@@ -206,3 +206,18 @@ def lowering_target(context: Any) -> tuple[bool, int]:
     """Whether a primitive is being lowered for `jax.export`, and among how many devices XLA will split it."""
     module = context.module_context
     return module.lowering_parameters.for_export, getattr(module.axis_context, "num_devices", 1)
+
+
+def with_wide_sizes(context: Any) -> Any:
+    """A lowering context for code under x64, in a module whose symbolic sizes have 32 bits.
+
+    The module's cached functions take those sizes as arguments, so the code gets caches of its own.
+    """
+    from jax._src.interpreters import mlir
+
+    if not context.dim_var_values:
+        return context
+    wide = mlir.ir.RankedTensorType.get((), mlir.ir.IntegerType.get_signless(64))
+    sizes = [mlir.hlo.convert(wide, size) for size in context.dim_var_values]
+    module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
+    return context.replace(module_context=module, dim_var_values=sizes)

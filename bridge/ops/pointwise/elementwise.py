@@ -48,9 +48,8 @@ def _overflows(x: Any, dtype: np.dtype) -> Any:
     if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.complexfloating):
         return False
     if jnp.issubdtype(dtype, jnp.integer):
-        low, high = np.iinfo(dtype).min or -np.iinfo(dtype).max, np.iinfo(dtype).max
-        if not isinstance(x, Number):  # The bounds may not fit in the array's own dtype.
-            low, high = float(low), float(high)
+        kind = int if isinstance(x, Number) else float  # The bounds may not fit in an array's own dtype.
+        low, high = kind(np.iinfo(dtype).min or -np.iinfo(dtype).max), kind(np.iinfo(dtype).max)
         return (x.imag != 0) | (x.real < low) | (x.real > high) | (x.real != x.real)
     return (x.imag != 0) | ((abs(x.real) > float(jnp.finfo(dtype).max)) & (abs(x.real) < math.inf))
 
