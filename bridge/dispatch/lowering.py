@@ -254,7 +254,7 @@ def _run_traced(
         # Otherwise a model whose weights are constants of the trace could be run by reading its output.
         operands = [values.stage(x) for x in operands]
     if context.blocks_gradient():
-        operands = [values.stop_gradient(x) for x in operands]
+        operands = list(map(values.under_no_grad, operands))
     fn = constants.kept_apart(op, plan.fn, args, operands)
     return values.compute_many(fn, operands, sum(layout is not None for layout in plan.layouts))
 
@@ -282,7 +282,7 @@ def _make_step(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> tuple
 
 def view_of(base: torch.Tensor, layout: Layout, step: Step) -> Tensor:
     view = bridged(base)._view.then(step)
-    return alias(base, view.detached() if context.blocks_gradient() else view, layout)
+    return alias(base, view.detached(by_no_grad=True) if context.blocks_gradient() else view, layout)
 
 
 def alias(base: torch.Tensor, view: Any, layout: Layout) -> Tensor:

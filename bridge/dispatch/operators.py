@@ -155,7 +155,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     for tensor, old in zip(written, before, strict=True):
         if values.carries_gradient(new := value_of(tensor)) and getattr(old, "shape", new.shape) == new.shape:
             context.running.append(op)
-            bridged(tensor)._view.write(values.with_gradient_of(old, new))
+            bridged(tensor)._view.write(values.under_no_grad(new, old))
             context.running.pop()
     if not schema.returns and result is not NotImplemented:
         return None
@@ -172,8 +172,8 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
             return part
         layout = layout_of(part)
         if schema.returns_alias:
-            return lowering.alias(part, bridged(part)._view.detached(), layout)
-        value = values.stop_gradient(value_of(part)) if blocked else value_of(part)
+            return lowering.alias(part, bridged(part)._view.detached(by_no_grad=True), layout)
+        value = values.under_no_grad(value_of(part)) if blocked else value_of(part)
         return from_value(
             value, layout.of_copy() if keeps_strides else Layout.contiguous(layout.shape, layout.dtype)
         )
@@ -226,7 +226,7 @@ def _as_strided(op: Any, args: Args, kwargs: Kwargs) -> Tensor:
     view = source._view if layout == source._layout else source._view.as_strided(layout)
     if context.may_differentiate() and (overreach := Overreach.of(view, source._layout, layout)):
         view = view.then(overreach)
-    return lowering.alias(base, view.detached() if context.blocks_gradient() else view, layout)
+    return lowering.alias(base, view.detached(by_no_grad=True) if context.blocks_gradient() else view, layout)
 
 
 def _resize(op: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:

@@ -80,6 +80,8 @@ class Graph:
 
     def _step(self, equation: Any, operands: list[int]) -> list[int]:
         name = equation.primitive.name
+        if name == "unrecorded" and not self.keeps_derivatives:
+            return operands[:1]
         key = (name, *operands, *equation.params.items()) if name in _OFTEN_REPEATED else object()
         if key not in self._made:
             self._made[key] = [self._value(x.aval) for x in equation.outvars]
@@ -138,7 +140,8 @@ class Graph:
         reach = {index: frozenset([i]) for i, index in enumerate(self.inputs)}
         for step in self.steps:
             if step.name != "stop_gradient":
-                found = frozenset().union(*(reach.get(i, ()) for i in step.inputs))
+                followed = step.inputs[step.name == "unrecorded" :]
+                found = frozenset().union(*(reach.get(i, ()) for i in followed))
                 reach.update((i, found) for i in step.outputs if self.is_inexact(i))
         return [reach.get(i, frozenset()) for i in self.outputs]
 

@@ -69,6 +69,7 @@ class Detach:
     carrier_version: int = -1
     freezes: bool = False
     """It stands for `requires_grad_(False)` on a leaf, which can be undone."""
+    by_no_grad: bool = False
     changes_values = False
 
     def __post_init__(self) -> None:
@@ -77,12 +78,17 @@ class Detach:
     def read(self, base: Value, version: int) -> Value:
         if version == self.carrier_version:
             return self.carrier
-        return values.with_gradient_of(self.carrier, base)
+        return self._joined(self.carrier, base)
 
     def write(self, base: Value, new: Value, version: int) -> Value:
         context.will_write(self, "carrier")
         self.carrier, self.carrier_version = (new, version) if values.carries_gradient(new) else (None, -1)
-        return values.with_gradient_of(base, new)
+        return self._joined(base, new)
+
+    def _joined(self, carrier: Value, value: Value) -> Value:
+        if self.by_no_grad:
+            return values.under_no_grad(value, carrier)
+        return values.with_gradient_of(carrier, value)
 
 
 @dataclasses.dataclass(eq=False)
@@ -139,9 +145,9 @@ class View:
     def then(self, step: Step | Detach | Overreach) -> View:
         return View(self.storage, self, step)
 
-    def detached(self) -> View:
+    def detached(self, *, by_no_grad: bool = False) -> View:
         # Only a trace can give the storage a gradient, and the chain would grow with each `p.data = p.data`.
-        return self if self.storage.trace is None else self.then(Detach())
+        return self if self.storage.trace is None else self.then(Detach(by_no_grad=by_no_grad))
 
     def read(self) -> Value:
         self.was_read = True
@@ -168,7 +174,7 @@ class View:
         storage = self.storage
         storage.check_writable()
         if context.blocks_gradient():
-            new = values.with_gradient_of(self.read(), new)
+            new = values.under_no_grad(new, self.read())
         view = self
         while view.parent is not None:
             new = view.step.write(view.parent.read(), new, storage.version + 1)

@@ -16,7 +16,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxbridge.base import errors, wide
+from flaxbridge.base import errors, unrecorded, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.tensor import meshes, pending
@@ -121,3 +121,10 @@ def with_gradient_of(carrier: Value, value: Value) -> Value:
     if not carries_gradient(carrier):
         return stop_gradient(value)
     return with_tangent_of(carrier, meshes.split_like(carrier, stage(stop_gradient(value))))
+
+
+def under_no_grad(value: Value, carrier: Value = None) -> Value:
+    """`with_gradient_of`, in reverse mode alone. Torch's forward mode takes no notice of grad mode."""
+    if carries_gradient(carrier):
+        return unrecorded.primitive.bind(meshes.split_like(carrier, stage(value)), carrier)
+    return unrecorded.primitive.bind(value) if carries_gradient(value) else value

@@ -221,3 +221,11 @@ def with_wide_sizes(context: Any) -> Any:
     sizes = [mlir.hlo.convert(wide, size) for size in context.dim_var_values]
     module = context.module_context.replace(lowering_cache={}, cached_primitive_lowerings={})
     return context.replace(module_context=module, dim_var_values=sizes)
+
+
+def linearize_by(primitive: Any, jvp: Any) -> None:
+    """Gives a primitive another rule for `jax.grad` and `jax.vjp` than the one that `jax.jvp` uses."""
+    from jax._src.interpreters import ad
+
+    ad.primitive_jvps[twin := core.Primitive(primitive.name)] = jvp
+    ad.primitive_linearizations[primitive] = functools.partial(ad.fallback_linearize_rule, twin)

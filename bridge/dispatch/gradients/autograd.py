@@ -64,7 +64,7 @@ def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | N
     with torch_modes.no_torch_functions():
         operands, wanted = [to_array(x, device) for x in inputs], function.wanted(inputs)
         if context.blocks_gradient():
-            operands = [values.stop_gradient(x) for x in operands]
+            operands = list(map(values.under_no_grad, operands))
         # JAX differentiates a trace by itself. Torch's backward is rare there, and starts over.
         traced, pullback = jax_core.current_trace() is not None, None
         state = torch.get_rng_state() if traced and any(wanted) else None
