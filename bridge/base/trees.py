@@ -10,6 +10,7 @@ import collections
 import dataclasses
 import enum
 import types
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ _OPAQUE = (
     *(torch.nn.Module, torch.fx.Graph, torch.Tensor, jax.Array),
 )
 _DATA = torch.Tensor, jax.Array
+# A callable object of theirs is a function, whatever it holds.
+_WRAPPERS = "jax.", "jaxlib.", "flax.", "optax.", "flaxbridge.", "torch._", "functools", "typing", "unittest."
 _exposed: set[type] = set()
 
 
@@ -107,7 +110,7 @@ def _is_plain_object(obj: Any) -> bool:
     """Whether all the object's state is in its attributes, with none in a base class written in C."""
     heap_type = 1 << 9
     return (
-        not callable(obj)
+        not (callable(obj) and any(str(cls.__module__).startswith(_WRAPPERS) for cls in type(obj).__mro__))
         and all(
             cls is object
             or (
@@ -183,6 +186,8 @@ def _visit(obj: Any, is_leaf: IsLeaf, leaves: list[Any], seen: dict[int, Static]
         return Static(obj, (type(obj), obj))
     if id(obj) in seen:
         return seen[id(obj)]
+    if type(obj) is weakref.ref and id(obj()) in seen:  # As a graph batch's storage has to the batch.
+        return Static(obj, "cycle")
     if (parts := split(obj)) is None:
         return Static(obj, _freeze(obj))
     count, builtin = len(leaves), type(obj) in (tuple, list, dict)
@@ -191,7 +196,8 @@ def _visit(obj: Any, is_leaf: IsLeaf, leaves: list[Any], seen: dict[int, Static]
     if len(leaves) > count or builtin:
         del seen[id(obj)]
         return node
-    return Static(obj, node)
+    is_function = callable(obj) and _is_plain_object(obj) and not jax.tree_util.is_tree_node(type(obj))
+    return Static(obj, _freeze(obj) if is_function else node)
 
 
 def unflatten(spec: Spec, leaves: Iterable[Any]) -> Any:
@@ -204,6 +210,22 @@ def _build(spec: Spec, leaves: Iterator[Any]) -> Any:
     if isinstance(spec, Static):
         return spec.value
     return _join(spec.cls, spec.context, [_build(child, leaves) for child in spec.children])
+
+
+def statics(spec: Spec) -> Iterator[Static]:
+    if isinstance(spec, Static):
+        yield spec
+    for child in spec.children if isinstance(spec, Node) else ():
+        yield from statics(child)
+
+
+def thawed(spec: Spec, earlier: Spec) -> Spec:
+    """`spec`, from which each object without leaves is built anew, unless it is still as in `earlier`."""
+    if isinstance(spec, Static) and isinstance(spec.key, Node) and spec not in statics(earlier):
+        spec = spec.key
+    if not isinstance(spec, Node):
+        return spec
+    return Node(spec.cls, spec.context, tuple(thawed(child, earlier) for child in spec.children))
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any, is_leaf: IsLeaf) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,20 @@ from flaxbridge.program.methods import CompiledMethods
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, layout_of
 
+# The latest graph of each of Dynamo's frames.
+_LATEST: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary()
+
 
 def backend(module: GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None) -> Any:
     """What `torch.compile(backend="flaxbridge")` finds through the entry point. `options` go to `jax.jit`."""
     own = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo reads its graph again afterwards.
-    return _Graph(own, compiler_options(options), torch_compiler.break_after(module)).run
+    graph = _Graph(own, compiler_options(options), torch_compiler.break_after(module))
+    # Dynamo makes a graph for each value of a counter. From the third on, one must be called twice to be compiled.
+    frame, shapes = torch_compiler.frame_of_graph(), [str(getattr(x, "shape", "")) for x in examples]
+    if (last := _LATEST.get(frame)) is not None and last.calls == 1 and last.shapes == shapes:
+        graph.unused_before = last.unused_before + 1
+    graph.shapes, _LATEST[frame] = shapes, graph
+    return graph.run
 
 
 __getattr__ = functools.partial(moved.look_up, __name__)
@@ -71,6 +81,7 @@ class _Graph:
 
     def __init__(self, module: GraphModule, jit_options: dict[str, Any], break_after: Any) -> None:
         self.module, self.break_after, graph = module, break_after, module.graph
+        self.calls, self.unused_before, self.shapes = 0, 0, list[str]()
         self.held = _lift_attributes(module)
         self.inputs: list[Node] = graph.find_nodes(op="placeholder")
         self.numbers = {node for node in self.inputs if self._unwrap_number(node)}
@@ -84,7 +95,11 @@ class _Graph:
         kinds = {x.device.type for node in graph.nodes for x in _values(node)}
         graphs.make_traceable(module, "cuda" if "cuda" in kinds else "cpu")
         self.compiled = Compiled(
-            self.traced, jit_options=jit_options, name_arguments=self._name_arguments, in_place="breaks"
+            self.traced,
+            jit_options=jit_options,
+            name_arguments=self._name_arguments,
+            in_place="breaks",
+            numbers_vary=True,
         )
 
     def _unwrap_number(self, node: Node) -> bool:
@@ -126,9 +141,10 @@ class _Graph:
             context.observer(self.break_after)
         inputs = (*self.held, *inputs)
         known = {n: x.item() if n in self.numbers else x for n, x in zip(self.inputs, inputs, strict=True)}
-        grad = torch.is_grad_enabled()
+        grad, self.calls = torch.is_grad_enabled(), self.calls + 1
+        run = self.traced if self.calls == 1 and self.unused_before >= 2 else self.compiled
         with torch.set_grad_enabled(grad or self.differentiable):  # The graph may switch grad mode on.
-            results, strides, grad = self.compiled(*known.values(), grad=grad)
+            results, strides, grad = run(*known.values(), grad=grad)
         for node, x, wanted in zip(self.results, results, strides, strict=True):
             known[node] = x if wanted is None else _laid_out(x, wanted, _values(node))
         if self.views:

@@ -14,6 +14,7 @@ import torch
 from flaxbridge.base import errors
 from flaxbridge.compilation.modes import compile
 from flaxbridge.program import graph, trace
+from flaxbridge.program.compiled import PythonCall
 from flaxbridge.program.program import Program
 from flaxbridge.tensor.context import context
 
@@ -41,6 +42,8 @@ class Explanation:
     saved_bytes: int = 0
     recompiled: str | None = None
     """Why the call's program was traced, if it was not the function's first."""
+    python: str | None = None
+    """Why the call's Python code runs again at the next call, if it does."""
     jaxprs: list[Any] = dataclasses.field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
@@ -53,12 +56,22 @@ class Explanation:
         lines += [
             f"saved for backward: {self.saved_bytes:,} bytes, {counted(collections.Counter(self.saved))}"
         ]
+        lines += [
+            f"runs its Python code: {f'at each call, because {self.python}' if self.python else 'once'}"
+        ]
         return "\n".join([*lines, f"recompiled: {f'because {self.recompiled}' if self.recompiled else 'no'}"])
 
     def _add(self, program: Program, inputs: list[Any], device: torch.device | None) -> None:
         jaxpr = program.staged.jaxpr
         self.programs, self.recompiled = self.programs + 1, program.reason or self.recompiled
         self.jaxprs.append(jaxpr)
+        if (guard := program.guard) is not None:
+            moving = (
+                f"it reads and changes {min(guard.moving)}" if guard.moving and not guard.served else None
+            )
+            self.python = self.python or (
+                (why := guard.side_effect or moving) and f"{why}, unless only to set up"
+            )
         self.operators.update(x.params.get("name") or x.primitive.name for x in jaxpr.eqns)
         scopes = {str(x.source_info.name_stack) for x in graph.equations(jaxpr)}
         self.kernels = sorted({*self.kernels, *re.findall(r"kernel:(\w+)", " ".join(scopes))})
@@ -77,7 +90,7 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> E
     """Traces one call, and reports its programs, breaks and kernels, and what it saves for the backward pass.
 
     It takes a compiled function or module, a `FlaxNNModule` or a training step. Anything else is compiled first.
-    The program is not run, unless Python needs its results: in mode "dynamo", or for set-up in a first call.
+    The program is not run, unless Python needs its results, as in mode "dynamo".
 
     Example:
         print(explain(fast, batch))
@@ -87,11 +100,13 @@ def explain(fn_or_module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> E
         fn = compile(fn)
 
     def observe(event: Any, *call: Any) -> None:
-        if not isinstance(event, Program):
+        if isinstance(event, PythonCall):
+            report.python = event.reason
+        elif isinstance(event, Program):
+            report._add(event, *call)
+        else:
             breaks.append(event)
-            return
-        report._add(event, *call)
-        if not breaks and not (event.guard and event.guard.side_effect):
+        if not breaks:
             raise _Explained
 
     outer, context.observer = context.observer, observe

@@ -11,11 +11,22 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 
-from flaxbridge.base import trees
+from flaxbridge.base import eager, trees
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.compilation import graphs
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
-from flaxbridge.tensor.tensor import Tensor, bridged, layout_of
+from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import Tensor, bridged, layout_of, to_host
+
+_REAL = Tensor, torch.Tensor, torch.nn.Parameter
+_READERS = {
+    getattr(torch.Tensor, name) for name in ("tolist", "item", "numpy", "__bool__", "__int__", "__float__")
+}
+
+
+def _dropped_hook() -> Exception:
+    error = NotImplementedError('torch.export drops gradient hooks. Use mode="jax" or "dynamo".')
+    return eager.would_run(error, "has a gradient hook, which torch.export drops,")
 
 
 def _example(tensor: torch.Tensor) -> torch.Tensor:
@@ -35,7 +46,7 @@ class _Closure(TorchFunctionMode):
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def swap(self, tensor: Any) -> Any:
-        if type(tensor) not in (Tensor, torch.Tensor, torch.nn.Parameter):
+        if type(tensor) not in _REAL or tensor.is_meta:
             return tensor  # No tensor, or one of export's own.
         if id(tensor) not in self.examples:
             with torch_modes.plain_torch():
@@ -48,6 +59,11 @@ class _Closure(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
+            if func is torch.Tensor.register_hook:
+                raise _dropped_hook()
+            if func in _READERS and type(args[0]) in _REAL:
+                with torch_modes.plain_torch():
+                    return func(to_host(bridged(args[0])), *args[1:], **(kwargs or {}))
             args, kwargs = jax.tree.map(self.swap, (args, kwargs))
         return func(*args, **(kwargs or {}))
 
@@ -77,6 +93,8 @@ class _Flat(torch.nn.Module):
 
 def _check_gradients(outputs: list[torch.Tensor]) -> None:
     for node in grad_attribute.upstream([x.grad_fn for x in outputs if x.grad_fn is not None], ()):
+        if type(node).__name__ == "BackwardHookFunctionBackward":
+            raise _dropped_hook()
         if torch_autograd.has_users_backward(node):
             raise NotImplementedError(
                 f"torch.export drops {type(node).__name__}, the backward of a custom autograd.Function, so "
@@ -109,6 +127,8 @@ def through_export(fn: graphs.Function) -> graphs.Function:
 
     @functools.wraps(fn, updated=())
     def exported(*args: Any, **kwargs: Any) -> Any:
+        if not context.tracing():  # The call needs its Python code.
+            return fn(*args, **kwargs)
         inputs, spec = trees.flatten((args, kwargs), trees.is_tensor)
         closure, found = _Closure(), list[Any]()
         examples = tuple(map(_example, inputs))

@@ -12,6 +12,7 @@ from flaxbridge.base.compat import torch_autocast, torch_modes
 from flaxbridge.dispatch import functions, operators
 from flaxbridge.dispatch.environment import disable_temporarily
 from flaxbridge.dispatch.gradients import checkpointing
+from flaxbridge.tensor.context import context
 
 Function = Callable[..., Any]
 
@@ -34,6 +35,8 @@ def _while_loop(cond_fn: Function, body_fn: Function, carried: Sequence[Any], fi
 
 
 def _checkpoint(body: Function, *args: Any, **options: Any) -> Any:
+    if not context.tracing():
+        return torch.utils.checkpoint.checkpoint(lambda: body(*args), use_reentrant=False)
     return checkpointing.recomputed(body, *args) if checkpointing.applies() else body(*args)
 
 

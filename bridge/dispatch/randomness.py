@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge.base import dtypes, errors
+from flaxbridge.base import dtypes, eager, errors
 from flaxbridge.base.compat import jax_core, torch_modes, torch_tensor
 from flaxbridge.tensor.context import context
 
@@ -72,11 +72,12 @@ def next_key(generator: torch.Generator | None = None) -> jax.Array:
     stream = context.keys
     if generator is not None and not torch_tensor.is_default_generator(generator):
         if _staging_trace() is not None:
-            raise errors.StateError(
+            error = errors.StateError(
                 f"A torch.Generator is used{errors.users_line()}\n"
                 "A compiled program can't advance it, so every call would draw the same numbers. "
                 "Leave out generator=, or draw outside the compiled function."
             )
+            raise eager.would_run(error, "draws from a torch.Generator")
         return key_from_seed(draw_seed(generator))
     if not can_draw():
         raise errors.StateError(

@@ -16,10 +16,9 @@ import torch
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import autocast, lowering
-from flaxbridge.program import trace
 from flaxbridge.program.program import Program
+from flaxbridge.program.snapshots import signature
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor
 
 # Switching between training and evaluation, or a shorter last batch, stays below this.
 _RETRACES_FOR_ONE_CAUSE = 4
@@ -41,14 +40,6 @@ def settings(device: torch.device | None) -> tuple[Hashable, ...]:
         *(env.mesh, env.use_flash_attention, tuple(env.overrides.items())),
         *(jax_core.trace_settings(), keys and keys.key.dtype),
     )
-
-
-def signature(leaf: Any) -> Hashable:
-    """All that a program knows of one input."""
-    if not isinstance(leaf, torch.Tensor):
-        return trace.abstract(leaf)
-    place = trace.abstract(leaf) if isinstance(leaf, Tensor) else leaf.device
-    return type(leaf), leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, leaf.is_leaf, place
 
 
 def key_for(structure: Hashable, inputs: Sequence[Any], device: torch.device | None) -> Hashable:
@@ -103,23 +94,30 @@ class Cache:
 
     def find(self, key: Hashable) -> Program | None:
         for program in self._programs.get(key, ()):
-            if program.guard is None or program.guard.change() is None:
+            if program.guard is None:
+                return program
+            if program.guard.change() is None:
+                program.guard.served = True
                 return program
         return None
 
-    def add(self, key: Any, program: Program, arguments: Mapping[str, Any]) -> None:
-        """`arguments` are the call's, by name."""
+    def add(self, key: Any, program: Program, arguments: Mapping[str, Any], *, counts: bool = True) -> None:
+        """`arguments` are the call's, by name. It `counts` as a recompilation unless it has another's executable."""
         side_effect = program.guard.side_effect if program.guard else None
         with self._lock:
             variants = self._programs.pop(key, [])
-            # A program whose trace changed a module stands for that one call.
+            # A program whose effects can't be repeated stands for that one call.
             self._programs[key] = variants if side_effect else [program, *variants[: MAX_VARIANTS - 1]]
             if len(self._programs) > MAX_KEYS:
                 del self._programs[next(iter(self._programs))]
-        stale = variants[0].guard.change() if variants and variants[0].guard else side_effect
-        self._note(program, {name: _describe(value) for name, value in arguments.items()}, key[-1], stale)
+        stale = variants[0].guard.change() if variants and variants[0].guard else None
+        self._note(
+            program, {name: _describe(value) for name, value in arguments.items()}, key[-1], stale, counts
+        )
 
-    def _note(self, program: Program, call: dict[str, _Argument], now: Any, stale: str | None) -> None:
+    def _note(
+        self, program: Program, call: dict[str, _Argument], now: Any, stale: str | None, counts: bool
+    ) -> None:
         nearest = min((_differences(old, call) for old, _ in reversed(self._calls)), key=len, default={})
         causes = nearest if stale is None else {stale: ""}
         if self._calls:
@@ -127,13 +125,16 @@ class Cache:
             changes = [cause + how for cause, how in causes.items()] + switched
             program.reason = f"{' and '.join(changes or ['the layout of a tensor'])} changed"
         self._calls.append((call, now))
+        self.count(causes if counts else {}, "was recompiled")
+
+    def count(self, causes: Mapping[str, str], what: str) -> None:
         if (counts := self._counts) is None:
             return
         counts.update(causes.keys())
         if frequent := [c + how for c, how in causes.items() if counts[c] >= _RETRACES_FOR_ONE_CAUSE]:
             self._counts = None
             warnings.warn(
-                f"A compiled function was recompiled {_RETRACES_FOR_ONE_CAUSE} times because "
+                f"A compiled function {what} {_RETRACES_FOR_ONE_CAUSE} times because "
                 f"{' and '.join(frequent)} changed{errors.users_line()}\n"
                 "Each new shape, and each new value that is not a tensor, compiles a program. Pad tensors to "
                 "a few shapes, pass changing numbers as tensors, and keep changing state in buffers.",

@@ -13,6 +13,7 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
+from flaxbridge.dispatch.state import lines
 from flaxbridge.program import namespaces
 from flaxbridge.tensor.context import context
 
@@ -149,8 +150,13 @@ class Changes:
     """The other attributes that were given tensors of the trace."""
     carried: set[str] = dataclasses.field(default_factory=set)
     """Those of them whose old tensors were read: state that lives outside the buffers."""
+    stored: list[tuple[torch.nn.Module, str, Any]] = dataclasses.field(default_factory=list)
+    """`attributes` with their owners."""
 
     def check_pure(self) -> None:
+        """For a call that does not return `attributes`. A compiled call around it does, and `jax.jit` refuses."""
+        for reads in lines.listeners()[-1:]:
+            reads.dropped += self.stored
         if self.carried:
             raise errors.StateError(
                 f"The module reads and replaces {', '.join(sorted(self.carried))}, which a pure call can't "
@@ -169,6 +175,9 @@ def _restore_attributes(prefix: str, owner: torch.nn.Module, saved: dict[str, An
             if context.scope is None or all(type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors):
                 continue
             changes.attributes[qualified(prefix, key)] = value
+            changes.stored.append((owner, key, value))
+            for reads in lines.listeners():
+                reads.restored.update((place, key) for place in reads.places.get(id(owner), ()))
             if any(
                 id(t) in context.scope.captured for t in trees.flatten(saved.get(key), trees.is_tensor)[0]
             ):

@@ -1,178 +1,178 @@
 """When a compiled program still stands for its Python code.
 
-A trace bakes in whatever the code read besides its arguments: module attributes such as `training`, hooks,
-and tensors that it closes over. A guard notices when any of those has changed.
+A trace bakes in whatever the code read besides its arguments: attributes, hooks, globals, closures and classes.
+A guard notices when any of those has changed. An object that was replaced by one like it takes the other's place.
 """
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import warnings
+import collections
+import threading
 import weakref
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 
 from flaxbridge.base import trees
-from flaxbridge.base.compat import torch_modules, torch_tensor
-from flaxbridge.program import namespaces
-from flaxbridge.program.snapshots import Snapshot
+from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.dispatch.state import places
+from flaxbridge.dispatch.state.effects import Effects
+from flaxbridge.dispatch.state.places import ABSENT, Place, same
+from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.program.snapshots import Snapshot, Touched, identical, signature, watch_tensors
 from flaxbridge.tensor.tensor import Tensor, layout_of
-
-Attributes = dict[str, tuple[Any, list[torch.Tensor]]]
-
-_IGNORED = torch_modules.MODULE_INTERNALS | torch_modules.DERIVED_ATTRIBUTES
-
-
-@dataclasses.dataclass
-class _Watched:
-    # Weakly, so that a cache of programs may be keyed on a module without keeping it alive.
-    ref: weakref.ref[torch.nn.Module]
-    unread: set[str] | None = None
-    """The attributes that don't count. None means all of them, for a module that the code never looked at."""
-    before: Attributes = dataclasses.field(default_factory=dict)
-
-    def values(self) -> dict[str, Any]:
-        module, unread = self.ref(), self.unread
-        if module is None or unread is None:
-            return {}
-        found = namespaces.shared_namespace(module).items()
-        return {name: x for name, x in found if name not in _IGNORED and name not in unread}
-
-    def describe(self, memo: dict[int, Any]) -> Attributes:
-        """For each attribute, a comparable description and the tensors in it."""
-        found: Attributes = {"": (torch_modules.structure_of(self.ref()), [])}  # type: ignore[arg-type]
-        for name, value in self.values().items():
-            if id(value) not in memo:
-                tensors, spec = trees.flatten(value, trees.is_tensor)
-                memo[id(value)] = value, ((spec, [layout_of(t) for t in tensors]), tensors)
-            found[name] = memo[id(value)][1]
-        return found
 
 
 def _contents(tensor: torch.Tensor) -> Hashable:
     if isinstance(tensor, Tensor):
-        return tensor._view.storage, tensor._view.storage.version, tensor._layout
-    return torch_tensor.version(tensor), tensor.data_ptr(), layout_of(tensor)
+        return tensor._view.storage, tensor._view.storage.version, tensor._layout, tensor.requires_grad
+    with torch_modes.plain_torch():  # Its version would miss a write through `.data` or NumPy.
+        copy = tensor.detach().cpu().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
+        return copy.view(-1).view(torch.uint8).numpy().tobytes(), layout_of(tensor), tensor.requires_grad
+
+
+class _Held:
+    """An object that another may replace, if all who hold it agree."""
+
+    def __init__(self, holders: int, opened: list[Place], kind: Hashable) -> None:
+        self.holders, self.places, self.kind = holders, opened, kind
+
+
+def _kind(x: Any) -> Hashable:
+    return signature(x) if isinstance(x, torch.Tensor) else type(x)
 
 
 class Guard:
-    def __init__(self, root: torch.nn.Module | None = None, foreign: Collection[str] = ()) -> None:
-        """`foreign` attributes of `root`, such as a trainer's, count only if the code reads them."""
-        self.modules: dict[int, _Watched] = {}
-        self._foreign, self._memo = {id(root): foreign}, dict[int, Any]()
-        self._made: dict[int, torch.nn.Module] = {}
-        for module in root.modules() if root is not None else ():
-            self._note(module, "" if namespaces.is_opaque(module) else None)
-        self.counters: set[tuple[int, str]] = set()
-        self.captured: dict[int, torch.Tensor] = {}
-        self.constants: list[tuple[torch.Tensor, Hashable]] = []
-        self.slots: list[tuple[dict[str, Any], str, torch.Tensor]] = []
+    def __init__(self, root: torch.nn.Module | None = None) -> None:
+        """The parameters and buffers of `root` are arguments of the program."""
+        self._root = None if root is None else weakref.ref(root)
+        self.effects: Effects | None = None
         self.side_effect: str | None = None
-        """An attribute that the trace itself changed, which rules out running the program again."""
-        self.snapshot: Snapshot | None = None
-        """Of the modules, when they were last compared in full and found as traced."""
-
+        """What the code does that rules out running the program for another call."""
+        self.moving: set[str] = set()
+        """What the code both reads and changes."""
+        self.lifted: list[torch.Tensor] = []
+        """The older tensors that are inputs of the program, so that they get gradients and never go stale."""
+        self.numbers: list[Any] = []
+        """Further inputs: the trace's constants, where its executable is shared with traces that have others."""
+        self.feeds: list[tuple[int, list[int]]] = []
+        """The results that others were computed from."""
         self.objects: Snapshot | None = None
         """Of the configuration objects that a Flax module holds."""
+        self._constants: list[tuple[torch.Tensor, Hashable]] = []
+        self._touched, self._held, self._lock = Touched([], []), dict[int, _Held](), threading.Lock()
+        self._lifted_hold: Callable[[], Any] = tuple
+        self._unread: set[Place] = set()
+        self._hooks: set[Place] = set()
+        self.served = False
+        """Its program has served a second call."""
 
-    def _living(self) -> Iterator[tuple[torch.nn.Module, _Watched]]:
-        return ((module, x) for x in self.modules.values() if (module := x.ref()) is not None)
+    def reads(self, spec: trees.Spec, *, stops: bool) -> Reads:
+        """What watches a call with arguments like `spec`."""
+        reads, root = Reads(stops=stops, exact=True), self._root and self._root()
+        reads.owned = set() if root is None else set(map(id, root.modules()))
+        reads.visit(root)
+        reads.visit_arguments(spec)
+        return reads
 
-    def _note(self, module: torch.nn.Module, name: str | None) -> None:
-        """Describes what the code is about to read or assign, as it was before."""
-        if "_modules" not in namespaces.shared_namespace(module):
-            self._made[id(module)] = module  # The code is constructing it, as it would at each call.
-        if id(module) in self._made:
-            return
-        if (watched := self.modules.get(id(module))) is None or watched.ref() is not module:
-            watched = self.modules[id(module)] = _Watched(weakref.ref(module))
-            watched.before = watched.describe(self._memo)
-        if name is None:
-            return
-        unread = set(self._foreign.get(id(module), ())) if watched.unread is None else watched.unread
-        unread = set() if name in ("__dict__", "__getstate__") else unread - {name}
-        if unread != watched.unread:
-            watched.unread = unread
-            watched.before = watched.describe(self._memo) | watched.before
-
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        """Guards the modules that this thread uses inside the block."""
-        return namespaces.noting(self._note)
-
-    def close(self, captured: dict[int, torch.Tensor], lifted: list[torch.Tensor]) -> None:
-        """Ends the trace. Of the older tensors that it read, all but `lifted` are constants of the program."""
-        self.constants = [(tensor, _contents(tensor)) for tensor in captured.values()]
-        self.captured, self._memo = captured | {id(tensor): tensor for tensor in lifted}, {}
-        self._made.clear()
-        memo: dict[int, Any] = {}
-        for module, watched in self._living():
-            for slots in torch_modules.module_slots(module):
-                self.slots += [(slots, name, t) for name, t in slots.items() if id(t) in self.captured]
-            for name, (description, _) in watched.describe(memo).items():
-                if name not in watched.before or description != watched.before[name][0]:
-                    self._note_side_effect(module, name, watched.before)
-
-    def _note_side_effect(self, module: torch.nn.Module, name: str, before: Attributes) -> None:
-        if name in before and type(vars(module).get(name)) in (int, float):
-            self.counters.add((id(module), name))
-            warnings.warn(
-                f"{type(module).__name__}.{name} changed while the module was traced, and a compiled call "
-                "does not run its Python code again. If results depend on it, make it a buffer.",
-                stacklevel=2,
-            )
-        else:
-            # One-time set-up, presumably, which the next trace won't contain.
-            self.side_effect = _label(module, name)
+    def close(self, reads: Reads, effects: Effects, constants: Iterable[Any], lifted: list[Any]) -> None:
+        """Ends the trace, whose effects have been undone."""
+        self.effects, self.lifted = effects, list(lifted)
+        self._constants = [(tensor, _contents(tensor)) for tensor in constants]
+        ignored, unread = reads.restored & reads.assigned, set()
+        for change in (x for x in effects.changes if x.blind):
+            unread |= {change.place} if change.how == "extend" else set()
+            ignored |= {(change.place, change.key)}
+        for place, key in ignored:
+            place.names = {*(place.before if place.names is None else place.names)} - {key}
+        everything = [place for group in reads.places.values() for place in group]
+        for place in everything:
+            place.before = {} if place in unread else place.counted(place.before)
+        holders = collections.Counter(id(x) for place in everything for x in place.before.values())
+        fixed = {id(tensor) for tensor, _ in self._constants}
+        with torch_modes.no_torch_functions():
+            for key, x in reads.seen.items():
+                opened = reads.places.get(key, [])
+                replaceable = trees.is_tensor(x) or (opened and all(place.owner is x for place in opened))
+                is_namespace = any(place.kind in (places.NAMESPACE, places.CLASS) for place in opened)
+                if replaceable and holders[key] and key not in fixed and not is_namespace:
+                    count = holders[key] + any(holder is None for holder, _ in reads.edges[key])
+                    self._held[key] = _Held(count, opened, _kind(x))
+            if jax_core.current_trace() is None:  # Or the program serves one call.
+                self._lifted_hold = watch_tensors(self.lifted)
+        self._unread, self._hooks = unread, reads.hooks - {change.place for change in effects.changes}
+        modules = [x for x in reads.seen.values() if issubclass(type(x), torch.nn.Module)]
+        self._touched = Touched([x for x in everything if x not in unread], modules)
 
     def change(self) -> str | None:
         """Something that is no longer as it was traced; None while the program holds."""
         if self.objects is not None:
             return None if self.objects.holds() else "an attribute of the Flax module"
-        if (changed := self._changed_tensor()) is not None or (self.snapshot and self.snapshot.holds()):
-            return changed
-        memo: dict[int, Any] = {}
-        living = list(self._living())
-        for module, watched in living:
-            if (changed := self._changed(id(module), watched.describe(memo), watched.before)) is not None:
-                return _label(module, changed)
-        # A scripted module keeps its state in C++, where no snapshot reaches.
-        if not any(isinstance(module, torch.jit.ScriptModule) for module, _ in living):
-            dicts: list[Any] = [
-                d
-                for m, _ in living
-                for d in (vars(m), torch_modules.child_slots(m), *torch_modules.hook_slots(m))
-            ]
-            self.snapshot = Snapshot(dicts, [value for _, x in living for value in x.values().values()])
+        if (swapped := self._touched.swapped_class()) is not None:
+            return f"the class of a {swapped.__name__}"
+        if self._touched.any():
+            with self._lock, torch_modes.no_torch_functions():
+                if (changed := self._follow()) is not None:
+                    return changed
+        if self._constants and any(_contents(tensor) != contents for tensor, contents in self._constants):
+            return "a tensor that the code closes over"
+        if self.lifted:
+            with torch_modes.no_torch_functions():
+                return None if self._lifted_hold() is not None else "a tensor that the code closes over"
         return None
 
-    def still_holds(self, snapshot: Snapshot) -> bool:
-        """Whether nothing has been touched since this snapshot of its own was taken."""
-        return snapshot is self.snapshot and snapshot.holds() and self._changed_tensor() is None
+    def _follow(self) -> str | None:
+        """Compares the places that were touched, and takes over the objects that have replaced others."""
+        touched, marks = self._touched.find()
+        moves: dict[int, tuple[Any, str]] = {}
+        agreed, updates = collections.Counter[int](), dict[Place, Any]()
 
-    def _changed_tensor(self) -> str | None:
-        for tensor, contents in self.constants:
-            if _contents(tensor) != contents or tensor.requires_grad:
-                return "a tensor that the code closes over"
-        for slots, name, tensor in self.slots:
-            if name not in slots or slots[name] is not tensor:
-                return f"the tensor {name!r} of a module"
-        return None
-
-    def _changed(self, key: int, now: Attributes, before: Attributes) -> str | None:
-        if now.keys() != before.keys():
-            return min(now.keys() ^ before.keys())
-        for name, (description, tensors) in before.items():
-            if description != now[name][0] and (key, name) not in self.counters:
-                return name
-            if any(
-                id(a) in self.captured and a is not b for a, b in zip(tensors, now[name][1], strict=False)
+        def compare(place: Place, owner: Any) -> str | None:
+            now = {} if place in self._unread else place.counted(place.kind.read(owner))
+            if place in self._hooks and len(now) == len(place.before):  # Their keys only number them.
+                now = dict(zip(place.before, now.values(), strict=True))
+            updates[place], before = (owner, now), place.before
+            if now.keys() != before.keys() or (
+                place.kind is places.ITEMS and place.names is None and [*now] != [*before]
             ):
-                return name
+                return place.name(next(iter(now.keys() ^ before.keys()), None))
+            for key, old in () if identical(map(now.get, before), before.values()) else before.items():
+                if same(old, new := now[key]):
+                    continue
+                agreed[id(old)] += 1
+                if id(old) not in moves:
+                    held, moves[id(old)] = self._held.get(id(old)), (new, place.name(key))
+                    if held is None or held.kind != _kind(new):
+                        return place.name(key)
+                    if changed := next(filter(None, (compare(inner, new) for inner in held.places)), None):
+                        return changed
+                if moves[id(old)][0] is not new:
+                    return place.name(key)
+            return None
+
+        for place in touched:
+            if place not in updates and (changed := compare(place, place.owner)) is not None:
+                return changed
+        arrivals = collections.Counter(id(new) for new, _ in moves.values())
+        for key, (new, label) in moves.items():
+            stays = id(new) in self._held and id(new) not in moves
+            if agreed[key] != self._held[key].holders or stays or arrivals[id(new)] > 1:
+                return label
+        self._held |= {
+            id(new): held
+            for (new, _), held in zip(moves.values(), [*map(self._held.pop, moves)], strict=True)
+        }
+        reopened = any(place.owner is not owner for place, (owner, _) in updates.items())
+        for place, (owner, now) in updates.items():
+            place.owner, place.before = owner, now
+        if any(id(tensor) in moves for tensor in self.lifted):
+            self.lifted = [moves.get(id(tensor), (tensor,))[0] for tensor in self.lifted]
+            self._lifted_hold = watch_tensors(self.lifted)
+        self._touched.renew(None if reopened else marks)
         return None
 
-
-def _label(module: torch.nn.Module, name: str) -> str:
-    return f"{type(module).__name__}.{name}" if name else f"a hook or child of {type(module).__name__}"
+    def outline(self) -> list[Any]:
+        """What the places that were touched hold now, with all tensors alike."""
+        found = (place.counted(place.kind.read(place.owner)) for place in self._touched.find()[0])
+        return [ABSENT if trees.is_tensor(x) else x for contents in found for x in contents.values()]

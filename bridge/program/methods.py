@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -9,7 +11,8 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.program import cache
-from flaxbridge.program.compiled import Compiled
+from flaxbridge.program.children import Children
+from flaxbridge.program.compiled import Compiled, PythonCall
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.repeats import Repeats
@@ -19,7 +22,14 @@ from flaxbridge.tensor.context import context
 class CompiledMethods:
     """The module's own hooks are not among what is compiled. They run around `forward`, at each call."""
 
-    def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any], capture: Any = None) -> None:
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        jit_options: dict[str, Any],
+        capture: Any = None,
+        *,
+        is_child: bool = False,
+    ) -> None:
         """`capture` turns the function that would be traced into the one that is."""
         self.module, self.original = module, {name: id(x) for name, x in vars(module).items()}
         self.carried: set[str] = set()
@@ -27,16 +37,14 @@ class CompiledMethods:
         self.compiled = Compiled(
             self.forward if capture is None else capture(self.forward),
             jit_options=jit_options,
-            guard=self._guard,
+            guard=lambda: Guard(module),
             name_arguments=self._name_arguments,
+            numbers_vary=is_child,
         )
-
-    def _set_later(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self.module).items() if self.original.get(name) != id(x)}
-
-    def _guard(self) -> Guard:
-        # A trainer hangs its own state on the module, and changes it at each step.
-        return Guard(self.module, list(self._set_later()))
+        self.children = Children(
+            module,
+            functools.partial(CompiledMethods, jit_options=jit_options, capture=capture, is_child=True),
+        )
 
     def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:
         method, tensors, carried, args, kwargs = call
@@ -54,11 +62,23 @@ class CompiledMethods:
             call, state, given = found
         else:
             if method == "forward" and any(torch_modules.hook_slots(self.module)):
+                if torch_modules.has_legacy_backward_hook(self.module) and torch.is_grad_enabled():
+                    reason = "a hook from register_backward_hook needs the module's last operator"
+                    return PythonCall(reason, self.module.forward, trees.flatten((args, kwargs))[0]).run(
+                        args, kwargs
+                    )
                 self._allow_for_hooks()
             state = ModuleState(self.module)
             given = state.tensors()
             carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
             call = self.compiled.prepare((method, given, carried, args, kwargs), {})
+            if isinstance(call, PythonCall):
+                # A gradient that is kept inside the call may be of a tensor inside a child.
+                with contextlib.nullcontext() if "retain_grad" in call.reason else self.children.compiled():
+                    result = call._replace(fn=getattr(self.module, method), after=None).run(args, kwargs)
+                if call.after is not None:
+                    call.after((method, given, carried, args, kwargs), {})
+                return result
             if not self.carried:
                 self.repeats.remember((method, args, kwargs), state, call.program)
         result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})
@@ -70,13 +90,8 @@ class CompiledMethods:
         return result
 
     def _allow_for_hooks(self) -> None:
-        if torch_modules.has_legacy_backward_hook(self.module) and torch.is_grad_enabled():
-            raise NotImplementedError(
-                "A hook from register_backward_hook would get the gradients of the whole program, not those of "
-                "the module's last operator. Use register_full_backward_hook."
-            )
         # A hook may compute a weight anew for each call, as pruning does.
-        later = self._set_later().items()
+        later = [(name, x) for name, x in vars(self.module).items() if self.original.get(name) != id(x)]
         self.carried |= {name for name, x in later if trees.is_tensor(x) and x.is_floating_point()}
 
     def _inline(self, method: str, args: Any, kwargs: Any) -> Any:

@@ -65,7 +65,7 @@ def _put(namespace: dict[str, Any], name: str, value: Any) -> None:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.views: dict[int, list[_View]] = {}
-        self.readers: list[Callable[[Module, str], None]] = []
+        self.readers: list[Callable[[Module, str, bool], None]] = []
 
 
 _thread = _Thread()
@@ -75,12 +75,12 @@ def shared_namespace(module: Module) -> dict[str, Any]:
     return _get(module, "__dict__")
 
 
-def _note(module: Module, name: str) -> None:
+def _note(module: Module, name: str, assigns: bool = False) -> None:
     if name not in torch_modules.MODULE_INTERNALS and (readers := _thread.readers):
         _thread.readers = []  # They look at the module too.
         try:
             for reader in readers:
-                reader(module, name)
+                reader(module, name, assigns)
         finally:
             _thread.readers = readers
 
@@ -108,7 +108,7 @@ def _getattribute(module: Module, name: str) -> Any:
 
 def _is_private(module: Module, name: str) -> bool:
     """Whether a plain attribute of this name belongs in this thread's view."""
-    _note(module, name)
+    _note(module, name, True)
     if id(shared_namespace(module)) not in _thread.views or inspect.isdatadescriptor(
         getattr(type(module), name, None)
     ):
@@ -155,9 +155,13 @@ def is_opaque(module: Module) -> bool:
 
 
 @contextlib.contextmanager
-def noting(reader: Callable[[Module, str], None]) -> Iterator[None]:
-    """Calls `reader(module, name)` before this thread reads or assigns an attribute of any module."""
-    outer, _thread.readers = _thread.readers, [*_thread.readers, reader]
+def noting(reader: Callable[..., None], *, assignments: bool = False) -> Iterator[None]:
+    """Calls `reader(module, name)` before this thread reads or assigns an attribute of any module.
+
+    With `assignments`, a third argument says which of the two it does.
+    """
+    told = reader if assignments else lambda module, name, _: reader(module, name)
+    outer, _thread.readers = _thread.readers, [*_thread.readers, told]
     try:
         with _PATCHES:
             yield

@@ -6,22 +6,16 @@ is described once, and later calls only prove that it has not changed.
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Hashable
-from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
 
-from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules, torch_tensor
+from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules
 from flaxbridge.program import cache, compiled, trace
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.program import Program
-from flaxbridge.program.snapshots import Snapshot, identical
-from flaxbridge.tensor.tensor import Tensor
-
-_requires_grad, _value, _version = map(operator.attrgetter, ("requires_grad", "value", "version"))
-_type = operator.attrgetter("aval", "sharding")
+from flaxbridge.program.snapshots import Snapshot, identical, watch_tensors
 
 
 def _slots_of(state: ModuleState) -> list[dict[str, Any]]:
@@ -46,43 +40,9 @@ class _Held:
         )
         return same and self.slots.holds()
 
-    def watch(self) -> Any:
-        """A function that gives None once a tensor has changed its kind, and till then any arrays at hand."""
-        tensors = self.tensors
-        if all(t.is_leaf and type(t) in (torch.Tensor, torch.nn.Parameter) for t in tensors):
-            check = torch_tensor.watch_tensors(tensors)
-            return lambda: () if check(*tensors) else None
-        if all(t.is_leaf and isinstance(t, Tensor) and t._view.parent is None for t in tensors):
-            return _OnJax(tensors)
-        signatures = list(map(cache.signature, tensors))
-        return lambda: () if list(map(cache.signature, tensors)) == signatures else None
-
-
-class _OnJax:
-    """Watches whole tensors on the "jax" device. A view stands for its tensor's layout."""
-
-    def __init__(self, tensors: list[Tensor]) -> None:
-        self.tensors, self.tracked = tensors, list(map(_requires_grad, tensors))
-        self.views = [t._view for t in tensors]
-        self.storages = [view.storage for view in self.views]
-        self.versions = list(map(_version, self.storages))
-        self.types = [_type(storage.value) for storage in self.storages]
-
-    def __call__(self) -> list[Any] | None:
-        views = list(map(getattr, self.tensors, repeat("_view"), repeat(None)))
-        if views != self.views or list(map(_requires_grad, self.tensors)) != self.tracked:
-            return None
-        versions, arrays = list(map(_version, self.storages)), list(map(_value, self.storages))
-        if versions != self.versions and list(map(_type, arrays)) != self.types:
-            return None
-        self.versions = versions
-        return arrays
-
 
 class _Known(NamedTuple):
     program: Program
-    snapshot: Snapshot
-    """The guard's, from when the module was seen to have the held tensors."""
     operands: Any
 
 
@@ -112,17 +72,11 @@ class Repeats:
             return None
         with torch_modes.no_torch_functions():
             key, inputs, device = self._key(held, call)
-            for program, snapshot, operands in programs.get(key, ()):
-                if (
-                    program.guard
-                    and program.guard.still_holds(snapshot)
-                    and (known := operands()) is not None
-                ):
-                    return (
-                        compiled.Call(program, held.tensors + inputs, device, known),
-                        held.state,
-                        held.named,
-                    )
+            for program, operands in programs.get(key, ()):
+                if (guard := program.guard) and guard.change() is None and (known := operands()) is not None:
+                    guard.served = True
+                    ready = compiled.Call(program, held.tensors + inputs + guard.lifted, device, known)
+                    return ready, held.state, held.named
         return None
 
     def remember(self, call: Any, state: ModuleState, program: Program) -> None:
@@ -131,18 +85,15 @@ class Repeats:
             return
         with torch_modes.no_torch_functions():
             guard, (held, programs) = program.guard, self._state
-            if (
-                not guard
-                or guard.side_effect is not None
-                or guard.change() is not None
-                or guard.snapshot is None
-            ):
+            # A scripted module keeps its tensors in C++, where no snapshot reaches.
+            scripted = any(isinstance(module, torch.jit.ScriptModule) for module in state.modules.values())
+            if scripted or not guard or guard.side_effect is not None:
                 return
             if held is None or not held.is_of(state) or len(programs) >= cache.MAX_KEYS:
                 held, programs = self._state = _Held(state), {}
             if (key := self._key(held, call)[0]) is not None:
                 others = [known for known in programs.get(key, ()) if known.program is not program]
                 programs[key] = [
-                    _Known(program, guard.snapshot, held.watch()),
+                    _Known(program, watch_tensors(held.tensors)),
                     *others[: cache.MAX_VARIANTS - 1],
                 ]

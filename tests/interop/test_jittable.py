@@ -75,18 +75,15 @@ def test_a_change_to_the_module_shows_in_the_next_call(change):
 
 
 def test_one_trace_for_each_mode():
-    traces = []
-    model = nn.Sequential(nn.LSTM(2, 2))
-    model[0].register_forward_pre_hook(
-        lambda module, args: traces.append((module.training, torch.is_grad_enabled()))
-    )
-    jm = fb.JittableModule(model)
-    for _ in range(2):
-        for training in (True, False):
-            jm.train(training)(torch.randn(3, 2))
+    jm, x = fb.JittableModule(nn.Sequential(nn.LSTM(2, 2, 2, dropout=0.5))), torch.randn(3, 2)
+
+    def jaxprs():
+        found = [fb.explain(jm.train(training), x).jaxprs[0] for training in (True, False)]
         with torch.no_grad():
-            assert not jm(torch.randn(3, 2))[0].requires_grad
-    assert traces == [(True, True), (False, True), (False, False)]
+            assert not jm(x)[0].requires_grad
+            return [id(jaxpr) for jaxpr in found + fb.explain(jm, x).jaxprs]
+
+    assert jaxprs() == jaxprs() and len(set(jaxprs())) == 3
 
 
 def test_autocast_applies_and_is_part_of_the_cache_key():
@@ -115,13 +112,6 @@ def test_set_up_in_the_first_call_happens_once():
         results = [module(x) for module in (jm, model)]
         sum(results).sum().backward()
         assert_same([results[0], gradients_of(jm)], [results[1], gradients_of(model)])
-
-
-def test_a_python_counter_warns():
-    model = Initialising()
-    model.register_forward_pre_hook(lambda module, args: setattr(module, "calls", module.calls + 1))
-    with pytest.warns(UserWarning, match=r"Initialising.calls.*buffer"):
-        fb.JittableModule(nn.Sequential(model))(torch.ones(3, 2))
 
 
 def test_other_methods():

@@ -156,6 +156,17 @@ def used_inputs(jaxpr: Any) -> list[bool]:
     return list(partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1])
 
 
+def without_unused(jaxpr: Any) -> Any:
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+
+
+def outside_gradients(x: Any) -> Any:
+    """The value that a tracer of a finished `jax.grad` stands for. Anything else stays as it is."""
+    while isinstance(x, core.Tracer) and x._trace is not current_trace() and "primal" in dir(type(x)):
+        x = x.primal  # type: ignore[attr-defined]
+    return x
+
+
 def distributed_runtime() -> tuple[Any, int, int]:
     """The client of `jax.distributed` (None if it is off), this process's number, and how many there are.
 

@@ -42,6 +42,7 @@ def compile_ignored() -> Any:
     return _FORCED_EAGER
 
 
+FRAME_CONVERTER = "torch._dynamo.convert_frame"
 # True while torch.compile looks at every Python frame that starts.
 compile_is_watching: Any = _C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -117,3 +118,8 @@ def break_after(graph: Any) -> tuple[str, int, str] | None:
     if cause is None or not cause.graph_break or not cause.user_stack:
         return None
     return cause.user_stack[-1].filename, cause.user_stack[-1].lineno, cause.reason.strip().partition("\n")[0]
+
+
+def frame_of_graph() -> Any:
+    """In a back end: what all the graphs that Dynamo makes of one piece of code have in common."""
+    return getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)

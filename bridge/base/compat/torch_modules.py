@@ -52,6 +52,16 @@ def child_slots(module: torch.nn.Module) -> dict[str, Any]:
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 # Caches of the parameters, which RNNs rebuild whenever those are replaced.
 DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs"})
+NOT_ATTRIBUTES = MODULE_INTERNALS | DERIVED_ATTRIBUTES
+# The dicts of a module's tensors, its children and the hooks around its calls.
+STRUCTURE = (
+    *SLOT_NAMES,
+    "_modules",
+    "_forward_pre_hooks",
+    "_forward_hooks",
+    "_backward_pre_hooks",
+    "_backward_hooks",
+)
 
 
 def hook_slots(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
@@ -68,6 +78,7 @@ def has_legacy_backward_hook(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 
 
-def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
-    """Changes when a module's children or the hooks around its calls do."""
-    return *module._modules.values(), *(key for registry in hook_slots(module) for key in registry)
+def global_hooks() -> list[dict[int, Any]]:
+    """The dicts of the hooks around all modules' calls."""
+    kinds = "forward_pre", "forward", "backward_pre", "backward"
+    return [getattr(torch.nn.modules.module, f"_global_{kind}_hooks") for kind in kinds]

@@ -87,6 +87,12 @@ def mark_parameter(tensor: torch.Tensor) -> None:
     setattr(tensor, PARAMETER_FLAG, True)
 
 
+def wants_gradient(tensor: torch.Tensor) -> bool:
+    """Whether `retain_grad` or `register_hook` was called on it."""
+    with no_torch_functions():
+        return tensor.retains_grad or bool(tensor._backward_hooks)
+
+
 def is_default_generator(generator: torch.Generator) -> bool:
     return bool(generator._cdata == torch.default_generator._cdata)  # type: ignore[attr-defined]
 

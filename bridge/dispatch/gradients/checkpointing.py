@@ -17,6 +17,7 @@ from torch.utils.checkpoint import noop_context_fn
 from flaxbridge.base import errors
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.dispatch import randomness
+from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor.context import Region, context, next_serial
 
 # The key under which the nodes of an exported graph say which checkpoint they are in.
@@ -77,6 +78,8 @@ def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return function(*args, **kwargs)
     for (holder, name), value in zip(found[1], values, strict=True):
         setattr(holder, name, value)
+    for reads in lines.listeners():
+        reads.recomputed.update(holder for holder, _ in region.cells)
     if outer is not None:
         outer.cells = region.cells | outer.cells
     return found[0]

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from flaxbridge.base import errors
+from flaxbridge.base import eager, errors
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch.gradients import custom_gradients
 from flaxbridge.tensor.context import context
@@ -113,8 +113,9 @@ def on_outputs(original: Any, call: Any, result: Any) -> Any:
 def refuse_legacy(original: Any, module: Any) -> Any:
     full, legacy = original(module)
     if legacy and context.is_differentiated():
-        raise NotImplementedError(
+        error = NotImplementedError(
             f"A hook from register_backward_hook can't run in a program that JAX differentiates"
             f"{errors.users_line()}\nUse register_full_backward_hook."
         )
+        raise eager.would_run(error, "has a hook from register_backward_hook")
     return full, legacy

@@ -1,0 +1,194 @@
+"""Reports each line of the user's code as it is about to run, with the names that it uses."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import dis
+import functools
+import re
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, Literal
+
+from flaxbridge.base.compat import torch_compiler
+
+# Their state is their own business. Model libraries, such as transformers, are the user's code.
+_LIBRARIES = {"flaxbridge", "torch", "functorch", "triton", "jax", "jaxlib", "flax", "optax", "chex", "absl"}
+_LIBRARIES |= {"numpy", "scipy", "sympy", "mpmath", "ml_dtypes", "opt_einsum", "typing_extensions", "_pytest"}
+_LIBRARIES |= {"torchgen", "_distutils_hack"}
+_REFLECTIVE = {
+    "vars",
+    "__dict__",
+    "globals",
+    "attrgetter",
+    "asdict",
+    "astuple",
+    "replace",
+    "copy",
+    "deepcopy",
+}
+_LOWERINGS = "flaxbridge.ops.", "flaxbridge.kernels."
+_BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
+_MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
+_STORES_ITEM = re.compile(r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)* STORE_SUBSCR")
+# Library functions that give other results, or act on the world, at each call from the user's code.
+_OUTSIDE = {
+    ("random", "SystemRandom.getrandbits"): "draws random numbers from the system",
+    ("random", "SystemRandom.random"): "draws random numbers from the system",
+    ("torch.random", "seed"): "seeds a generator",
+    ("uuid", "uuid4"): "draws random numbers from the system",
+    ("logging", "Logger._log"): "logs",
+}
+
+Use = Literal["load", "store", "append", "store item", "increment"]
+
+
+@dataclasses.dataclass(eq=False)
+class Line:
+    globals: set[str] = dataclasses.field(default_factory=set)
+    names: set[str] = dataclasses.field(default_factory=set)
+    """Attributes, variables of closures, and strings that may name an attribute."""
+    uses: set[tuple[str, Use]] = dataclasses.field(default_factory=set)
+    """Every use but "load" leaves the code ignorant of the name's value."""
+    imports: set[str] = dataclasses.field(default_factory=set)
+    reflective: bool = False
+    """It may use attributes that it does not spell out."""
+    mutates: bool = False
+
+
+@functools.cache
+def is_library(module: str | None) -> bool:
+    package = str(module).partition(".")[0]
+    if package not in sys.stdlib_module_names:
+        return package in _LIBRARIES or package.startswith("namedtuple_")
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return file is None or file.startswith((sysconfig.get_path("stdlib"), sys.base_exec_prefix))
+
+
+def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
+    if step.opname.startswith(("STORE", "DELETE")):
+        return "store" if step.opname.startswith("STORE") else "load"
+    if rest and rest[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and rest[0].argval in ("append", "extend"):
+        return "append"
+    return "store item" if _STORES_ITEM.match(" ".join(x.opname for x in rest[:8])) else "load"
+
+
+def _analyse(steps: list[dis.Instruction]) -> Line:
+    line, uses, strings = Line(), list[tuple[str, Use]](), False
+    for i, step in enumerate(steps):
+        name, kind = step.argval, step.opname.partition("_")[2]
+        if step.opname == "IMPORT_NAME":
+            line.imports |= {name, name.partition(".")[0]}
+        elif kind in ("GLOBAL", "NAME", "ATTR", "METHOD", "SUPER_ATTR", "DEREF", "FROM"):
+            (line.globals if kind in ("GLOBAL", "NAME") else line.names).add(name)
+            uses.append((name, _use_of(step, steps[i + 1 :])))
+            if uses[-1][1] == "store" and steps[i - 1].argrepr in ("+=", "-=") and (name, "load") in uses:
+                uses.pop()
+                uses[uses.index((name, "load"))] = name, "increment"
+        elif kind == "CONST" and type(name) is str and name.isidentifier():
+            line.names.add(name)
+            uses.append((name, "load"))
+            strings = True
+    line.uses, operations = set(uses), {step.opname for step in steps}
+    spelled = strings and not operations & {"BUILD_STRING", "BINARY_OP", "BINARY_SUBSCR", "LOAD_METHOD"}
+    line.reflective = bool(
+        (line.names | line.globals) & _REFLECTIVE or (line.globals & _BY_STRING and not spelled)
+    )
+    if line.globals & _BY_STRING - {"getattr", "hasattr"} or "__setattr__" in line.names:
+        line.uses |= {(name, "store") for name in line.names}
+    line.mutates = bool(line.names & _MUTATORS or operations & {"STORE_SUBSCR", "DELETE_SUBSCR"})
+    return line
+
+
+@functools.lru_cache(4096)
+def _lines_of(code: CodeType) -> dict[int | None, Line]:
+    steps: dict[int | None, list[dis.Instruction]] = {}
+    for step in dis.get_instructions(code):
+        if step.opname not in ("EXTENDED_ARG", "SWAP"):
+            steps.setdefault(step.positions and step.positions.lineno, []).append(step)
+    return {number: _analyse(found) for number, found in steps.items()}
+
+
+def all_lines(code: CodeType) -> Iterator[Line]:
+    """Those of the functions inside it too."""
+    yield from _lines_of(code).values()
+    for inner in code.co_consts:
+        yield from all_lines(inner) if isinstance(inner, CodeType) else ()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.listeners: list[Any] = []
+
+
+_thread = _Thread()
+_quiet: set[Any] = set()
+
+
+def listeners() -> list[Any]:
+    """Those of this thread, outermost first."""
+    return _thread.listeners
+
+
+def _is_users(frame: FrameType | None) -> bool:
+    return frame is not None and not is_library(frame.f_globals.get("__name__"))
+
+
+def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
+    if (module := frame.f_globals.get("__name__")) in _quiet:  # Nearly every call of a trace ends here.
+        return None
+    if frame.f_code.co_name == "<module>" or module == torch_compiler.FRAME_CONVERTER:
+        return _paused(frame)
+    if not is_library(module):
+        if torch_compiler.compile_is_watching():  # The code is Dynamo's, made for `torch.cond` in an export.
+            return None
+        origin = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
+        return _paused(frame) if origin.startswith(_LOWERINGS) else _on_line
+    if not any(module == home for home, _ in _OUTSIDE):
+        _quiet.add(module)
+    elif what := _OUTSIDE.get((str(module), frame.f_code.co_qualname)):
+        caller: Any = frame.f_back and frame.f_back.f_back if module == "logging" else frame.f_back
+        # What Hugging Face's `warning_once` logs, a cache in C keeps it from logging again.
+        if _is_users(caller) and not caller.f_code.co_name.endswith("_once"):
+            for listener in _thread.listeners:
+                listener.needs_python(what, harmless=module == "logging")
+    return None
+
+
+def _on_line(frame: FrameType, event: str, arg: Any) -> Any:
+    if event == "line" and (line := _lines_of(frame.f_code).get(frame.f_lineno)) is not None:
+        for listener in _thread.listeners:
+            listener.before_line(line, frame)
+    return _on_line
+
+
+def _paused(frame: FrameType) -> Any:
+    """What an import does is no part of the call, nor what a lowering does, which JAX caches."""
+    paused, _thread.listeners, frame.f_trace_lines = _thread.listeners, [], False
+
+    def resume(frame: FrameType, event: str, arg: Any) -> Any:
+        if event == "return":
+            _thread.listeners = paused
+        return resume
+
+    return resume
+
+
+@contextlib.contextmanager
+def reported_to(listener: Any) -> Iterator[None]:
+    """A debugger's or a coverage tool's trace function rests meanwhile. `breakpoint()` works."""
+    outer, tracer = _thread.listeners, sys.gettrace()
+    _thread.listeners = [*outer, listener]
+    sys.settrace(_on_call)
+    try:
+        yield
+    finally:
+        replaced = sys.gettrace() is not _on_call
+        sys.settrace(tracer)
+        _thread.listeners = outer
+        if replaced:
+            listener.reason = listener.reason or "is being debugged"

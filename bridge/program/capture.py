@@ -1,0 +1,263 @@
+"""Runs a call's Python code on traced tensors, and finds all that goes in and comes out."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import jax
+import torch
+
+from flaxbridge.base import eager, errors, trees
+from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.gradients.grad_attribute import upstream
+from flaxbridge.dispatch.state import places, refusal
+from flaxbridge.dispatch.state.effects import Effects
+from flaxbridge.dispatch.state.reads import NeedsPython, Reads
+from flaxbridge.program import namespaces, trace
+from flaxbridge.program.guards import Guard
+from flaxbridge.program.snapshots import identical
+from flaxbridge.tensor.context import Scope, context
+from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
+
+
+@dataclasses.dataclass
+class Input:
+    """A traced tensor that stands for an argument, and how it started out."""
+
+    tensor: Tensor
+
+    def __post_init__(self) -> None:
+        self.view, self.layout, self.grad_fn = self.tensor._view, self.tensor._layout, self.tensor.grad_fn
+        self.version = self.view.storage.version
+
+    def was_written(self) -> bool:
+        if self.tensor._layout[::3] != self.layout[::3]:
+            raise errors.StateError(
+                f"Traced code changed an argument of shape {self.layout.shape} and {self.layout.dtype} in "
+                "place to another shape or dtype. Use the operator's out-of-place form."
+            )
+        view = self.tensor._view
+        return view.storage is not self.view.storage or view.storage.version != self.version
+
+
+class Traced:
+    """One run of the code."""
+
+    staged: trace.Staged
+    outputs: _Outputs
+    reads: Reads
+    effects: Effects
+
+    def __init__(self, guard: Guard, lifted: list[Any]) -> None:
+        self.guard, self.lifted = guard, lifted
+        self.captured: list[torch.Tensor] = []
+        """The older tensors that it read, besides `lifted`."""
+        self.arguments_after: trees.Spec = None
+        """If it changed containers among the arguments."""
+        self.reason: str | None = None
+        """Why it was given up for plain Python."""
+
+    def give_up(self, reason: str) -> NoReturn:
+        self.reason = f"it {reason}"
+        raise NeedsPython
+
+
+@dataclasses.dataclass
+class Request:
+    """A call to trace. Tracing leaves Python's state as it was, and each run of the program changes it."""
+
+    fn: Callable[..., Any]
+    spec: trees.Spec
+    pattern: Sequence[int]
+    inputs: list[Any]
+    device: torch.device | None
+    guard: Callable[[], Guard]
+    keeps_arrays: bool
+    stops: bool
+    """The call could run as plain Python."""
+
+    def trace(self) -> Traced:
+        traced = self._once([])
+        # Only a second run can make inputs of the older tensors that the first has met.
+        weights = [t for t in traced.captured if t.requires_grad or isinstance(t, torch.nn.Parameter)]
+        if not (context.tracing() or traced.guard.side_effect):
+            others = [t for t in traced.captured if id(t) in traced.reads.seen and self._can_take(t)]
+            with contextlib.suppress(errors.TracedValueError):  # Python reads one, so they stay constants.
+                traced, weights = (self._once(weights + others), []) if others else (traced, weights)
+        traced = self._once(weights) if weights else traced
+        if any(t.requires_grad for t in traced.captured):
+            raise errors.StateError(
+                "The function reads other weights each time that it is traced. Pass them as arguments."
+            )
+        traced.guard.close(traced.reads, traced.effects, traced.captured, traced.lifted)
+        return traced
+
+    def _can_take(self, tensor: torch.Tensor) -> bool:
+        """Whether it is no weight, and lies where the call can read it."""
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            return False
+        if isinstance(tensor, Tensor):
+            return self.device is None
+        return type(tensor) is torch.Tensor and (tensor.is_cpu or self.device in (None, tensor.device))
+
+    def _once(self, lifted: list[Any]) -> Traced:
+        grad, operands, found = torch.is_grad_enabled(), [*self.inputs, *lifted], Traced(self.guard(), lifted)
+
+        def flat(key: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
+            with calls.torch_scope(key=key, grad=grad) as scope:
+                traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
+                scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
+                scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
+                found.outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
+                with _statics_restored(self.spec) as unreturned:
+                    self._collect(found, [traced[i] for i in self.pattern])
+                    if self.stops and (label := unreturned()):
+                        found.give_up(f"writes to {label} among its arguments")
+                results = [array_of(x) if isinstance(x, torch.Tensor) else x for x in found.outputs.values]
+                found.captured = list(scope.captured.values())
+                found.reads.search_for(set(scope.captured))
+                return results
+
+        name = getattr(self.fn, "__name__", "compiled").strip("<>")
+        try:
+            found.staged = trace.stage(flat, operands, name, self.device)
+        except NeedsPython:
+            if found.reason is None:
+                raise  # It ends a trace around this one.
+        return found
+
+    def _collect(self, found: Traced, leaves: list[Any]) -> None:
+        (args, kwargs), outputs = trees.unflatten(self.spec, leaves), found.outputs
+        try:
+            result = self._call(found, args, kwargs)
+            after, spec = trees.flatten((args, kwargs))
+            found.arguments_after = None if spec == self.spec and identical(after, leaves) else spec
+            kept = found.effects.tensors() if found.effects.changes else None
+            outputs.collect((result, found.arguments_after and (args, kwargs), kept))
+        finally:
+            found.effects.undo()
+        parts: Any = outputs.spec
+        if found.arguments_after is not None:
+            children = parts.children[0], trees.thawed(spec, self.spec), parts.children[2]
+            outputs.spec = dataclasses.replace(parts, children=children)
+        for part in trees.statics(parts.children[0]):  # An older object that it returns is that very one.
+            found.reads.visit(part.value if id(part.value) in found.reads.seen else None)
+        if self.stops and any(
+            outputs.inputs[i].view.storage in found.reads.recomputed for i, _ in outputs.writes
+        ):
+            found.give_up("writes to a buffer in a checkpoint, which torch does again in the backward pass")
+
+    def _call(self, found: Traced, args: Any, kwargs: Any) -> Any:
+        guard, result = found.guard, None
+        found.reads = reads = guard.reads(self.spec, stops=self.stops)
+        try:
+            with reads.watching(self.fn), namespaces.noting(reads.note, assignments=True):
+                result = self.fn(*args, **kwargs)
+        except NeedsPython:
+            if not self.stops:
+                raise
+        except (errors.StateError, NotImplementedError) as error:
+            if not (self.stops and (reason := eager.reason_in(error))):
+                raise
+            reads.reason = f"{reason}{errors.users_line(error)}"
+        finally:
+            found.effects = effects = Effects(reads)
+        if self.stops and (reason := reads.reason or effects.blocked):
+            found.give_up(reason)
+        if reason := effects.blocked or (reads.reason if reads.seeds else None):
+            raise refusal.frozen(reason, "In a training step, in generate and under gradient_checkpoint")
+        if reason := reads.reason or effects.unrepeatable:
+            guard.side_effect = f"it {reason}"
+        guard.moving = effects.moving()
+        return result
+
+
+@contextlib.contextmanager
+def _statics_restored(spec: trees.Spec) -> Iterator[Callable[[], str | None]]:
+    """The code gets the caller's own objects where they hold no tensors. Their new contents are among its results.
+
+    Those of an array or a set are not, and the function names one that has changed.
+    """
+    reads = Reads()
+    for part in trees.statics(spec):
+        reads.visit(None if callable(part.value) else part.value)
+    reads.search_for({id(reads)})
+    try:
+        yield lambda: next((x.label for x in Effects(reads).changes if x.place.kind in places.OPAQUE), None)
+    except NeedsPython:
+        Effects(reads).undo()
+        raise
+    finally:
+        for change in Effects(reads).changes:
+            change.undo() if change.place.kind not in places.OPAQUE else None
+
+
+def as_tensor(leaf: Any) -> Any:
+    return Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
+
+
+def _stand_in(array: jax.Array, like: Any) -> Any:
+    if not isinstance(like, torch.Tensor):
+        return array
+    tensor = from_value(array, layout_of(like).of_copy()).requires_grad_(like.requires_grad)
+    if isinstance(like, torch.nn.Parameter):
+        copy_kind(like, tensor)
+    if like.is_leaf:
+        return tensor
+    with torch.enable_grad():
+        return tensor.clone()
+
+
+class _Outputs:
+    """Everything that leaves a trace: results, written arguments, and what their gradients depend on."""
+
+    def __init__(
+        self, traced: list[Any], lifted: list[torch.Tensor], scope: Scope, keeps_arrays: bool
+    ) -> None:
+        self.traced, self.scope, self.keeps_arrays = traced, scope, keeps_arrays
+        self.inputs = {i: Input(x) for i, x in enumerate(traced) if isinstance(x, Tensor)}
+        # Autograd sits above the dispatcher, so it records a lifted weight itself, not its stand-in.
+        roots = [*traced[: len(traced) - len(lifted)], *lifted]
+        self.reached: dict[Any, frozenset[int]] = {}
+        for i, x in enumerate(roots):
+            if isinstance(x, torch.Tensor) and x.requires_grad:
+                node = torch.autograd.graph.get_gradient_edge(x).node  # Results of one call share theirs.
+                self.reached[node] = self.reached.get(node, frozenset()) | {i}
+        self.roots = set(self.reached)
+        self.position = {id(x): i for i, x in (*enumerate(traced), *enumerate(roots))}
+        self.values: list[Any] = []
+        self.dependencies: list[frozenset[int]] = []
+
+    def collect(self, results: Any) -> None:
+        outputs, self.spec = trees.flatten(results)
+        self.writes = [
+            (i, self._add(x.tensor, x.tensor.grad_fn is not x.grad_fn))
+            for i, x in self.inputs.items()
+            if x.was_written()
+        ]
+        for leaf in outputs:
+            if id(leaf) not in self.position:
+                self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
+        self.sources = [self.position[id(leaf)] for leaf in outputs]
+        made = {i: x for i, x in enumerate(outputs) if self.sources[i] >= len(self.traced)}
+        nodes = {i: x.grad_fn for i, x in made.items() if getattr(x, "grad_fn", None) is not None}
+        feeders: dict[Any, list[int]] = {}
+        for j, node in nodes.items():
+            for earlier in upstream([node], self.roots) & {*nodes.values()} - {node}:
+                feeders.setdefault(earlier, []).append(j)
+        self.feeds = [(i, feeders[node]) for i, node in nodes.items() if node in feeders]
+
+    def _add(self, leaf: Any, follows_graph: bool) -> int:
+        leaf = leaf if self.keeps_arrays else as_tensor(leaf)
+        node = leaf.grad_fn if follows_graph and isinstance(leaf, torch.Tensor) else None
+        self.values.append(leaf)
+        self.dependencies.append(frozenset() if node is None else self._reach(node))
+        return len(self.values) - 1
+
+    def _reach(self, start: Any) -> frozenset[int]:
+        ends = upstream([start], self.reached) & self.reached.keys()
+        self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))
+        return self.reached[start]

@@ -1,0 +1,83 @@
+"""Lets a call that is traced anew each time run the executable of an earlier one.
+
+Numbers and arrays that differed between two traces become operands. The programs must not be differentiated, since a
+custom derivative may hold numbers that its jaxpr does not show.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from flaxbridge.program import trace
+from flaxbridge.program.graph import Graph
+from flaxbridge.program.program import Program
+
+_MAX_SHAPES = 16
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    # An inner program's constants are not in its text.
+    held = [np.asarray(x).tobytes() for x in getattr(value, "consts", ())]
+    return re.sub(r" at 0x\w+", "", str(value)), *held
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+@dataclasses.dataclass(eq=False)
+class Sharing(Program):
+    """A trace's results and effects, on the executable of `shared`."""
+
+    shared: Any = None
+
+    def launch(self, operands: list[Any], device: torch.device | None) -> Any:
+        return self.shared.launch(operands, device)
+
+
+@dataclasses.dataclass
+class _Shape:
+    graph: Graph
+    varying: list[int] = dataclasses.field(default_factory=list)
+    program: Any = None
+
+    def run(self, *inputs: Any) -> list[Any]:
+        given = dict(zip([*self.graph.inputs, *self.varying], inputs, strict=True))
+        return self.graph.run(given, self.graph.outputs)
+
+
+class Executables:
+    def __init__(self) -> None:
+        self._shapes: dict[Hashable, _Shape] = {}
+
+    def share(
+        self, key: Hashable, program: Program, operands: list[Any], device: Any
+    ) -> tuple[Program, list[Any]]:
+        """A program that does the same, and the operands that it takes after these."""
+        graph, function = Graph(program.staged.jaxpr), program.function
+        steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
+        types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
+        key = key, *steps, *types, *graph.outputs, *program.writes
+        shape = self._shapes[key] = self._shapes.pop(key, None) or _Shape(graph)
+        if len(self._shapes) > _MAX_SHAPES:
+            del self._shapes[next(iter(self._shapes))]
+        fixed = sorted(graph.constants.keys() - shape.varying)
+        differing = [i for i in fixed if not _equal(shape.graph.constants[i], graph.constants[i])]
+        shape.varying += differing
+        numbers = [np.asarray(x := graph.constants[i], jax.typeof(x).dtype) for i in shape.varying]
+        if differing or shape.program is None:
+            staged = trace.stage(shape.run, operands + numbers, program.staged.fn.__name__, device)
+            function = dataclasses.replace(function, fn=staged.fn, _derived={})
+            shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
+        sources = [i + len(numbers) * (i >= len(operands)) for i in program.sources]
+        own = vars(program) | {"function": shape.program.function, "sources": sources}
+        return Sharing(**own, shared=shape.program), numbers
