@@ -29,10 +29,11 @@ _LATEST: weakref.WeakValueDictionary[Any, _Graph] = weakref.WeakValueDictionary(
 def backend(module: GraphModule, examples: Sequence[Any], *, options: dict[str, Any] | None = None) -> Any:
     """What `torch.compile(backend="flaxbridge")` finds through the entry point. `options` go to `jax.jit`."""
     own = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo reads its graph again afterwards.
+    torch_compiler.guard_empty_hooks()
     graph = _Graph(own, compiler_options(options), torch_compiler.break_after(module))
     # Dynamo makes a graph for each value of a counter. From the third on, one must be called twice to be compiled.
-    frame, shapes = torch_compiler.frame_of_graph(), [str(getattr(x, "shape", "")) for x in examples]
-    if (last := _LATEST.get(frame)) is not None and last.calls == 1 and last.shapes == shapes:
+    (frame, number), shapes = torch_compiler.graph_number(), [str(getattr(x, "shape", "")) for x in examples]
+    if number and (last := _LATEST.get(frame)) and last.calls == 1 and last.shapes == shapes:
         graph.unused_before = last.unused_before + 1
     graph.shapes, _LATEST[frame] = shapes, graph
     return graph.run

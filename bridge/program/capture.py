@@ -20,7 +20,7 @@ from flaxbridge.program import namespaces, trace
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.snapshots import identical
 from flaxbridge.tensor.context import Scope, context
-from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
+from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
 
 
 @dataclasses.dataclass
@@ -141,7 +141,7 @@ class Request:
             found.effects.undo()
         parts: Any = outputs.spec
         if found.arguments_after is not None:
-            children = parts.children[0], trees.thawed(spec, self.spec), parts.children[2]
+            children = parts.children[0], trees.thawed(spec, self.spec), *parts.children[2:]
             outputs.spec = dataclasses.replace(parts, children=children)
         for part in trees.statics(parts.children[0]):  # An older object that it returns is that very one.
             found.reads.visit(part.value if id(part.value) in found.reads.seen else None)
@@ -154,7 +154,10 @@ class Request:
         guard, result = found.guard, None
         found.reads = reads = guard.reads(self.spec, stops=self.stops)
         try:
-            with reads.watching(self.fn), namespaces.noting(reads.note, assignments=True):
+            with (
+                reads.watching(self.fn, *(x for x in self.inputs if _has_attributes(x))),
+                namespaces.noting(reads.note, assignments=True),
+            ):
                 result = self.fn(*args, **kwargs)
         except NeedsPython:
             if not self.stops:
@@ -195,6 +198,10 @@ def _statics_restored(spec: trees.Spec) -> Iterator[Callable[[], str | None]]:
             change.undo() if change.place.kind not in places.OPAQUE else None
 
 
+def _has_attributes(x: Any) -> bool:
+    return isinstance(x, torch.nn.Parameter) and bool(user_attributes(x))
+
+
 def as_tensor(leaf: Any) -> Any:
     return Tensor.wrap(leaf) if trees.is_torch_compatible_array(leaf) else leaf
 
@@ -232,7 +239,7 @@ class _Outputs:
         self.dependencies: list[frozenset[int]] = []
 
     def collect(self, results: Any) -> None:
-        outputs, self.spec = trees.flatten(results)
+        outputs = trees.flatten(results)[0]
         self.writes = [
             (i, self._add(x.tensor, x.tensor.grad_fn is not x.grad_fn))
             for i, x in self.inputs.items()
@@ -241,14 +248,13 @@ class _Outputs:
         for leaf in outputs:
             if id(leaf) not in self.position:
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
+        made = (x for x in outputs if self.position[id(x)] >= len(self.traced))
+        tracked = [x for x in {id(x): x for x in made}.values() if getattr(x, "grad_fn", None) is not None]
+        behind = [upstream([x.grad_fn], self.roots) - {x.grad_fn} for x in tracked]
+        feeds = [[j for j, nodes in enumerate(behind) if x.grad_fn in nodes] for x in tracked]
+        self.feeds = [(i, fed) for i, fed in enumerate(feeds) if fed]
+        outputs, self.spec = trees.flatten((*results, tracked if self.feeds else None))
         self.sources = [self.position[id(leaf)] for leaf in outputs]
-        made = {i: x for i, x in enumerate(outputs) if self.sources[i] >= len(self.traced)}
-        nodes = {i: x.grad_fn for i, x in made.items() if getattr(x, "grad_fn", None) is not None}
-        feeders: dict[Any, list[int]] = {}
-        for j, node in nodes.items():
-            for earlier in upstream([node], self.roots) & {*nodes.values()} - {node}:
-                feeders.setdefault(earlier, []).append(j)
-        self.feeds = [(i, feeders[node]) for i, node in nodes.items() if node in feeders]
 
     def _add(self, leaf: Any, follows_graph: bool) -> int:
         leaf = leaf if self.keeps_arrays else as_tensor(leaf)

@@ -14,6 +14,7 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.compat import jax_core, torch_compiler, torch_modes
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
+from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache, detours, retained, reuse, trace
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
 from flaxbridge.program.guards import Guard
@@ -34,9 +35,9 @@ class Call(NamedTuple):
 
     def run(self, args: Any, kwargs: Any) -> Any:
         guard: Any = self.program.guard
-        result, changed, kept = found = self.program.run(self.inputs, self.device, self.operands)
-        if guard.feeds and not context.tracing():
-            retained.watch(trees.flatten(found)[0], guard.feeds)
+        result, changed, kept, tracked = self.program.run(self.inputs, self.device, self.operands)
+        if tracked is not None and not context.tracing():
+            retained.watch(tracked, guard.feeds)
         if changed is not None:
             trees.update_in_place((args, kwargs), changed)
         if kept is not None:
@@ -103,7 +104,8 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.transform is None and jax_core.current_trace() is not None:
             with context.environment:
-                return self.fn(*args, **kwargs)
+                run = functools.partial(self.fn, *args, **kwargs)
+                return refusal.without_effects(run, self.fn, arguments=(args, kwargs))
         return self.prepare(args, kwargs).run(args, kwargs)
 
     def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | PythonCall:
@@ -119,13 +121,13 @@ class Compiled:
             stops = not (nested or self.only_traced)
             request = Request(self.fn, spec, pattern, inputs, device, self.guard, self.keeps_arrays, stops)
             if isinstance(
-                found := self._new_program(request, None if nested else key, args, kwargs), PythonCall
+                found := self._trace(request, None if nested else key, args, kwargs), PythonCall
             ):
                 return found
             program = found
         return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)  # type: ignore[union-attr]
 
-    def _new_program(self, request: Request, key: Any, args: Any, kwargs: Any) -> Program | PythonCall:
+    def _trace(self, request: Request, key: Any, args: Any, kwargs: Any) -> Program | PythonCall:
         inputs, stops = request.inputs, request.stops
         if len(self._histories) > cache.MAX_KEYS:
             self._histories.clear()
@@ -146,7 +148,7 @@ class Compiled:
         position = {id(x): i for i, x in enumerate(inputs)}
         options = {"donate_argnums": [position[id(x)] for x in donated if id(x) in position]}
         program = self._program(traced, inputs + traced.lifted, self.jit_options | options)
-        traced.guard.feeds = traced.outputs.feeds if any(program.function.dependencies or ()) else []
+        traced.guard.feeds = traced.outputs.feeds
         if (
             key is not None
             and self.only_traced

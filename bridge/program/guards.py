@@ -10,7 +10,7 @@ import collections
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -32,15 +32,58 @@ def _contents(tensor: torch.Tensor) -> Hashable:
         return copy.view(-1).view(torch.uint8).numpy().tobytes(), layout_of(tensor), tensor.requires_grad
 
 
-class _Held:
-    """An object that another may replace, if all who hold it agree."""
+class _Held(NamedTuple):
+    """An object that another of its kind may replace, if all its holders agree."""
 
-    def __init__(self, holders: int, opened: list[Place], kind: Hashable) -> None:
-        self.holders, self.places, self.kind = holders, opened, kind
+    holders: int
+    places: list[Place]
+    kind: Hashable
 
 
 def _kind(x: Any) -> Hashable:
     return signature(x) if isinstance(x, torch.Tensor) else type(x)
+
+
+class _Comparison:
+    """Of places with how they were, and of the objects that have left them with those that have come."""
+
+    def __init__(self, held: dict[int, _Held], unread: set[Place], hooks: set[Place]) -> None:
+        self.held, self.unread, self.hooks = held, unread, hooks
+        self.moves: dict[int, tuple[Any, str]] = {}
+        """By an object's id, its successor and its name."""
+        self.updates: dict[Place, tuple[Any, dict[Any, Any]]] = {}
+        self.agreed = collections.Counter[int]()
+
+    def compare(self, place: Place, owner: Any) -> str | None:
+        before, now = place.before, {} if place in self.unread else place.counted(place.kind.read(owner))
+        if place in self.hooks and len(now) == len(before):  # Their keys only number them.
+            now = dict(zip(before, now.values(), strict=True))
+        self.updates[place] = owner, now
+        is_ordered = place.kind is places.ITEMS and place.names is None
+        if now.keys() != before.keys() or (is_ordered and list(now) != list(before)):
+            return place.name(next(iter(now.keys() ^ before.keys()), None))
+        for key, old in () if identical(map(now.get, before), before.values()) else before.items():
+            if not same(old, now[key]) and (changed := self._move(old, now[key], place.name(key))):
+                return changed
+        return None
+
+    def _move(self, old: Any, new: Any, label: str) -> str | None:
+        self.agreed[id(old)] += 1
+        if id(old) in self.moves:
+            return None if self.moves[id(old)][0] is new else label
+        self.moves[id(old)] = new, label
+        if (held := self.held.get(id(old))) is None or held.kind != _kind(new):
+            return label
+        return next(filter(None, (self.compare(place, new) for place in held.places)), None)
+
+    def conflict(self) -> str | None:
+        """An object that has become two, or two that have become one."""
+        arrivals = collections.Counter(id(new) for new, _ in self.moves.values())
+        for key, (new, label) in self.moves.items():
+            was_there = id(new) in self.held and id(new) not in self.moves
+            if self.agreed[key] != self.held[key].holders or was_there or arrivals[id(new)] > 1:
+                return label
+        return None
 
 
 class Guard:
@@ -89,19 +132,23 @@ class Guard:
         everything = [place for group in reads.places.values() for place in group]
         for place in everything:
             place.before = {} if place in unread else place.counted(place.before)
+        # Few tensors have attributes that the code reads.
+        idle = {x for x in everything if trees.is_tensor(x.owner) and not x.before}
+        everything = [place for place in everything if place not in idle]
         holders = collections.Counter(id(x) for place in everything for x in place.before.values())
         fixed = {id(tensor) for tensor, _ in self._constants}
         with torch_modes.no_torch_functions():
             for key, x in reads.seen.items():
-                opened = reads.places.get(key, [])
+                opened = [place for place in reads.places.get(key, ()) if place not in idle]
                 replaceable = trees.is_tensor(x) or (opened and all(place.owner is x for place in opened))
                 is_namespace = any(place.kind in (places.NAMESPACE, places.CLASS) for place in opened)
                 if replaceable and holders[key] and key not in fixed and not is_namespace:
-                    count = holders[key] + any(holder is None for holder, _ in reads.edges[key])
+                    count = holders[key] + any(holder is None for holder, _ in reads.edges[key].values())
                     self._held[key] = _Held(count, opened, _kind(x))
             if jax_core.current_trace() is None:  # Or the program serves one call.
                 self._lifted_hold = watch_tensors(self.lifted)
-        self._unread, self._hooks = unread, reads.hooks - {change.place for change in effects.changes}
+        hooks = {place for key in reads.hooks for place in reads.places.get(key, ())}
+        self._unread, self._hooks = unread, hooks - {change.place for change in effects.changes}
         modules = [x for x in reads.seen.values() if issubclass(type(x), torch.nn.Module)]
         self._touched = Touched([x for x in everything if x not in unread], modules)
 
@@ -125,44 +172,14 @@ class Guard:
     def _follow(self) -> str | None:
         """Compares the places that were touched, and takes over the objects that have replaced others."""
         touched, marks = self._touched.find()
-        moves: dict[int, tuple[Any, str]] = {}
-        agreed, updates = collections.Counter[int](), dict[Place, Any]()
-
-        def compare(place: Place, owner: Any) -> str | None:
-            now = {} if place in self._unread else place.counted(place.kind.read(owner))
-            if place in self._hooks and len(now) == len(place.before):  # Their keys only number them.
-                now = dict(zip(place.before, now.values(), strict=True))
-            updates[place], before = (owner, now), place.before
-            if now.keys() != before.keys() or (
-                place.kind is places.ITEMS and place.names is None and [*now] != [*before]
-            ):
-                return place.name(next(iter(now.keys() ^ before.keys()), None))
-            for key, old in () if identical(map(now.get, before), before.values()) else before.items():
-                if same(old, new := now[key]):
-                    continue
-                agreed[id(old)] += 1
-                if id(old) not in moves:
-                    held, moves[id(old)] = self._held.get(id(old)), (new, place.name(key))
-                    if held is None or held.kind != _kind(new):
-                        return place.name(key)
-                    if changed := next(filter(None, (compare(inner, new) for inner in held.places)), None):
-                        return changed
-                if moves[id(old)][0] is not new:
-                    return place.name(key)
-            return None
-
+        found = _Comparison(self._held, self._unread, self._hooks)
         for place in touched:
-            if place not in updates and (changed := compare(place, place.owner)) is not None:
+            if place not in found.updates and (changed := found.compare(place, place.owner)) is not None:
                 return changed
-        arrivals = collections.Counter(id(new) for new, _ in moves.values())
-        for key, (new, label) in moves.items():
-            stays = id(new) in self._held and id(new) not in moves
-            if agreed[key] != self._held[key].holders or stays or arrivals[id(new)] > 1:
-                return label
-        self._held |= {
-            id(new): held
-            for (new, _), held in zip(moves.values(), [*map(self._held.pop, moves)], strict=True)
-        }
+        if (changed := found.conflict()) is not None:
+            return changed
+        moves, updates = found.moves, found.updates
+        self._held |= {id(moves[key][0]): self._held.pop(key) for key in moves}
         reopened = any(place.owner is not owner for place, (owner, _) in updates.items())
         for place, (owner, now) in updates.items():
             place.owner, place.before = owner, now

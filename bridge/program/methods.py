@@ -10,6 +10,7 @@ import torch
 
 from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_compiler, torch_modules
+from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache
 from flaxbridge.program.children import Children
 from flaxbridge.program.compiled import Compiled, PythonCall
@@ -97,7 +98,8 @@ class CompiledMethods:
     def _inline(self, method: str, args: Any, kwargs: Any) -> Any:
         try:
             with context.environment:
-                return getattr(self.module, method)(*args, **kwargs)
+                run = functools.partial(getattr(self.module, method), *args, **kwargs)
+                return refusal.without_effects(run, self.module, arguments=(args, kwargs))
         except (TypeError, AttributeError) as error:
             if trees.flatten((args, kwargs), trees.is_array)[0]:
                 error.add_note(

@@ -5,6 +5,7 @@ In torch the two are joined by nodes of its graph. A program is one node, so tha
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,26 +16,23 @@ from flaxbridge.base import errors
 from flaxbridge.base.compat import torch_modes, torch_tensor
 
 Feeds = list[tuple[int, list[int]]]
-"""The position of each such result among a call's leaves, with those of the results that it feeds."""
+"""The position of each such result among those with a gradient, with those of the results that it feeds."""
 
 
-def watch(leaves: Sequence[Any], feeds: Feeds) -> None:
+def watch(results: Sequence[torch.Tensor], feeds: Feeds) -> None:
     with torch_modes.no_torch_functions():
-        tracked = [(leaves[i], fed) for i, fed in feeds if leaves[i].grad_fn is not None]
-        watched = [(weakref.ref(x), [leaves[j].output_nr for j in fed]) for x, fed in tracked]
-        if tracked:
-            tracked[0][0].grad_fn.register_prehook(lambda gradients: _check(watched, gradients))
+        if (node := results[0].grad_fn) is not None:
+            watched = [(weakref.ref(x), x.output_nr) for x in results]
+            node.register_prehook(functools.partial(_check, watched, feeds))
 
 
-def _check(watched: list[Any], gradients: Sequence[torch.Tensor | None]) -> None:
-    for ref, fed in watched:
-        if (
-            (x := ref()) is not None
-            and torch_tensor.wants_gradient(x)
-            and any(gradients[i] is not None for i in fed)
-        ):
+def _check(watched: list[Any], feeds: Feeds, gradients: Sequence[torch.Tensor | None]) -> None:
+    for i, fed in feeds:
+        if (x := watched[i][0]()) is None or not torch_tensor.wants_gradient(x):
+            continue
+        if any(gradients[watched[j][1]] is not None for j in fed):
             raise errors.StateError(
-                f"retain_grad() or register_hook() was called on a result of shape {tuple(x.shape)} after a compiled "
-                "call, which computed another of its results from it. That part of its gradient stays inside the "
-                "program. Call either inside forward or a forward hook, right where the tensor is made."
+                f"retain_grad() or register_hook() was called on a result of shape {tuple(x.shape)} after a "
+                "compiled call, which computed another of its results from it. That part of its gradient stays "
+                "inside the program. Call either in forward or a forward hook, right where the tensor is made."
             )

@@ -238,6 +238,19 @@ def a_retained_gradient():
     return case(Net(body), seen=lambda: [h.grad for h in kept[:-1]])
 
 
+def a_hook_added_later():
+    def before(i):
+        if i == 1:
+            net.block[0].register_forward_hook(lambda module, args, out: out * 2)
+
+    return case(net := Net(), before)
+
+
+def an_attribute_of_a_parameter():
+    net = Net(lambda net, h: h * net.block[0].weight.gain)
+    return case(net, lambda i: setattr(net.block[0].weight, "gain", 1.0 + (i > 0)))
+
+
 def a_swapped_class():
     net = Net()
     return case(net, lambda i: setattr(net.block[1], "__class__", nn.Sigmoid if i % 2 else nn.Tanh))
@@ -262,6 +275,7 @@ def a_lazy_cache():
 COMPILED = [unread_counters, a_global_tensor, a_class_attribute, a_computed_name, a_callable_argument]
 COMPILED += [a_replaced_object, a_write_through_data, a_tensor_that_python_reads, a_collecting_hook]
 COMPILED += [auxiliary_losses, a_hook_for_each_call, a_swapped_class, a_lazy_cache]
+COMPILED += [a_hook_added_later, an_attribute_of_a_parameter]
 IN_PYTHON = [counter, python_draws, numpy_draws, an_iterator, a_seed, a_generator, a_global, a_running_total]
 IN_PYTHON += [a_counting_argument, backward_hooks, a_retained_gradient, batch_norm_in_a_checkpoint]
 ROUTES = {
@@ -394,7 +408,7 @@ def test_the_gradient_of_a_result_that_feeds_another_is_not_lost_silently(ask):
     h, loss = fast(x)
     ask(h)
     h.sum().backward(retain_graph=True)
-    with pytest.raises(fb.StateError, match="inside forward"):
+    with pytest.raises(fb.StateError, match="in forward or a forward hook"):
         loss.backward()
 
 

@@ -120,6 +120,17 @@ def break_after(graph: Any) -> tuple[str, int, str] | None:
     return cause.user_stack[-1].filename, cause.user_stack[-1].lineno, cause.reason.strip().partition("\n")[0]
 
 
-def frame_of_graph() -> Any:
-    """In a back end: what all the graphs that Dynamo makes of one piece of code have in common."""
-    return getattr(torch._guards.CompileContext.current_compile_id(), "frame_id", None)
+def graph_number() -> tuple[Any, int]:
+    """In a back end: the number of the code that Dynamo has captured, and how often it had done so before."""
+    found = torch._guards.CompileContext.current_compile_id()
+    return getattr(found, "frame_id", None), getattr(found, "frame_compile_id", None) or 0
+
+
+def guard_empty_hooks() -> None:
+    """In a back end: has Dynamo notice a module's first hook, which by default it would never run."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    if (tracing := torch._guards.TracingContext.try_get()) is not None:
+        for guard in list(tracing.guards_context.dynamo_guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))

@@ -78,6 +78,11 @@ def has_legacy_backward_hook(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 
 
+def structure_of(module: torch.nn.Module) -> tuple[Any, ...]:
+    """Changes when a module's children or the hooks around its calls do."""
+    return *module._modules.values(), *(key for registry in hook_slots(module) for key in registry)
+
+
 def global_hooks() -> list[dict[int, Any]]:
     """The dicts of the hooks around all modules' calls."""
     kinds = "forward_pre", "forward", "backward_pre", "backward"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
 import gc
@@ -70,9 +71,11 @@ class Change:
 
 def _only_use(reads: Reads, place: Place, use: str) -> bool:
     """Whether the code reached the container only by names that it used in no other way."""
-    edges = reads.edges[id(place.owner)]
-    return bool(edges) and all(
-        holder and reads.uses.get(key, set()) - {"store"} == {use} for holder, key in edges
+    edges = reads.edges[id(place.owner)].values()
+    by_name = all(holder and holder.kind.fill is None and holder.names is not None for holder, _ in edges)
+    is_plain = type(place.owner) in (list, dict, collections.OrderedDict, collections.defaultdict)
+    return (
+        bool(edges) and by_name and is_plain and all(reads.uses[key] - {"store"} == {use} for _, key in edges)
     )
 
 
@@ -135,7 +138,7 @@ class Effects:
         """Its leaves are new tensors, and ways to the older objects, which later calls may have replaced."""
 
         def way_to(x: Any) -> Any:
-            holder, key = next((edge for edge in reads.edges[id(x)] if edge[0]), (None, None))
+            holder, key = next((edge for edge in reads.edges[id(x)].values() if edge[0]), (None, None))
             return lambda: x if holder is None else holder.before.get(key, x)
 
         leaves, spec = trees.flatten(change.value, lambda x: trees.is_data(x) or id(x) in reads.seen)

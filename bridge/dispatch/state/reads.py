@@ -30,6 +30,7 @@ from flaxbridge.base.compat import jax_core, torch_modules
 from flaxbridge.dispatch.state import lines, places
 from flaxbridge.dispatch.state.places import Kind, Place
 from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import user_attributes
 
 # Comparing more than this at each call would cost more than compiling saves.
 _MAX_ARRAY_BYTES = 2**26
@@ -70,7 +71,7 @@ class Reads:
         self.harmless = True
         """Results and state don't depend on it, as on a print."""
         self.seen: dict[int, Any] = {}
-        self.edges: dict[int, list[tuple[Place | None, Any]]] = collections.defaultdict(list)
+        self.edges: dict[int, dict[Any, tuple[Place | None, Any]]] = collections.defaultdict(dict)
         """Where each object is held. None stands for a holder that is not watched."""
         self.places: dict[int, list[Place]] = collections.defaultdict(list)
         """By the id of the object."""
@@ -82,8 +83,11 @@ class Reads:
         """Those that got traced tensors, and have their old values back."""
         self.dropped: list[tuple[torch.nn.Module, str, Any]] = []
         """Those of them whose tensors no result of the call has."""
-        self.reflected = self.seeds = False
-        self.hooks: set[Place] = set()
+        self.seeds = False
+        self.reflected = False
+        """It may have assigned attributes that it does not name."""
+        self.hooks: set[int] = set()
+        """The ids of the modules' dicts of hooks."""
         self.recomputed: set[Any] = set()
         """The storages that were made or written inside a checkpoint."""
         self.traces: list[Any] = list(jax_core.staging_traces())
@@ -95,6 +99,9 @@ class Reads:
         self._pending: dict[str, list[tuple[Any, Place | None, str]]] = collections.defaultdict(list)
         self._globals: dict[int, Place] = {}
         self._ran: set[tuple[lines.Line, int]] = set()
+        self._queue = collections.deque[Any]()
+        self._by_name: dict[str, set[int]] = collections.defaultdict(set)
+        self._whole: set[int] = set()
         self._made: dict[int, Any] = {}
         self._line = lines.Line()
 
@@ -106,6 +113,8 @@ class Reads:
             self.visit(root)
         for hooks in torch_modules.global_hooks():
             self.visit(hooks, label="a global hook")
+        if self.stops and self.reason is not None:
+            raise NeedsPython
         with lines.reported_to(self):
             yield
 
@@ -129,12 +138,12 @@ class Reads:
             self.reflected |= "setattr" in line.globals or not line.names.isdisjoint(
                 ("__dict__", "__setattr__")
             )
-            names = {*frame.f_code.co_names, *frame.f_code.co_freevars}
-            local = set(map(id, frame.f_locals.values()))
-            for key_ in [
-                i for i, found in self.edges.items() if i in local or any(k in names for _, k in found)
-            ]:
-                self._open_wholly(key_, instances_only=False)
+            keys = set(map(id, frame.f_locals.values())) & self.seen.keys()
+            for name in (*frame.f_code.co_names, *frame.f_code.co_freevars):
+                keys |= self._by_name.get(name, set())
+            for key in keys - self._whole:
+                self._whole.add(key)
+                self._open_wholly(key, instances_only=False)
 
     def _use_line(self, line: lines.Line, table: dict[str, Any]) -> None:
         if (key := (line, id(table))) not in self._ran:
@@ -253,12 +262,19 @@ class Reads:
         # Not `isinstance`, which asks the object for its `__class__` and so may run its code.
         if issubclass(cls := type(x), places.ATOMS) and not hasattr(x, "__dict__"):
             return
-        if (place, key) not in (edges := self.edges[id(x)])[-8:]:
-            edges.append((place, key))
-        if id(x) in self.seen:
-            return
-        self.seen[id(x)] = x
-        label = label or (place.name(key) if place else f"a {cls.__name__}")
+        self.edges[id(x)][place, id(key)] = place, key
+        if type(key) is str:
+            self._by_name[key].add(id(x))
+        if id(x) not in self.seen:
+            self.seen[id(x)] = x
+            self._queue.append((x, place, key, label or (place.name(key) if place else f"a {cls.__name__}")))
+            if len(self._queue) == 1:  # A loop, as chains of objects outgrow Python's stack.
+                while self._queue:
+                    self._explore(*self._queue[0])
+                    self._queue.popleft()
+
+    def _explore(self, x: Any, place: Place | None, key: Any, label: str) -> None:
+        cls = type(x)
         if x is os.getenv or x is np.random or x is np.random.seed:
             self.visit(os.environ if x is os.getenv else np.random.rand, label="NumPy's generator")
         if id(x) in _OUTSIDE or id(x) in _HARMLESS:
@@ -272,7 +288,10 @@ class Reads:
             )
         elif issubclass(cls, type):
             self._open_class(x)
-        elif not issubclass(cls, torch.Tensor | enum.Enum) and not self._open_special(x, cls, place, label):
+        elif issubclass(cls, torch.Tensor):
+            if user_attributes(x):
+                self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
+        elif not issubclass(cls, enum.Enum) and not self._open_special(x, cls, place, label):
             self._open_object(x, cls, label)
 
     def _open_class(self, cls: Any) -> None:
@@ -290,7 +309,7 @@ class Reads:
         elif cls is types.MethodType or cls is functools.partial:
             self._open(x, places.PARTS, label)
         elif cls is types.CellType:
-            name = self.edges[id(x)][0][1]
+            name = next(iter(self.edges[id(x)].values()))[1]
             self._open(x, places.cell(name), f"the variable {name}")
             self.places[id(x)][0].names = {name}
         elif cls is np.random.Generator or cls is weakref.ref:
@@ -376,7 +395,7 @@ class Reads:
         for key in torch_modules.STRUCTURE:
             if key not in torch_modules.SLOT_NAMES:
                 self.visit(table.get(key), place, key, f"a hook or child of {name}")
-                self.hooks.update(self.places.get(id(table.get(key)), ()) if key.endswith("hooks") else ())
+                self.hooks |= {id(table.get(key))} if key.endswith("hooks") else set()
             elif id(module) not in self.owned:
                 self.visit(table.get(key), place, key, f"a parameter or buffer of {name}")
         if isinstance(module, torch.jit.ScriptModule):
@@ -396,6 +415,8 @@ class Reads:
                 self._made[id(module)] = module  # The code is constructing it, as it would at each call.
                 return
             self.visit(module)
+        if not self.places[id(module)]:  # The search that has found it was ended early.
+            return
         place: Any = self.places[id(module)][0]
         # The library's code, and `getattr`, use attributes that the user's line does not name.
         if not any(used == name and use != "load" for used, use in self._line.uses):

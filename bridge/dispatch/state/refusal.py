@@ -14,6 +14,7 @@ from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.state import lines
 from flaxbridge.dispatch.state.effects import Effects, depends_on_inputs
 from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.tensor.tensor import array_of
 
 T = TypeVar("T")
 
@@ -44,7 +45,7 @@ def _watched(run: Callable[[], T], roots: tuple[Any, ...], arguments: Any) -> tu
 
 
 def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T:
-    """`run()`, which takes and gives arrays. It may set things up once, if its program doesn't show that."""
+    """`run()`, which calls the `roots`. It may set things up once, if its program doesn't show that."""
     if lines.listeners() or next(jax_core.staging_traces(), None) is None:
         return run()
     result, effects = _watched(run, roots, arguments)
@@ -56,7 +57,7 @@ def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T
         with randomness.rewound(), randomness.continued():
             result, effects = _watched(run, roots, arguments)
         found.append(effects)
-        return trees.flatten(result, trees.is_array)[0]
+        return [array_of(x) if trees.is_tensor(x) else x for x in trees.flatten(result)[0]]
 
     def program() -> str:
         return re.sub(r"0x\w+", "", str(jax_core.without_unused(jax.make_jaxpr(lambda: again())().jaxpr)))
