@@ -16,7 +16,7 @@ from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.compilation import graphs
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, bridged, layout_of, to_host
+from flaxbridge.tensor.tensor import Tensor, bridged, layout_of, to_host, user_attributes
 
 _REAL = Tensor, torch.Tensor, torch.nn.Parameter
 _READERS = {
@@ -41,8 +41,9 @@ def _example(tensor: torch.Tensor) -> torch.Tensor:
 class _Closure(TorchFunctionMode):
     """Shows export an example for each tensor that the code closes over, wherever that lives."""
 
-    def __init__(self) -> None:
+    def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
+        self.attributes = list(map(user_attributes, inputs))
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def swap(self, tensor: Any) -> Any:
@@ -65,6 +66,8 @@ class _Closure(TorchFunctionMode):
                 with torch_modes.plain_torch():
                     return func(to_host(bridged(args[0])), *args[1:], **(kwargs or {}))
             args, kwargs = jax.tree.map(self.swap, (args, kwargs))
+            # A write gives its example back, which the code must not keep.
+            return self.original(func(*args, **(kwargs or {})))
         return func(*args, **(kwargs or {}))
 
 
@@ -78,6 +81,8 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         fn, spec, closure, found = self.parts()
+        for fake, attributes in zip(inputs, closure.attributes, strict=True):
+            vars(fake).update(attributes)
         args, kwargs = trees.unflatten(spec, inputs)
         with closure:
             result = fn(*args, **kwargs)
@@ -130,7 +135,7 @@ def through_export(fn: graphs.Function) -> graphs.Function:
         if not context.tracing():  # The call needs its Python code.
             return fn(*args, **kwargs)
         inputs, spec = trees.flatten((args, kwargs), trees.is_tensor)
-        closure, found = _Closure(), list[Any]()
+        closure, found = _Closure(inputs), list[Any]()
         examples = tuple(map(_example, inputs))
         # A trace switches torch.compile off, and export needs it for control flow.
         with graphs.outside_environments(), torch.compiler.set_stance("default"):

@@ -120,9 +120,7 @@ class Compiled:
         if program is None:
             stops = not (nested or self.only_traced)
             request = Request(self.fn, spec, pattern, inputs, device, self.guard, self.keeps_arrays, stops)
-            if isinstance(
-                found := self._trace(request, None if nested else key, args, kwargs), PythonCall
-            ):
+            if isinstance(found := self._trace(request, None if nested else key, args, kwargs), PythonCall):
                 return found
             program = found
         return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)  # type: ignore[union-attr]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import threading
+import types
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, NamedTuple
@@ -40,7 +41,7 @@ class _Held(NamedTuple):
     kind: Hashable
 
 
-def _kind(x: Any) -> Hashable:
+def _kind(x: Any) -> Any:
     return signature(x) if isinstance(x, torch.Tensor) else type(x)
 
 
@@ -113,7 +114,7 @@ class Guard:
 
     def reads(self, spec: trees.Spec, *, stops: bool) -> Reads:
         """What watches a call with arguments like `spec`."""
-        reads, root = Reads(stops=stops, exact=True), self._root and self._root()
+        reads, root = Reads(stops=stops, exact=True), None if self._root is None else self._root()
         reads.owned = set() if root is None else set(map(id, root.modules()))
         reads.visit(root)
         reads.visit_arguments(spec)
@@ -127,13 +128,17 @@ class Guard:
         for change in (x for x in effects.changes if x.blind):
             unread |= {change.place} if change.how == "extend" else set()
             ignored |= {(change.place, change.key)}
-        for place, key in ignored:
-            place.names = {*(place.before if place.names is None else place.names)} - {key}
+        for place, name in ignored:
+            place.names = {*(place.before if place.names is None else place.names)} - {name}
         everything = [place for group in reads.places.values() for place in group]
         for place in everything:
+            if place.kind is places.LIBRARY:
+                place.names = reads.functions_of(place)
+                place.before = place.kind.read(place.owner)  # Without what was patched for the trace.
             place.before = {} if place in unread else place.counted(place.before)
-        # Few tensors have attributes that the code reads.
-        idle = {x for x in everything if trees.is_tensor(x.owner) and not x.before}
+        # Few tensors and functions have attributes that the code reads.
+        bare = (x for x in everything if x.kind is places.ATTRIBUTES and not x.before)
+        idle = {x for x in bare if isinstance(x.owner, torch.Tensor | types.FunctionType)}
         everything = [place for place in everything if place not in idle]
         holders = collections.Counter(id(x) for place in everything for x in place.before.values())
         fixed = {id(tensor) for tensor, _ in self._constants}
@@ -141,7 +146,9 @@ class Guard:
             for key, x in reads.seen.items():
                 opened = [place for place in reads.places.get(key, ()) if place not in idle]
                 replaceable = trees.is_tensor(x) or (opened and all(place.owner is x for place in opened))
-                is_namespace = any(place.kind in (places.NAMESPACE, places.CLASS) for place in opened)
+                is_namespace = any(
+                    place.kind in (places.NAMESPACE, places.CLASS, places.LIBRARY) for place in opened
+                )
                 if replaceable and holders[key] and key not in fixed and not is_namespace:
                     count = holders[key] + any(holder is None for holder, _ in reads.edges[key].values())
                     self._held[key] = _Held(count, opened, _kind(x))
@@ -158,7 +165,10 @@ class Guard:
             return None if self.objects.holds() else "an attribute of the Flax module"
         if (swapped := self._touched.swapped_class()) is not None:
             return f"the class of a {swapped.__name__}"
-        if self._touched.any():
+        touched, marks = self._touched.find()
+        if not touched:
+            self._touched.renew(marks)
+        else:
             with self._lock, torch_modes.no_torch_functions():
                 if (changed := self._follow()) is not None:
                     return changed

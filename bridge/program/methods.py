@@ -13,7 +13,7 @@ from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache
 from flaxbridge.program.children import Children
-from flaxbridge.program.compiled import Compiled, PythonCall
+from flaxbridge.program.compiled import Call, Compiled, PythonCall
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.repeats import Repeats
@@ -59,6 +59,7 @@ class CompiledMethods:
         if context.tracing():
             return self._inline(method, args, kwargs)
         carried: dict[str, Any] = {}
+        call: Call | PythonCall
         if not self.carried and (found := self.repeats.find((method, args, kwargs))):
             call, state, given = found
         else:

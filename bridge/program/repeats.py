@@ -15,7 +15,7 @@ from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules
 from flaxbridge.program import cache, compiled, trace
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.program import Program
-from flaxbridge.program.snapshots import Snapshot, identical, watch_tensors
+from flaxbridge.program.snapshots import Snapshot, identical, signature, watch_tensors
 
 
 def _slots_of(state: ModuleState) -> list[dict[str, Any]]:
@@ -31,6 +31,7 @@ class _Held:
         self.ids = frozenset(map(id, self.tensors))
         # One for each device, which is all that choosing the call's device needs.
         self.examples = list({(type(t), t.device, not t.dim()): t for t in self.tensors}.values())
+        self.devices: dict[Hashable, torch.device | None] = {}
         self.slot_dicts = _slots_of(state)
         self.slots = Snapshot(self.slot_dicts)
 
@@ -61,9 +62,14 @@ class Repeats:
             inputs, spec, pattern = list(args), None, method
         else:
             inputs, spec, pattern = compiled.take_apart(call)
-        device = trace.device_for([*held.examples, *inputs])
-        key = cache.key_for((spec, pattern), inputs, device) if held.ids.isdisjoint(map(id, inputs)) else None
-        return key, inputs, device
+        if not held.ids.isdisjoint(map(id, inputs)):
+            return None, inputs, None
+        if (kinds := tuple(map(signature, inputs))) not in held.devices:
+            if len(held.devices) >= cache.MAX_KEYS:
+                held.devices.clear()
+            held.devices[kinds] = trace.device_for([*held.examples, *inputs])
+        device = held.devices[kinds]
+        return (spec, pattern, kinds, cache.settings(device)), inputs, device
 
     def find(self, call: Any) -> tuple[compiled.Call, ModuleState, dict[str, torch.Tensor]] | None:
         """The call ready to run, with the module's state and tensors, if all is as for an earlier one."""

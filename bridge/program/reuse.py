@@ -67,7 +67,7 @@ class Executables:
         steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
         types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
         key = key, *steps, *types, *graph.outputs, *program.writes
-        shape = self._shapes[key] = self._shapes.pop(key, None) or _Shape(graph)
+        shape = self._shapes[key] = self._shapes.pop(key, _Shape(graph))
         if len(self._shapes) > _MAX_SHAPES:
             del self._shapes[next(iter(self._shapes))]
         fixed = sorted(graph.constants.keys() - shape.varying)
@@ -79,5 +79,5 @@ class Executables:
             function = dataclasses.replace(function, fn=staged.fn, _derived={})
             shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
         sources = [i + len(numbers) * (i >= len(operands)) for i in program.sources]
-        own = vars(program) | {"function": shape.program.function, "sources": sources}
+        own: Any = vars(program) | {"function": shape.program.function, "sources": sources}
         return Sharing(**own, shared=shape.program), numbers

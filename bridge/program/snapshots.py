@@ -23,7 +23,7 @@ from flaxbridge.tensor.tensor import Tensor
 
 _flat = itertools.chain.from_iterable
 _BUFFERS = (np.ndarray, bytearray)
-_TABLES = places.NAMESPACE, places.ATTRIBUTES, places.CLASS, places.ITEMS
+_TABLES = places.NAMESPACE, places.ATTRIBUTES, places.CLASS, places.LIBRARY, places.ITEMS
 _SEPARATOR = [object()]
 _requires_grad, _value, _version = map(operator.attrgetter, ("requires_grad", "value", "version"))
 _type = operator.attrgetter("aval", "sharding")
@@ -89,6 +89,9 @@ class Snapshot:
 class Touched:
     """Finds the places that may have changed, with loops that run in C."""
 
+    _versions: list[int]
+    _members: list[Any]
+
     def __init__(self, watched: list[Place], modules: Sequence[Any]) -> None:
         self._places = [x for x in watched if x.kind is not places.PARTS and not isinstance(x.owner, tuple)]
         # Weakly, so that a cache of programs may be keyed on a module without keeping it alive.
@@ -99,8 +102,8 @@ class Touched:
     def renew(self, marks: Any) -> None:
         """Takes the state that `find` saw as untouched, or without its marks the present one."""
         if marks is None:
-            self._tabled, self._tables, self._listed, self._holders, self._others = ([] for _ in range(5))
-            self._empty: list[Any] = []
+            self._tabled, self._listed, self._empty, self._others = (list[Place]() for _ in range(4))
+            self._tables, self._holders = list[Any](), list[Any]()
             for place in self._places:
                 self._sort(place)
             self._blanks = [x.owner for x in self._empty]
@@ -135,25 +138,18 @@ class Touched:
         pairs = zip(self._module_types + self._types, now[0] + now[1], strict=True)
         return next((old for old, new in pairs if new not in (old, type(None))), None)
 
-    def _is_listed_as(self, members: list[Any]) -> bool:
-        return len(members) == len(self._members) and identical(members, self._members)
-
-    def any(self) -> bool:
-        versions, members = self._marks()
-        return (
-            bool(self._others)
-            or any(self._blanks)
-            or versions != self._versions
-            or not self._is_listed_as(members)
-        )
-
     def find(self) -> tuple[list[Place], Any]:
-        """Holders come before what they hold. The second result is for `renew`."""
+        """Those that may hold other objects than they did, holders first. The second result is for `renew`."""
         versions, members = marks = self._marks()
-        found = [*itertools.compress(self._empty, self._blanks), *self._others]
-        found += itertools.compress(self._tabled, map(operator.ne, versions, self._versions))
-        found += () if self._is_listed_as(members) else self._listed
-        return sorted(set(found), key=self._order.__getitem__), marks
+        found = list(self._others)
+        if any(self._blanks):
+            found += itertools.compress(self._empty, self._blanks)
+        if versions != self._versions:
+            found += itertools.compress(self._tabled, map(operator.ne, versions, self._versions))
+        if len(members) != len(self._members) or not identical(members, self._members):
+            found += self._listed
+        found = [place for place in found if not place.is_as_before()]
+        return sorted(set(found), key=self._order.__getitem__) if found else found, marks
 
 
 def signature(leaf: Any) -> Hashable:

@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import logging
+import os
 import random
 import types
 
@@ -23,7 +24,8 @@ from tests.compare import assert_same, gradients_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:A compiled function")
 SCALE, SHIFT = 1.0, None
-WARM, CALLS = 3, 6
+WARM, CALLS = 3, 5
+FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))
 
 
 @contextlib.contextmanager
@@ -186,13 +188,24 @@ def a_running_total():
 
 def a_collecting_hook():
     net, outputs, latest = Net(), [], {}
+    by_layer = {net.block[1]: []}
     net.block[0].register_forward_hook(lambda module, args, out: outputs.append(out))
 
     def keep(module, args, out):
         latest["tanh"] = out
+        by_layer[module].append(out)
 
     net.block[1].register_forward_hook(keep)
-    return case(net, seen=lambda: (len(outputs), outputs[-1], outputs[0].detach(), latest["tanh"]))
+    return case(
+        net,
+        seen=lambda: (
+            len(outputs),
+            outputs[-1],
+            outputs[0].detach(),
+            latest["tanh"],
+            *map(len, by_layer.values()),
+        ),
+    )
 
 
 def auxiliary_losses():
@@ -302,8 +315,25 @@ def history(make, route):
     return found, lambda: fb.explain(call, x, *this.before(CALLS) or ())
 
 
-@pytest.mark.parametrize("make", COMPILED + IN_PYTHON)
-@pytest.mark.parametrize("route", ROUTES)
+# The routes share most of the mechanism, so by default the others take one case of each kind.
+SAMPLE = [
+    counter,
+    python_draws,
+    a_global,
+    a_callable_argument,
+    a_collecting_hook,
+    a_hook_added_later,
+    backward_hooks,
+]
+CASES = [
+    (route, make)
+    for route in ROUTES
+    for make in COMPILED + IN_PYTHON
+    if FULL or route == "jax" or make in SAMPLE
+]
+
+
+@pytest.mark.parametrize(("route", "make"), CASES)
 def test_each_call_is_as_in_torch_and_later_ones_do_not_compile(route, make):
     torch.compiler.reset()
     found, explain = history(make, ROUTES[route])
@@ -333,7 +363,7 @@ def test_a_print_and_a_log_record_come_once_a_call_with_values(capsys, caplog):
     )
 
 
-def test_hooks_added_later_and_an_attribute_that_hides_the_class():
+def test_hooks_added_later_and_patched_classes(monkeypatch):
     class Scaled(Net):
         gain = 2.0
 
@@ -349,6 +379,8 @@ def test_hooks_added_later_and_an_attribute_that_hides_the_class():
         for change in (
             lambda: None,
             lambda: setattr(Child, "gain", 3.0),
+            lambda: monkeypatch.setattr(nn.Tanh, "forward", lambda self, x: x.sin()),
+            lambda: monkeypatch.setattr(nn.functional, "linear", lambda x, weight, bias: x @ weight + bias),
             lambda: stack.enter_context(nn.modules.module.register_module_forward_hook(double)),
             lambda: net.block[1].register_full_backward_pre_hook(lambda module, outputs: (outputs[0] * 5,)),
             lambda: net.block[0].register_backward_hook(

@@ -71,12 +71,16 @@ class Change:
 
 def _only_use(reads: Reads, place: Place, use: str) -> bool:
     """Whether the code reached the container only by names that it used in no other way."""
+
+    def is_only_use(holder: Place | None, key: Any) -> bool:
+        if holder is not None and holder.kind is places.ITEMS and use == "append":
+            return _only_use(reads, holder, "append to item")
+        is_name = holder is not None and holder.kind.fill is None and holder.names is not None
+        return is_name and reads.uses[key] - {"store"} == {use}
+
     edges = reads.edges[id(place.owner)].values()
-    by_name = all(holder and holder.kind.fill is None and holder.names is not None for holder, _ in edges)
     is_plain = type(place.owner) in (list, dict, collections.OrderedDict, collections.defaultdict)
-    return (
-        bool(edges) and by_name and is_plain and all(reads.uses[key] - {"store"} == {use} for _, key in edges)
-    )
+    return is_plain and bool(edges) and all(itertools.starmap(is_only_use, edges))
 
 
 def _changes_of(reads: Reads, place: Place) -> Iterator[Change]:
@@ -95,7 +99,8 @@ def _changes_of(reads: Reads, place: Place) -> Iterator[Change]:
         yield Change(place, "fill", None, now, False)
     for key in keys if place.kind.fill is None and place.kind.put is not None else ():
         old, new, uses = before.get(key, ABSENT), now.get(key, ABSENT), reads.uses.get(key, set())
-        tensors = trees.flatten(new, trees.is_tensor)[0] if id(new) not in reads.seen else []
+        leaves = trees.flatten(new, lambda x: trees.is_tensor(x) or id(x) in reads.seen)[0]
+        tensors = [x for x in leaves if id(x) not in reads.seen]
         traced = any(
             type(x) not in (torch.Tensor, torch.nn.Parameter) and not _is_concrete(x) for x in tensors
         )
@@ -119,7 +124,7 @@ class Effects:
     """Made at the end of a trace. From the same state as before it, the same changes follow."""
 
     def __init__(self, reads: Reads) -> None:
-        found = {}
+        found: dict[Any, Change] = {}
         for place in [place for group in reads.places.values() for place in group]:
             found |= {(id(place.owner), id(place.kind), x.key): x for x in _changes_of(reads, place)}
         self.changes = list(found.values())

@@ -34,7 +34,9 @@ _REFLECTIVE = {
 _LOWERINGS = "flaxbridge.ops.", "flaxbridge.kernels."
 _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
-_STORES_ITEM = re.compile(r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)* STORE_SUBSCR")
+_OPERAND = r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)*"
+_METHOD = "LOAD_(ATTR|METHOD)"
+_SPELLS_NAME = f"{_OPERAND} LOAD_CONST (LOAD_CONST )?(PRE)?CALL"
 # Library functions that give other results, or act on the world, at each call from the user's code.
 _OUTSIDE = {
     ("random", "SystemRandom.getrandbits"): "draws random numbers from the system",
@@ -44,7 +46,7 @@ _OUTSIDE = {
     ("logging", "Logger._log"): "logs",
 }
 
-Use = Literal["load", "store", "append", "store item", "increment"]
+Use = Literal["load", "store", "append", "append to item", "store item", "increment"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -69,16 +71,23 @@ def is_library(module: str | None) -> bool:
     return file is None or file.startswith((sysconfig.get_path("stdlib"), sys.base_exec_prefix))
 
 
+def _starts(steps: list[dis.Instruction], pattern: str) -> bool:
+    return bool(re.match(pattern, " ".join(step.opname for step in steps[:10])))
+
+
 def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
     if step.opname.startswith(("STORE", "DELETE")):
         return "store" if step.opname.startswith("STORE") else "load"
-    if rest and rest[0].opname in ("LOAD_ATTR", "LOAD_METHOD") and rest[0].argval in ("append", "extend"):
+    if _starts(rest, _METHOD) and rest[0].argval in ("append", "extend"):
         return "append"
-    return "store item" if _STORES_ITEM.match(" ".join(x.opname for x in rest[:8])) else "load"
+    if _starts(rest, f"{_OPERAND} BINARY_SUBSCR {_METHOD}"):
+        after = rest[[x.opname for x in rest].index("BINARY_SUBSCR") + 1]
+        return "append to item" if after.argval in ("append", "extend") else "load"
+    return "store item" if _starts(rest, f"{_OPERAND} STORE_SUBSCR") else "load"
 
 
 def _analyse(steps: list[dis.Instruction]) -> Line:
-    line, uses, strings = Line(), list[tuple[str, Use]](), False
+    line, uses = Line(), list[tuple[str, Use]]()
     for i, step in enumerate(steps):
         name, kind = step.argval, step.opname.partition("_")[2]
         if step.opname == "IMPORT_NAME":
@@ -86,18 +95,15 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
         elif kind in ("GLOBAL", "NAME", "ATTR", "METHOD", "SUPER_ATTR", "DEREF", "FROM"):
             (line.globals if kind in ("GLOBAL", "NAME") else line.names).add(name)
             uses.append((name, _use_of(step, steps[i + 1 :])))
+            line.reflective |= name in _BY_STRING and not _starts(steps[i + 1 :], _SPELLS_NAME)
             if uses[-1][1] == "store" and steps[i - 1].argrepr in ("+=", "-=") and (name, "load") in uses:
                 uses.pop()
                 uses[uses.index((name, "load"))] = name, "increment"
         elif kind == "CONST" and type(name) is str and name.isidentifier():
             line.names.add(name)
             uses.append((name, "load"))
-            strings = True
     line.uses, operations = set(uses), {step.opname for step in steps}
-    spelled = strings and not operations & {"BUILD_STRING", "BINARY_OP", "BINARY_SUBSCR", "LOAD_METHOD"}
-    line.reflective = bool(
-        (line.names | line.globals) & _REFLECTIVE or (line.globals & _BY_STRING and not spelled)
-    )
+    line.reflective |= bool((line.names | line.globals) & _REFLECTIVE)
     if line.globals & _BY_STRING - {"getattr", "hasattr"} or "__setattr__" in line.names:
         line.uses |= {(name, "store") for name in line.names}
     line.mutates = bool(line.names & _MUTATORS or operations & {"STORE_SUBSCR", "DELETE_SUBSCR"})

@@ -8,6 +8,7 @@ import contextvars
 import dataclasses
 import functools
 import gc
+import itertools
 import pickle
 import random
 import types
@@ -80,7 +81,7 @@ def _fill_sequence(sequence: Any, contents: dict[Any, Any]) -> None:
 
 
 def _slots(owner: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for cls in type(owner).__mro__:
         for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
             with contextlib.suppress(AttributeError):  # The slot is empty.
@@ -118,6 +119,8 @@ NAMESPACE = Kind(lambda x: x, _put_item)
 """Of a dict of globals, or of a module's attributes."""
 ATTRIBUTES = Kind(namespace, lambda x, name, value: _put_item(namespace(x), name, value))
 CLASS = Kind(namespace, _put_attribute)
+LIBRARY = Kind(namespace)
+"""Of one of torch's classes or Python modules, whose functions the user may replace between calls."""
 SLOTS = Kind(_slots, _put_attribute)
 THREAD_LOCAL = Kind(vars, _put_attribute)
 SCRIPTED = Kind(
@@ -159,6 +162,12 @@ class Place:
     def counted(self, contents: dict[Any, Any]) -> dict[Any, Any]:
         names = self.names
         return dict(contents) if names is None else {key: contents[key] for key in contents.keys() & names}
+
+    def is_as_before(self) -> bool:
+        now = self.counted(self.kind.read(self.owner))
+        if len(now) != len(self.before) or (self.names is None and not all(map(same, now, self.before))):
+            return False
+        return all(map(same, map(now.get, self.before, itertools.repeat(ABSENT)), self.before.values()))
 
     def name(self, key: Any) -> str:
         return self.label.replace("{}", str(key))

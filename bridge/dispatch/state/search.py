@@ -1,0 +1,348 @@
+"""Finds the older objects that traced code can see, and remembers them as they were before it ran.
+
+The search follows every item of a container, but only those attributes that the code has named. It reads them from its
+own copies, so it never meets an object that the call has made.
+"""
+
+from __future__ import annotations
+
+import builtins
+import collections
+import enum
+import functools
+import gc
+import os
+import queue
+import sys
+import threading
+import time
+import types
+import weakref
+from typing import Any
+
+import numpy as np
+import torch
+
+from flaxbridge.base import errors, trees
+from flaxbridge.base.compat import torch_modules
+from flaxbridge.dispatch.state import lines, places
+from flaxbridge.dispatch.state.places import Kind, Place
+from flaxbridge.tensor.tensor import user_attributes
+
+# Comparing more than this at each call would cost more than compiling saves.
+_MAX_ARRAY_BYTES = 2**26
+# The libraries' classes whose attributes are the user's data.
+_RECORDS: tuple[str, ...] = (
+    "types",
+    "argparse",
+    "collections",
+    "configparser",
+    "unittest.mock",
+    "torch.optim",
+)
+_RECORDS += ("torch.distributions", "torch.nn.utils", "torch.ao")
+_CLOCKS = [x + unit for x in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
+# What each function does, and whether results are the same without it.
+_OUTSIDE = {
+    **{id(getattr(time, name)): ("reads the clock", False) for name in _CLOCKS},
+    id(os.urandom): ("draws random numbers from the system", False),
+    id(builtins.input): ("reads input", False),
+    id(builtins.print): ("prints", True),
+    id(builtins.open): ("opens a file", True),
+    id(time.sleep): ("sleeps", True),
+}
+# Python and torch look these up with no line of the user's naming them.
+_IMPLICIT = {"__code__", "__defaults__", "__kwdefaults__", "__wrapped__", "__call__", "__init__", "__iter__"}
+_IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", "backward", "setup_context"}
+
+
+def _home(x: Any) -> str:
+    """The module of a Python function, and "" for anything else."""
+    return x.__globals__.get("__name__", "<code>") if type(x) is types.FunctionType else ""
+
+
+def _data_names(table: dict[str, Any]) -> set[str]:
+    return {
+        name
+        for name, x in table.items()
+        if not (name.startswith("__") or hasattr(type(x), "__get__") or callable(x))
+    }
+
+
+class Search:
+    def __init__(self, *, exact: bool = False) -> None:
+        """With `exact`, a module's attributes count only as they are read."""
+        self.exact = exact
+        self.reason: str | None = None
+        """Something that the code does, and that no program could repeat."""
+        self.harmless = True
+        """Results and state don't depend on it, as on a print."""
+        self.seen: dict[int, Any] = {}
+        self.edges: dict[int, dict[Any, tuple[Place | None, Any]]] = collections.defaultdict(dict)
+        """By an object's id, the places and keys that hold it. None stands for a holder that is not watched."""
+        self.places: dict[int, list[Place]] = collections.defaultdict(list)
+        """By an object's id, its own."""
+        self.names: set[str] = set(_IMPLICIT)
+        self.hooks: set[int] = set()
+        """The ids of the modules' dicts of hooks."""
+        self.owned: set[int] = set()
+        """The ids of the modules whose parameters and buffers are arguments."""
+        self._pending: dict[str, list[tuple[Any, Place | None, str]]] = collections.defaultdict(list)
+        self._globals: dict[int, Place] = {}
+        self._queue = collections.deque[Any]()
+        self._by_name: dict[str, set[int]] = collections.defaultdict(set)
+
+    def needs_python(self, reason: str, *, harmless: bool = False) -> None:
+        if self.reason is None or (self.harmless and not harmless):
+            self.reason, self.harmless = f"{reason}{errors.users_line()}", harmless
+
+    def visit(self, x: Any, place: Place | None = None, key: Any = None, label: str = "") -> None:
+        # Not `isinstance`, which asks the object for its `__class__` and so may run its code.
+        if issubclass(cls := type(x), places.ATOMS) and not hasattr(x, "__dict__"):
+            return
+        self.edges[id(x)][place, id(key)] = place, key
+        if type(key) is str:
+            self._by_name[key].add(id(x))
+        if id(x) not in self.seen:
+            self.seen[id(x)] = x
+            self._queue.append((x, place, key, label or (place.name(key) if place else f"a {cls.__name__}")))
+            if len(self._queue) == 1:  # A loop, as chains of objects outgrow Python's stack.
+                while self._queue:
+                    self._explore(*self._queue[0])
+                    self._queue.popleft()
+
+    def visit_arguments(self, spec: trees.Spec) -> None:
+        """A call's key has its arguments' contents, but not their classes or what is opaque to it."""
+        if isinstance(spec, trees.Node):
+            self.visit(spec.cls)
+            for child in spec.children:
+                self.visit_arguments(child)
+        elif isinstance(spec, trees.Static) and isinstance(spec.key, trees.Node):
+            self.visit_arguments(spec.key)
+        elif spec is not None and (callable(spec.value) or trees.split(spec.value) is None):
+            self.visit(None if isinstance(spec.value, np.ndarray | set | bytearray) else spec.value)
+
+    def search_for(self, keys: set[int]) -> None:
+        """Looks at all attributes of the objects, since a library may have fetched these from one."""
+        done: set[int] = set()
+        while not keys <= self.seen.keys() and (rest := self.seen.keys() - done):
+            done |= rest
+            for key in rest:
+                self._open_wholly(key)
+
+    def functions_of(self, place: Place) -> set[str]:
+        """Those of a library that the code may have called, and that flaxbridge does not replace itself."""
+        names = self.names if place.owner is torch else {"forward", *place.before}
+        found = {name: place.before.get(name, object) for name in names if not name.startswith("__")}
+        known = (name for name, x in found.items() if callable(x) and not isinstance(x, functools.partial))
+        return {x for x in known if not _home(found[x]).startswith("flaxbridge.")}
+
+    def _use_globals(self, table: dict[str, Any], names: set[str]) -> None:
+        place: Any = self._place_of_globals(table)
+        for name in names - place.names:
+            place.names.add(name)
+            if name in place.before:
+                self.visit(place.before[name], place, name)
+            elif name in ("print", "open", "input"):
+                self.visit(getattr(builtins, name))
+        if "globals" in names:
+            self._use_globals(table, _data_names(table) - {"globals"})
+
+    def _place_of_globals(self, table: dict[str, Any]) -> Place:
+        if id(table) not in self._globals:
+            self._globals[id(table)] = self._add(table, places.NAMESPACE, table, "the global {}", set())
+        return self._globals[id(table)]
+
+    def _add_names(self, names: set[str]) -> None:
+        for name in names - self.names:
+            self.names.add(name)
+            for value, place, label in self._pending.pop(name, ()):
+                self._follow(value, place, name, label)
+
+    def _follow(self, value: Any, place: Place | None, name: str, label: str) -> None:
+        if place is None:
+            self._look_through(value, label)
+        elif place.kind is places.NAMESPACE and id(place.owner) in self._globals:
+            self._use_globals(place.owner, {name})
+        else:
+            self.visit(value, place, name)
+
+    def _await_names(self, contents: dict[Any, Any], place: Place | None, label: str = "") -> None:
+        for name, value in list(contents.items()):
+            if name in self.names:
+                self._follow(value, place, name, label)
+            else:
+                self._pending[name].append((value, place, label))
+
+    def _add(self, x: Any, kind: Kind, owner: Any, label: str, names: Any = None) -> Place:
+        self.places[id(x)].append(place := Place(kind, owner, label, names))
+        return place
+
+    def _open(self, x: Any, kind: Kind, label: str, *, by_name: bool = False) -> None:
+        place = self._add(x, kind, x, label, self.names if by_name else None)
+        if by_name:
+            self._await_names(place.before, place)
+            return
+        for key, value in place.before.items():
+            self.visit(key)
+            self.visit(value, place, key)
+
+    def _open_wholly(self, key: int) -> None:
+        for place in self.places.get(key, ()):
+            is_instance = place.kind in (places.ATTRIBUTES, places.SLOTS) and not _home(place.owner)
+            if is_instance and place.names is not None and not trees.is_tensor(place.owner):
+                place.names = None
+                for name, value in place.before.items():
+                    self.visit(value, place, name)
+
+    def _reflect_on(self, key: int) -> None:
+        """Takes in all the data of an object whose attributes the code may get by computed names."""
+        x = self.seen[key]
+        if type(x) is types.ModuleType and not lines.is_library(x.__name__):
+            self._use_globals(vars(x), _data_names(vars(x)))
+        elif issubclass(type(x), type) and not lines.is_library(x.__module__):
+            self._add_names(_data_names(places.namespace(x)))
+        self._open_wholly(key)
+
+    def _explore(self, x: Any, place: Place | None, key: Any, label: str) -> None:
+        cls = type(x)
+        if x is os.getenv or x is np.random or x is np.random.seed:
+            self.visit(os.environ if x is os.getenv else np.random.rand, label="NumPy's generator")
+        if id(x) in _OUTSIDE:
+            self.needs_python(_OUTSIDE[id(x)][0], harmless=_OUTSIDE[id(x)][1])
+        elif issubclass(cls, torch.nn.Module):
+            self._open_module(x)
+        elif issubclass(cls, types.ModuleType):
+            own = lines.is_library(name := vars(x).get("__name__"))
+            if name in ("torch", "torch.nn", "torch.nn.functional"):
+                self._add(x, places.LIBRARY, x, f"{name}.{{}}")
+            self._await_names(
+                vars(x), None if own else self._place_of_globals(vars(x)), f"{x.__name__}'s state"
+            )
+        elif issubclass(cls, type):
+            self._open_class(x)
+        elif issubclass(cls, torch.Tensor):
+            if user_attributes(x):
+                self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
+        elif not issubclass(cls, enum.Enum) and not self._open_special(x, cls, place, label):
+            self._open_object(x, cls, label)
+
+    def _open_class(self, cls: Any) -> None:
+        if cls.__module__ == "datetime":
+            self._await_names({"now": time.time}, None)
+        elif str(cls.__module__).startswith("torch.nn.modules") and cls is not torch.nn.Module:
+            self._add(cls, places.LIBRARY, cls, f"{cls.__name__}.{{}}")
+            self._await_names(dict(vars(cls)), None)
+            for base in (*cls.__bases__, torch.nn.functional):
+                self.visit(base)
+        elif not lines.is_library(cls.__module__):
+            self._open(cls, places.CLASS, f"{cls.__name__}.{{}}", by_name=True)
+            for base in cls.__bases__:
+                self.visit(base)
+
+    def _open_special(self, x: Any, cls: type, place: Place | None, label: str) -> bool:
+        if _home(x) and not lines.is_library(_home(x)):
+            self._open(x, places.PARTS, label, by_name=True)
+            self._open(x, places.ATTRIBUTES, f"{x.__name__}.{{}}", by_name=True)
+        elif cls is types.MethodType or cls is functools.partial:
+            self._open(x, places.PARTS, label)
+        elif cls is types.CellType:
+            name = next(iter(self.edges[id(x)].values()))[1]
+            self._open(x, places.cell(name), f"the variable {name}")
+            self.places[id(x)][0].names = {name}
+        elif cls is np.random.Generator or cls is weakref.ref:
+            self.visit(x() if cls is weakref.ref else x.bit_generator, label=label)
+        elif x is os.environ:
+            self._add(x, places.ITEMS, places.namespace(x)["_data"], "os.environ")
+        elif issubclass(cls, np.ndarray) and (x.nbytes > _MAX_ARRAY_BYTES or x.dtype.hasobject):
+            self.needs_python(f"reads {label}, an array that can't be compared at each call,", harmless=True)
+        elif kind := next((places.STATES[c] for c in cls.__mro__ if c in places.STATES), None):
+            self._open(x, kind, label)
+        elif hasattr(cls, "__next__") or issubclass(cls, queue.Queue | queue.SimpleQueue | torch.Generator):
+            if place is None or place.names is not None or place.kind is not places.ATTRIBUTES:
+                self.needs_python(f"uses {label}, a {cls.__name__},", harmless=hasattr(cls, "write"))
+        else:
+            return False
+        return True
+
+    def _open_object(self, x: Any, cls: type, label: str) -> None:
+        kinds = (
+            (dict, places.ITEMS),
+            (set, places.MEMBERS),
+            (list | tuple | collections.deque, places.SEQUENCE),
+        )
+        for base, kind in kinds:
+            if issubclass(cls, base):
+                self._open(x, kind, label)
+        homes = [str(base.__module__) for base in cls.__mro__]
+        is_record = any(home.startswith(_RECORDS) and home != "collections.abc" for home in homes)
+        if issubclass(cls, threading.local) and not homes[0].startswith("flaxbridge"):
+            self._open(x, places.THREAD_LOCAL, f"{label}.{{}}", by_name=True)
+        elif any(home.startswith("flax.") for home in homes) or (
+            lines.is_library(homes[0]) and not is_record
+        ):
+            self._look_inside(x, cls, label)
+        elif cls is not collections.OrderedDict:
+            label = f"{label if lines.is_library(homes[0]) else cls.__name__}.{{}}"
+            self.visit(cls)
+            if cls.__dictoffset__:
+                self._open(x, places.ATTRIBUTES, label, by_name=not is_record or cls is types.SimpleNamespace)
+            if hasattr(cls, "__slots__") and not issubclass(cls, tuple):
+                self._open(x, places.SLOTS, label, by_name=not is_record)
+
+    def _look_inside(self, x: Any, cls: type, label: str) -> None:
+        """A library's wrapper leads to the user's functions, and a bound method of its to the user's objects."""
+        if cls is types.FunctionType:
+            held = gc.get_referents(*x.__closure__ or ())
+        elif cls in (property, staticmethod, classmethod):
+            held = gc.get_referents(x)
+        elif cls is types.MappingProxyType or hasattr(cls, "cache_clear") or hasattr(cls, "__self__"):
+            # A cache's own table changes no result, but what it hands out may.
+            held = [x.__self__] if hasattr(cls, "__self__") else gc.get_referents(x)
+            tables = [part for part in held if type(part) is dict and hasattr(cls, "cache_clear")]
+            if tables and lines.is_library(getattr(x, "__module__", None)):
+                return
+            for part in held:
+                for value in list(part.values()) if any(part is table for table in tables) else [part]:
+                    self.visit(None if type(value) is types.ModuleType else value, label=label)
+            return
+        else:
+            wraps = cls.__dictoffset__ and (callable(x) or str(cls.__module__).startswith("flaxbridge."))
+            held = list(places.namespace(x).values()) if wraps else []
+        for part in (item for x in held for item in (x if issubclass(type(x), tuple) else [x])):
+            if callable(part) and id(part) not in _OUTSIDE and not issubclass(type(part), type):
+                self.visit(part, label=label)
+
+    def _look_through(self, x: Any, label: str) -> None:
+        """Follows an attribute of a library's module, if it leads to state or to the user's code."""
+        is_state = id(x) in map(id, (os.environ, os.getenv, sys.stdout, sys.stderr, torch.default_generator))
+        is_users = _home(x) and not lines.is_library(_home(x))
+        if (
+            is_state
+            or is_users
+            or issubclass(type(x), types.ModuleType | type)
+            or hasattr(type(x), "__self__")
+        ):
+            self.visit(x, label=label)
+
+    def _open_module(self, module: torch.nn.Module) -> None:
+        table, name = vars(module), type(module).__name__
+        place = self._add(module, places.NAMESPACE, table, f"{name}.{{}}", set(torch_modules.STRUCTURE))
+        self.visit(type(module))
+        for key in torch_modules.STRUCTURE:
+            if key not in torch_modules.SLOT_NAMES:
+                self.visit(table.get(key), place, key, f"a hook or child of {name}")
+                self.hooks |= {id(table.get(key))} if key.endswith("hooks") else set()
+            elif id(module) not in self.owned:
+                self.visit(table.get(key), place, key, f"a parameter or buffer of {name}")
+        if isinstance(module, torch.jit.ScriptModule):
+            self._add(module, places.SCRIPTED, weakref.ref(module), place.label)
+        if any(getattr(cls, "__slots__", None) for cls in type(module).__mro__):
+            self._add(module, places.MODULE_SLOTS, weakref.ref(module), place.label)
+        own = {key: x for key, x in table.items() if key not in torch_modules.NOT_ATTRIBUTES}
+        if not self.exact:
+            self._await_names(own, place)
+        elif isinstance(module, torch.jit.ScriptModule) or "__getattribute__" in vars(type(module)):
+            place.names = {*torch_modules.STRUCTURE, *own}  # What it reads of itself is out of sight.
+            for key, x in own.items():
+                self.visit(x, place, key)
