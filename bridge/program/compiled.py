@@ -157,7 +157,7 @@ class Compiled:
             )
         if key is not None:
             self._cache.add(
-                key, program, self.name_arguments(args, kwargs), counts=not isinstance(program, reuse.Sharing)
+                key, program, self.name_arguments(args, kwargs), counts=getattr(program, "compiles", True)
             )
         return program
 

@@ -42,7 +42,8 @@ class _Held(NamedTuple):
 
 
 def _kind(x: Any) -> Any:
-    return signature(x) if isinstance(x, torch.Tensor) else type(x)
+    is_traced = isinstance(x, Tensor) and x._view.storage.trace is not None
+    return signature(x) if isinstance(x, torch.Tensor) and not is_traced else type(x)
 
 
 class _Comparison:

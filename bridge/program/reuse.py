@@ -7,16 +7,17 @@ custom derivative may hold numbers that its jaxpr does not show.
 from __future__ import annotations
 
 import dataclasses
-import re
+import functools
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from jax.extend.core import ClosedJaxpr
 
 from flaxbridge.program import trace
-from flaxbridge.program.graph import Graph
+from flaxbridge.program.graph import Graph, _bind, equations
 from flaxbridge.program.program import Program
 
 _MAX_SHAPES = 16
@@ -25,9 +26,26 @@ _MAX_SHAPES = 16
 def _describe(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_describe, value))
-    # An inner program's constants are not in its text.
-    held = [np.asarray(x).tobytes() for x in getattr(value, "consts", ())]
-    return re.sub(r" at 0x\w+", "", str(value)), *held
+    # The constants of inner programs are not in their text.
+    steps = equations(value) if hasattr(value, "eqns") else ()
+    programs = value, *(x for step in steps for x in jax.tree.leaves(step.params))
+    return str(value), *(np.asarray(x).tobytes() for inner in programs for x in getattr(inner, "consts", ()))
+
+
+def _without_checkpoints(closed: Any, *inputs: Any) -> list[Any]:
+    """Runs a program with its checkpoints written out as XLA gets them, so that their numbers are the program's."""
+    graph = Graph(closed)
+    known = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
+    for step in graph.steps:
+        operands, params = [known[i] for i in step.inputs], step.equation.params
+        if "differentiated" not in params:
+            results = _bind(step, operands)
+        else:
+            if params["differentiated"] and params["prevent_cse"]:
+                operands = jax.lax.optimization_barrier(operands)
+            results = _without_checkpoints(ClosedJaxpr(params["jaxpr"], ()), *operands)
+        known.update(zip(step.outputs, results, strict=True))
+    return [known[i] for i in graph.outputs]
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -39,6 +57,8 @@ class Sharing(Program):
     """A trace's results and effects, on the executable of `shared`."""
 
     shared: Any = None
+    compiles: bool = True
+    """It is the first to run that."""
 
     def launch(self, operands: list[Any], device: torch.device | None) -> Any:
         return self.shared.launch(operands, device)
@@ -63,7 +83,10 @@ class Executables:
         self, key: Hashable, program: Program, operands: list[Any], device: Any
     ) -> tuple[Program, list[Any]]:
         """A program that does the same, and the operands that it takes after these."""
-        graph, function = Graph(program.staged.jaxpr), program.function
+        graph, function = Graph(closed := program.staged.jaxpr), program.function
+        if any("differentiated" in step.equation.params for step in graph.steps):
+            opened = functools.partial(_without_checkpoints, closed)
+            graph = Graph(trace.stage(opened, operands, "opened", device).jaxpr)
         steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
         types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
         key = key, *steps, *types, *graph.outputs, *program.writes
@@ -74,10 +97,10 @@ class Executables:
         differing = [i for i in fixed if not _equal(shape.graph.constants[i], graph.constants[i])]
         shape.varying += differing
         numbers = [np.asarray(x := graph.constants[i], jax.typeof(x).dtype) for i in shape.varying]
-        if differing or shape.program is None:
+        if compiles := bool(differing) or shape.program is None:
             staged = trace.stage(shape.run, operands + numbers, program.staged.fn.__name__, device)
             function = dataclasses.replace(function, fn=staged.fn, _derived={})
             shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
         sources = [i + len(numbers) * (i >= len(operands)) for i in program.sources]
         own: Any = vars(program) | {"function": shape.program.function, "sources": sources}
-        return Sharing(**own, shared=shape.program), numbers
+        return Sharing(**own, shared=shape.program, compiles=compiles), numbers

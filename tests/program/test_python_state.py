@@ -444,11 +444,11 @@ def test_the_gradient_of_a_result_that_feeds_another_is_not_lost_silently(ask):
         loss.backward()
 
 
-def with_optax(net):
+def with_optax(net, policy=None):
     """A stand-in for the net, whose training step at a rate of 0 only computes the loss."""
     jm, optimizer = fb.JittableModule(net), optax.sgd(0.0)
     model_fn = functools.partial(jm.functional_call, "forward")
-    step = fb.train.make_train_step(model_fn, lambda out, _: out.sum(), optimizer)
+    step = fb.train.make_train_step(model_fn, lambda out, _: out.sum(), optimizer, policy)
     state = optimizer.init(fb.to_jax(jm.params))
     return lambda x: step(jm.params, jm.buffers, state, x, x)[0]
 
@@ -466,7 +466,7 @@ def with_optax(net):
         auxiliary_losses,
     ],
 )
-def test_in_a_training_step(make):
+def test_in_a_training_step(make, policy=None):
     def losses(route):
         this, found = make(), []
         call = route(this.net)
@@ -478,7 +478,13 @@ def test_in_a_training_step(make):
             assert i < WARM or not compiled
         return found
 
-    assert_same(losses(with_optax), losses(lambda net: lambda x: net(x).sum()))
+    assert_same(
+        losses(functools.partial(with_optax, policy=policy)), losses(lambda net: lambda x: net(x).sum())
+    )
+
+
+def test_in_a_training_step_that_recomputes():
+    test_in_a_training_step(counter, jax.checkpoint_policies.nothing_saveable)
 
 
 def a_backward_hook():

@@ -115,6 +115,8 @@ class Reads(Search):
 
     def note(self, module: torch.nn.Module, name: str, assigns: bool = False) -> None:
         """Called before an attribute of a module is read or assigned."""
+        if id(module) not in self.seen:  # A compiled module has its model's attributes.
+            module = self.modules.get(id(places.namespace(module)), module)
         if id(module) not in self.seen:
             if id(module) in self._made or "_modules" not in places.namespace(module):
                 self._made[id(module)] = module  # The code is constructing it, as it would at each call.

@@ -83,6 +83,8 @@ class Search:
         self.places: dict[int, list[Place]] = collections.defaultdict(list)
         """By an object's id, its own."""
         self.names: set[str] = set(_IMPLICIT)
+        self.modules: dict[int, torch.nn.Module] = {}
+        """By the id of their `__dict__`."""
         self.hooks: set[int] = set()
         """The ids of the modules' dicts of hooks."""
         self.owned: set[int] = set()
@@ -328,6 +330,7 @@ class Search:
     def _open_module(self, module: torch.nn.Module) -> None:
         table, name = vars(module), type(module).__name__
         place = self._add(module, places.NAMESPACE, table, f"{name}.{{}}", set(torch_modules.STRUCTURE))
+        self.modules.setdefault(id(places.namespace(module)), module)
         self.visit(type(module))
         for key in torch_modules.STRUCTURE:
             if key not in torch_modules.SLOT_NAMES:
