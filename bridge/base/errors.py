@@ -11,6 +11,8 @@ from typing import Any
 import jax
 import torch
 
+from flaxbridge.base import eager
+
 
 class MissingOperatorError(NotImplementedError):
     """An operator has no lowering to JAX, and no decomposition into operators that have one."""
@@ -52,12 +54,13 @@ def traced_value() -> TracedValueError:
 
 
 def outside_write() -> StateError:
-    return StateError(
+    error = StateError(
         f"Traced code writes to a tensor that was made outside the trace{users_line()}\n"
         "The write would happen once, or be lost. Pass the tensor as an argument and return it, or register "
         "it as a buffer and call the module through JittableModule: jm(x) writes buffers back, and "
         "jm.jax_call returns them."
     )
+    return eager.would_run(error, "writes to a tensor that is neither an argument nor a buffer")
 
 
 def escaped() -> StateError:

@@ -17,9 +17,9 @@ from flaxbridge.dispatch.gradients import custom_gradients, grad_attribute
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.dispatch.special import checks, indexing, matmul_folding
 from flaxbridge.ops.nn import losses
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import meshes, values
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, bridged
+from flaxbridge.tensor.tensor import Tensor, value_of
 
 
 class Mode(TorchFunctionMode):
@@ -58,8 +58,8 @@ def run_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _read_in_python(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`tolist` and `numpy` of a plain tensor, which would meet bridge tensors halfway through in a trace."""
-    if context.scope is not None:
-        bridged(args[0])
+    if context.scope is not None and func is not torch.Tensor.__repr__:
+        values.concrete(value_of(args[0]))  # It raises if the tensor is an input of the program.
     with torch_modes.plain_torch():
         return func(*args, **kwargs)
 

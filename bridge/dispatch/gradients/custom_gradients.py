@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from flaxbridge.base import dtypes, errors
+from flaxbridge.base import dtypes, eager, errors
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients import autograd, checkpointing
@@ -96,10 +96,11 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if not (context.may_differentiate() and isinstance(tensor, Tensor)):
             return func(tensor, hook)
         if tensor._view.was_read:
-            raise NotImplementedError(
+            error = NotImplementedError(
                 f"A hook is registered on a traced tensor that is already in use{errors.users_line()}\n"
                 "It would miss the gradient of the earlier uses. Register it right after the tensor is made."
             )
+            raise eager.would_run(error, "registers a hook on a tensor that is in use")
         handle = func(tensor, hook)
 
     def backward(gradients: list[Tensor]) -> list[torch.Tensor]:
