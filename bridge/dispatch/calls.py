@@ -17,6 +17,7 @@ from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
+from flaxbridge.dispatch.state import refusal
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, array_of
 
@@ -125,6 +126,11 @@ def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
     A dtype or a function among the arguments is passed through `torch_view`, unless it is torch's own.
     """
+    run = functools.partial(_call_torch, torch_func, args, kwargs)
+    return refusal.without_effects(run, torch_func, arguments=(args, kwargs))
+
+
+def _call_torch(torch_func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     with torch_scope():
         args, kwargs = _direct(
             args, kwargs, lambda x: _is_jax_dtype(x) or _is_foreign(x, ("torch",)), torch_view

@@ -246,6 +246,7 @@ class _Programs:
             decode,
             jit_options=_JIT_OPTIONS,
             guard=lambda: Guard(weak()),
+            only_traced=True,
             name_arguments=lambda args, kwargs: {},  # We choose their shapes, so they need no warning.
         )
 

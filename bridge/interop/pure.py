@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ import torch
 
 from flaxbridge.base import dtypes, trees
 from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
@@ -34,6 +36,13 @@ def call_purely(
     module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
 ) -> tuple[Any, Arrays]:
     """The result as arrays, and the new values of the entries that the call wrote or assigned."""
+    run = functools.partial(_call, module, groups, method, training, args, kwargs)
+    return refusal.without_effects(run, module, method, arguments=(args, kwargs))
+
+
+def _call(
+    module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
+) -> tuple[Any, Arrays]:
     state = ModuleState(module)
     # Shapes are not checked, since inside `shard_map` the arrays are shards.
     given = state.checked(*groups, shapes=False)
