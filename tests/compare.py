@@ -9,6 +9,7 @@ import torch
 
 import flaxbridge as fb
 from flaxbridge.interop import jax_view
+from flaxbridge.tensor.context import context
 
 
 def plain(x):
@@ -83,3 +84,8 @@ def twins(module):
 
 def gradients_of(module):
     return {name: p.grad for name, p in module.named_parameters()}
+
+
+def trace_number():
+    """Tells the running trace from all others. Appends to a list can't count traces, as each call repeats them."""
+    return context.scope and context.scope.first_serial

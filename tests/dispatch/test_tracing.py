@@ -315,11 +315,11 @@ def test_backward_into_a_tensor_of_the_trace():
 
 def test_a_tensor_that_escaped_its_trace_says_so():
     kept = []
-    jit(lambda x: kept.append(x + 1))(jnp.ones(2))
+    jax.vmap(jax_view(lambda x: kept.append(x + 1)))(jnp.ones(2))
     with pytest.raises(fb.StateError, match="finished trace"):
         kept[0] + 1
 
 
 def test_a_generator_is_refused_under_jit():
     with pytest.raises(fb.StateError, match="Generator"):
-        fb.interop.jax_jit(lambda x: x + torch.rand(2, generator=torch.Generator()))(torch.ones(2))
+        jit(lambda x: x + torch.rand(2, generator=torch.Generator()))(jnp.ones(2))

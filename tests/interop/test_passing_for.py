@@ -16,7 +16,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import flaxbridge as fb
-from tests.compare import assert_same, gradients_of
+from tests.compare import assert_same, gradients_of, trace_number
 
 IDS = torch.arange(24).view(4, 6)
 
@@ -134,7 +134,7 @@ class Regression(lightning.LightningModule):
         self.layer, self.steps = nn.Linear(2, 1), 0
 
     def forward(self, x):
-        TRACES.append(isinstance(x, fb.Tensor))
+        TRACES.append(trace_number())
         return self.layer(x)
 
     def training_step(self, x):
@@ -162,7 +162,7 @@ def test_lightning_trains_it_with_one_program(tmp_path):
         return model.state_dict(), gradients_of(model), model.steps
 
     assert_same(fit(fb.compile(Regression())), fit(Regression()))
-    assert sum(TRACES) == 1
+    assert len(set(TRACES[:8])) == 1 and TRACES[0] and TRACES[8:] == [None] * 8
 
 
 def test_an_attribute_set_later_counts_once_the_code_reads_it():
@@ -223,9 +223,9 @@ def test_hooks_find_their_module_and_leave_other_tensors_static():
     model = Picking()
     model.register_forward_hook(lambda module, args, out: out * {model: 3}[module])
     assert fb.compile(model)(torch.ones(2)).tolist() == [3]
-    model.register_backward_hook(print)
-    with pytest.raises(NotImplementedError, match="register_full_backward_hook"):
-        fb.compile(model)(torch.ones(2))
+    model.register_backward_hook(lambda module, inputs, outputs: (inputs[0] * 2, *inputs[1:]))
+    x = torch.ones(2, requires_grad=True)
+    assert_same(*[torch.autograd.grad(call(x), x) for call in (fb.compile(model), model)])
 
 
 def test_copies_keep_an_assigned_forward_and_a_reference_to_themselves():

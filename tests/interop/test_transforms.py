@@ -22,7 +22,7 @@ from flaxbridge.interop import (
     jax_view,
     torch_view,
 )
-from tests.compare import assert_same, gradients_of, relative_error, twins
+from tests.compare import assert_same, gradients_of, relative_error, trace_number, twins
 
 
 @pytest.fixture
@@ -121,14 +121,14 @@ def test_jax_jit_traces_once_for_each_kind_of_call():
 
     @jax_jit
     def fn(x, y, *, scale=1.0, mode=None):
-        traces.append(mode)
+        traces.append(trace_number())
         return {"b": (x + y) * scale, "a": mode}
 
     x = torch.ones(2)
     assert_same(fn(x, x + 1), {"b": 3 * x, "a": None})
     assert_same(fn(x + 1, x + 1), {"b": 4 * x, "a": None})
     assert_same(fn(x, x + 1, scale=2.0, mode="text"), {"b": 6 * x, "a": "text"})
-    assert traces == [None, "text"] and list(fn(x, x + 1)) == ["b", "a"]
+    assert traces[0] == traces[1] != traces[2] and list(fn(x, x + 1)) == ["b", "a"]
 
 
 def test_jax_jit_writes_back_to_tensors_and_containers():

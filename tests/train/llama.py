@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 from torch.utils.data import DataLoader
 
 import flaxbridge as fb
+from flaxbridge.tensor.context import context
 from flaxbridge.train import make_train_step, prefetch, shard_module
 
 TENSOR_PARALLEL = {
@@ -54,7 +55,7 @@ def train_sharded(mesh, rules, loader):
     optimizer, traces = optax.adamw(1e-2, weight_decay=0.1), []
 
     def model_fn(weights, buffers, tokens):
-        traces.append(tokens.shape)
+        traces.append((context.scope.first_serial, *tokens.shape))  # Each call repeats its trace's entry.
         return jm.functional_call("forward", weights, buffers, tokens)
 
     step, weights, losses = make_train_step(model_fn, loss_fn, optimizer), jm.params, []
@@ -62,7 +63,11 @@ def train_sharded(mesh, rules, loader):
     for tokens in loader:
         loss, weights, opt_state = step(weights, jm.buffers, opt_state, tokens, tokens)
         losses.append(loss.item())
-    return {"losses": losses, "shares": [share(weights), share(opt_state)], "traces": traces}
+    return {
+        "losses": losses,
+        "shares": [share(weights), share(opt_state)],
+        "traces": [shape for _, *shape in set(traces)],
+    }
 
 
 def main(address, rank):

@@ -12,7 +12,7 @@ from torch import nn
 import flaxbridge as fb
 from flaxbridge.interop import call_jax, jax_jit, jax_view
 from flaxbridge.train import make_train_step
-from tests.compare import assert_same
+from tests.compare import assert_same, trace_number
 
 SGD = optax.sgd(0.1, momentum=0.9)
 
@@ -53,7 +53,7 @@ def test_arrays_are_donated_and_the_module_follows(env):
     jm, twin, traces = fb.JittableModule(model), copy.deepcopy(model), []
     # Its state holds the weights themselves, and a number that the update only reads.
     optimizer = optax.inject_hyperparams(lambda lr: optax.contrib.schedule_free(optax.sgd(lr), lr))(lr=0.1)
-    step = step_for(jm, lambda out, y: traces.append(1) or F.mse_loss(out, y), optimizer)
+    step = step_for(jm, lambda out, y: traces.append(trace_number()) or F.mse_loss(out, y), optimizer)
     weights, opt_state, start = jm.params, optimizer.init(fb.to_jax(jm.params)), model.weight.cpu()
     for _ in range(3):
         old = weights["weight"].jax()
@@ -61,7 +61,7 @@ def test_arrays_are_donated_and_the_module_follows(env):
         assert old.is_deleted()
     assert weights["weight"] is model.weight and not torch.equal(model.weight.cpu(), start)
     assert_same(twin.weight, start)
-    assert len(traces) == 1
+    assert len(traces) == 3 and len(set(traces)) == 1
 
 
 def test_each_step_draws_afresh_unless_it_gets_a_key():
