@@ -12,6 +12,7 @@ from flax import nnx
 
 from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_modules
+from flaxbridge.dispatch.state import places
 from flaxbridge.nn.flax_modes import Path, nnx_nodes
 from flaxbridge.program.snapshots import Snapshot
 
@@ -134,6 +135,7 @@ class Probe:
 
 
 jax.tree_util.register_pytree_node(Probe, lambda x: (x.configs, x.poll()), lambda *_: None)  # type: ignore[arg-type]
+places.STATES[Probe] = places.Kind(lambda x: {"": x.poll()})
 
 
 class Original:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 
 from flaxbridge.base import dtypes, trees
 from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.state import refusal
 from flaxbridge.interop import jit_cache
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
@@ -39,6 +41,13 @@ def call_purely(
     module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
 ) -> tuple[Any, Arrays]:
     """The result as arrays, and the new values of the entries that the call wrote or assigned."""
+    run = functools.partial(_call, module, groups, method, training, args, kwargs)
+    return refusal.without_effects(run, module, method, arguments=(args, kwargs))
+
+
+def _call(
+    module: torch.nn.Module, groups: Any, method: Method, training: bool | None, args: Any, kwargs: Any
+) -> tuple[Any, Arrays]:
     state = ModuleState(module)
     # Shapes are not checked, since inside `shard_map` the arrays are shards.
     given = state.checked(*groups, shapes=False)

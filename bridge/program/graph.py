@@ -94,9 +94,7 @@ class Graph:
         """The `wanted` values, from the `given` ones."""
         values = self.constants | dict(given)
         for step in self.steps if steps is None else steps:
-            for index, result in zip(
-                step.outputs, _bind(step, [values[i] for i in step.inputs]), strict=True
-            ):
+            for index, result in zip(step.outputs, bind(step, [values[i] for i in step.inputs]), strict=True):
                 values.setdefault(index, result)
         return [values[i] for i in wanted]
 
@@ -129,7 +127,7 @@ class Graph:
             else:
                 # A custom backward may do any arithmetic with its zeros. XLA drops what no gradient needs.
                 read = cleared if present and step.name not in _ARITHMETIC else values.__getitem__
-                results = _bind(step, list(map(read, step.inputs)))
+                results = bind(step, list(map(read, step.inputs)))
             values.update(zip(step.outputs, results, strict=True))
             linear.update(step.outputs if carried else ())
             missing.update(step.outputs if carried and not present else ())
@@ -153,7 +151,7 @@ class Graph:
         return self.types[index].size * self.types[index].dtype.itemsize
 
 
-def _bind(step: Step, operands: list[Any]) -> list[Any]:
+def bind(step: Step, operands: list[Any]) -> list[Any]:
     if step.function is not None:
         return [step.function(*operands)]
     primitive = step.equation.primitive

@@ -34,8 +34,6 @@ class Program:
     writes: list[tuple[int, int]]
     """Each written input, and the output with its new value."""
     guard: Guard | None = None
-    lifted: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    """Weights that the code closes over. They are inputs, so that they get gradients and never go stale."""
     changes_arguments: bool = False
     """The code changed containers among its arguments."""
     in_place: InPlace = "saved"
@@ -52,7 +50,7 @@ class Program:
 
     def operands(self, inputs: list[Any], device: torch.device | None) -> list[Any]:
         """The inputs of `function`."""
-        return inputs + self.lifted + ([randomness.next_seed(device)] if self.staged.draws else [])
+        return inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
 
     def launch(self, operands: list[Any], device: torch.device | None) -> Launch:
         if self._launch is None:

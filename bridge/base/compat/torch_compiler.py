@@ -42,6 +42,7 @@ def compile_ignored() -> Any:
     return _FORCED_EAGER
 
 
+FRAME_CONVERTER = "torch._dynamo.convert_frame"
 # True while torch.compile looks at every Python frame that starts.
 compile_is_watching: Any = _C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -117,3 +118,19 @@ def break_after(graph: Any) -> tuple[str, int, str] | None:
     if cause is None or not cause.graph_break or not cause.user_stack:
         return None
     return cause.user_stack[-1].filename, cause.user_stack[-1].lineno, cause.reason.strip().partition("\n")[0]
+
+
+def graph_number() -> tuple[Any, int]:
+    """In a back end: the number of the code that Dynamo has captured, and how often it had done so before."""
+    found = torch._guards.CompileContext.current_compile_id()
+    return getattr(found, "frame_id", None), getattr(found, "frame_compile_id", None) or 0
+
+
+def guard_empty_hooks() -> None:
+    """In a back end: has Dynamo notice a module's first hook, which by default it would never run."""
+    from torch._dynamo.guards import GuardBuilder, install_guard
+
+    if (tracing := torch._guards.TracingContext.try_get()) is not None:
+        for guard in list(tracing.guards_context.dynamo_guards):
+            if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT:
+                install_guard(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))

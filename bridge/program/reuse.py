@@ -1,0 +1,108 @@
+"""Lets a call that is traced anew each time run the executable of an earlier one.
+
+Numbers and arrays that differed between two traces become operands. The programs must not be differentiated, since a
+custom derivative may hold numbers that its jaxpr does not show.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+from jax.extend.core import ClosedJaxpr
+
+from flaxbridge.base import wide
+from flaxbridge.program import trace
+from flaxbridge.program.graph import Graph, bind, equations
+from flaxbridge.program.program import Program
+
+_MAX_SHAPES = 16
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, tuple | list):
+        return tuple(map(_describe, value))
+    # The constants of inner programs are not in their text.
+    steps = equations(value) if hasattr(value, "eqns") else ()
+    programs = value, *(x for step in steps for x in jax.tree.leaves(step.params))
+    return str(value), *(np.asarray(x).tobytes() for inner in programs for x in getattr(inner, "consts", ()))
+
+
+def _without_checkpoints(closed: Any, *inputs: Any) -> list[Any]:
+    """Runs a program with its checkpoints written out as XLA gets them, so that their numbers are the program's."""
+    graph = Graph(closed)
+    known = graph.constants | dict(zip(graph.inputs, inputs, strict=True))
+    for step in graph.steps:
+        operands, params = [known[i] for i in step.inputs], step.equation.params
+        if "differentiated" not in params:
+            results = bind(step, operands)
+        else:
+            if params["differentiated"] and params["prevent_cse"]:
+                operands = jax.lax.optimization_barrier(operands)
+            results = _without_checkpoints(ClosedJaxpr(params["jaxpr"], ()), *operands)
+        known.update(zip(step.outputs, results, strict=True))
+    return [known[i] for i in graph.outputs]
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+@dataclasses.dataclass(eq=False)
+class Sharing(Program):
+    """A trace's results and effects, on the executable of `shared`."""
+
+    shared: Any = None
+    compiles: bool = True
+    """It is the first to run that."""
+
+    def launch(self, operands: list[Any], device: torch.device | None) -> Any:
+        return self.shared.launch(operands, device)
+
+
+@dataclasses.dataclass
+class _Shape:
+    graph: Graph
+    varying: list[int] = dataclasses.field(default_factory=list)
+    program: Any = None
+
+    def run(self, *inputs: Any) -> list[Any]:
+        given = dict(zip([*self.graph.inputs, *self.varying], inputs, strict=True))
+        return self.graph.run(given, self.graph.outputs)
+
+
+class Executables:
+    def __init__(self) -> None:
+        self._shapes: dict[Hashable, _Shape] = {}
+
+    def share(
+        self, key: Hashable, program: Program, operands: list[Any], device: Any
+    ) -> tuple[Program, list[Any]]:
+        """A program that does the same, and the operands that it takes after these."""
+        graph, function = Graph(closed := program.staged.jaxpr), program.function
+        if any("differentiated" in step.equation.params for step in graph.steps):
+            opened = functools.partial(_without_checkpoints, closed)
+            graph = Graph(trace.stage(opened, operands, "opened", device).jaxpr)
+        steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
+        types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
+        key = key, *steps, *types, *graph.outputs, *program.writes
+        shape = self._shapes[key] = self._shapes.pop(key, _Shape(graph))
+        if len(self._shapes) > _MAX_SHAPES:
+            del self._shapes[next(iter(self._shapes))]
+        fixed = sorted(graph.constants.keys() - shape.varying)
+        differing = [i for i in fixed if not _equal(shape.graph.constants[i], graph.constants[i])]
+        shape.varying += differing
+        numbers: list[Any] = [np.asarray(x := graph.constants[i], jax.typeof(x).dtype) for i in shape.varying]
+        numbers = [wide.put(x) if wide.is_wide(x) else x for x in numbers]
+        if compiles := bool(differing) or shape.program is None:
+            staged = trace.stage(shape.run, operands + numbers, program.staged.fn.__name__, device)
+            function = dataclasses.replace(function, fn=staged.fn, _derived={})
+            shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
+        sources = [i + len(numbers) * (i >= len(operands)) for i in program.sources]
+        own: Any = vars(program) | {"function": shape.program.function, "sources": sources}
+        return Sharing(**own, shared=shape.program, compiles=compiles), numbers
