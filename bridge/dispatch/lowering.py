@@ -39,6 +39,7 @@ _READ_ONLY_THE_SHAPE = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.zero}
     | {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
 )
+_RESHAPES = aten.view.default, aten._unsafe_view.default
 _SPLIT_LIKE_THE_OPERAND = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like}
 )
@@ -271,12 +272,14 @@ def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
 
 def _make_step(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> tuple[Layout, Step]:
     layout = Layout.of(run_meta(op, args, kwargs))
-    rest, put = symbols.for_jax(signatures.bind(op, args, kwargs)[0][1:]), rule.put
+    given = signatures.bind(op, args, kwargs)[0][1:]
+    rest, put = symbols.for_jax(given), rule.put
     run = wide.call if wide.is_wide(layout.struct()) else wide.keeping  # view(dtype) may widen.
     return layout, Step(
         lambda base: run(lambda x: rule.get(x, *rest, out=layout.struct()), base),
         put and (lambda base, new: put(base, new, *rest)),
         changes_values=op.overloadpacket in (aten._conj, aten._neg_view),
+        in_torch=lambda x: (aten.reshape if op in _RESHAPES else op)(x, *given),
     )
 
 

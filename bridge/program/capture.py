@@ -16,7 +16,7 @@ from flaxbridge.dispatch.gradients.grad_attribute import upstream
 from flaxbridge.dispatch.state import places, refusal
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
-from flaxbridge.program import namespaces, trace
+from flaxbridge.program import aliases, namespaces, trace
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.snapshots import identical
 from flaxbridge.tensor.context import Scope, context
@@ -245,16 +245,18 @@ class _Outputs:
             for i, x in self.inputs.items()
             if x.was_written()
         ]
+        views = {} if self.keeps_arrays else aliases.among(outputs, self.traced)
         for leaf in outputs:
-            if id(leaf) not in self.position:
+            if id(leaf) not in self.position and id(leaf) not in views:
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
-        made = (x for x in outputs if self.position[id(x)] >= len(self.traced))
+        made = (x for x in outputs if id(x) in views or self.position[id(x)] >= len(self.traced))
         tracked = [x for x in {id(x): x for x in made}.values() if getattr(x, "grad_fn", None) is not None]
         behind = [upstream([x.grad_fn], self.roots) - {x.grad_fn} for x in tracked]
         feeds = [[j for j, nodes in enumerate(behind) if x.grad_fn in nodes] for x in tracked]
         self.feeds = [(i, fed) for i, fed in enumerate(feeds) if fed]
         outputs, self.spec = trees.flatten((*results, tracked if self.feeds else None))
-        self.sources = [self.position[id(leaf)] for leaf in outputs]
+        self.aliases = {i: views[id(x)] for i, x in enumerate(outputs) if id(x) in views}
+        self.sources = [self.position[views[id(x)].base if id(x) in views else id(x)] for x in outputs]
 
     def _add(self, leaf: Any, follows_graph: bool) -> int:
         leaf = leaf if self.keeps_arrays else as_tensor(leaf)

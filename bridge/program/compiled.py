@@ -182,6 +182,7 @@ class Compiled:
             traced.guard,
             changes_arguments=traced.arguments_after is not None,
             in_place=self.in_place,
+            aliases=outputs.aliases,
         )
 
     def left_as(self, args: Any, kwargs: Any) -> None:

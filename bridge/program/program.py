@@ -16,6 +16,7 @@ from flaxbridge.dispatch import randomness, writes
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.program import trace
+from flaxbridge.program.aliases import Alias, taken
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace, Launch
 from flaxbridge.tensor import checks, pending
@@ -37,6 +38,8 @@ class Program:
     changes_arguments: bool = False
     """The code changed containers among its arguments."""
     in_place: InPlace = "saved"
+    aliases: dict[int, Alias] = dataclasses.field(default_factory=dict)
+    """The leaves of `spec` that are views of their sources."""
     reason: str | None = None
     """Why it was traced, if the function had been before."""
     _launch: Launch | None = None
@@ -82,7 +85,8 @@ class Program:
             self._check(outputs, wait=is_new or transformed)
         if self.writes:
             writes.copy_results([(inputs[i], outputs[j]) for i, j in self.writes])
-        return trees.unflatten(self.spec, map((inputs + outputs).__getitem__, self.sources))
+        leaves = list(map((inputs + outputs).__getitem__, self.sources))
+        return trees.unflatten(self.spec, taken(leaves, self.aliases) if self.aliases else leaves)
 
     def _check(self, outputs: list[Any], *, wait: bool) -> None:
         """Has the failure of a check raised: now if the program has ended, and otherwise when that is noticed."""

@@ -50,6 +50,8 @@ class Step:
     put: Callable[[jax.Array, jax.Array], jax.Array] | None = None
     changes_values: bool = False
     """It conjugates or negates, so a position in storage does not tell its value."""
+    in_torch: Callable[[Any], Any] | None = None
+    """Takes the same view of a tensor, whatever its strides."""
 
     def read(self, base: Value, version: int) -> Value:
         return values.compute(functools.partial(meshes.call, self.get), base)

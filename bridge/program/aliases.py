@@ -1,0 +1,55 @@
+"""Results that are views of an input or of another result. Each call takes them anew, so they share its memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from flaxbridge.tensor.storage import Detach, View
+from flaxbridge.tensor.tensor import Tensor
+
+
+@dataclasses.dataclass(eq=False)
+class Alias:
+    base: int
+    """The id that it had in the trace."""
+    steps: list[Callable[[Any], Any]]
+
+    def of(self, tensor: Any) -> Any:
+        for step in self.steps:
+            tensor = step(tensor)
+        return tensor
+
+
+def find(result: Any, bases: Mapping[View, torch.Tensor]) -> Alias | None:
+    """How to get from the farthest of the `bases` to `result`, unless it has a gradient of its own."""
+    view, found, detached = getattr(result, "_view", None), None, False
+    steps: list[Any] = []
+    while view is not None and view.parent is not None:
+        if isinstance(view.step, Detach) and view.step.carrier is None:
+            steps, detached = [torch.detach, *steps], True
+        elif (step := getattr(view.step, "in_torch", None)) is not None:
+            steps = [step, *steps]
+        else:
+            break
+        base = bases.get(view := view.parent)
+        if base is not None and result.requires_grad == (base.requires_grad and not detached):
+            found = Alias(id(base), steps)
+    return found
+
+
+def among(results: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Alias]:
+    """By the result's id."""
+    bases = {x._view: x for x in (*results, *inputs) if isinstance(x, Tensor)}
+    given = set(map(id, inputs))
+    found = {id(x): alias for x in results if id(x) not in given and (alias := find(x, bases))}
+    return {key: alias for key, alias in found.items() if alias.base not in found}
+
+
+def taken(leaves: list[Any], aliases: Mapping[int, Alias]) -> list[Any]:
+    """The leaves, with the base at each of these positions replaced by its view."""
+    views = {alias: alias.of(leaves[i]) for i, alias in aliases.items()}
+    return [views[aliases[i]] if i in aliases else x for i, x in enumerate(leaves)]

@@ -1,0 +1,30 @@
+import pytest
+import torch
+
+import flaxbridge as fb
+from tests.compare import assert_same
+from tests.routes import Calling
+
+
+def with_views(x, w):
+    h = (x * w).T
+    return x[1:, ::2], x.detach().T, h, h.T.view(-1)[2:], h[0], h[0].clone()
+
+
+@pytest.mark.parametrize("device", ["cpu", "jax", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["jax", "export", "dynamo"])
+def test_a_write_to_a_result_reaches_what_it_is_a_view_of(mode, device):
+    def use(fn, device):
+        x, w = fb.default_env().to_xla(given) if device == "jax" else (t.to(device) for t in given)
+        x, w = x.clone(), w.detach().requires_grad_()
+        results = fn(x, w)
+        sum((y * y).sum() for y in results).backward()
+        with torch.no_grad():
+            for i in (0, 1, 2, 4, 5):
+                results[i].add_(i + 1)
+        return x, w.grad, results[:3], results[4:]
+
+    given = torch.randn(3, 4), torch.randn(4)
+    compiled = fb.compile(Calling(with_views), fb.CompileOptions(mode=mode))
+    for _ in range(2):
+        assert_same(use(compiled, device), use(with_views, "cpu"))
