@@ -13,8 +13,8 @@ from flax import nnx
 from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch.state import places
+from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.nn.flax_modes import Path, nnx_nodes
-from flaxbridge.program.snapshots import Snapshot
 
 _OWN = {*torch_modules.MODULE_INTERNALS, "training"}
 

@@ -12,12 +12,12 @@ import torch
 from flaxbridge.base import errors, trees, wide
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
+from flaxbridge.dispatch.state.snapshots import Snapshot, identical
 from flaxbridge.nn import flax_arguments
 from flaxbridge.nn.flax_models import FlaxModel, Settings
 from flaxbridge.program.graph import Graph
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.program import Program
-from flaxbridge.program.snapshots import Snapshot, identical
 from flaxbridge.program.trace import stage
 
 

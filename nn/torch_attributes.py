@@ -13,8 +13,8 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_modules, torch_tensor
 from flaxbridge.dispatch import calls
-from flaxbridge.interop.jit_cache import MUTABLE
-from flaxbridge.program import namespaces
+from flaxbridge.dispatch.state import namespaces
+from flaxbridge.dispatch.state.jit_cache import MUTABLE
 from flaxbridge.program.functionalize import ModuleState, qualified
 from flaxbridge.tensor.tensor import array_of
 

@@ -14,10 +14,10 @@ from flax import nnx
 
 from flaxbridge.base import errors
 from flaxbridge.base.compat import flax_modules, torch_modules
+from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.nn import ties, torch_state
 from flaxbridge.nn.torch_state import TorchModel
 from flaxbridge.program.functionalize import ModuleState, qualified
-from flaxbridge.program.snapshots import Snapshot
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import copy_to_array
 

@@ -16,16 +16,16 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.dispatch import calls
-from flaxbridge.interop import jit_cache, pure
+from flaxbridge.dispatch.state import jit_cache, namespaces
+from flaxbridge.dispatch.state.snapshots import identical
+from flaxbridge.interop import pure
 from flaxbridge.interop.jittable import JittableModule, unwrapped
 from flaxbridge.nn import flax_arguments, torch_attributes
 from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
 from flaxbridge.nn.torch_attributes import Attributes, tensors_in
-from flaxbridge.program import namespaces
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
-from flaxbridge.program.snapshots import identical
 from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of

@@ -15,9 +15,9 @@ from flaxbridge.base import arrays, errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.environment import Environment
+from flaxbridge.dispatch.state import namespaces
 from flaxbridge.interop import passing, transforms
 from flaxbridge.interop.pure import Arrays, call_purely, takes
-from flaxbridge.program import namespaces
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.program.methods import CompiledMethods
 from flaxbridge.tensor import checks, values

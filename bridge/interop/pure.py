@@ -12,8 +12,7 @@ import torch
 
 from flaxbridge.base import dtypes, trees
 from flaxbridge.dispatch import calls
-from flaxbridge.dispatch.state import refusal
-from flaxbridge.interop import jit_cache
+from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound

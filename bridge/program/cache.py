@@ -16,8 +16,8 @@ import torch
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import autocast, lowering
+from flaxbridge.dispatch.state.snapshots import signature
 from flaxbridge.program.program import Program
-from flaxbridge.program.snapshots import signature
 from flaxbridge.tensor.context import context
 
 # Switching between training and evaluation, or a shorter last batch, stays below this.

@@ -13,12 +13,12 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
-from flaxbridge.dispatch.state import places, refusal
+from flaxbridge.dispatch.state import namespaces, places, refusal
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
-from flaxbridge.program import aliases, namespaces, trace
+from flaxbridge.dispatch.state.snapshots import identical
+from flaxbridge.program import aliases, trace
 from flaxbridge.program.guards import Guard
-from flaxbridge.program.snapshots import identical
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
 

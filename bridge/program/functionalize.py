@@ -13,8 +13,7 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import lines
-from flaxbridge.program import namespaces
+from flaxbridge.dispatch.state import lines, namespaces
 from flaxbridge.tensor.context import context
 
 Method = str | Callable[..., Any]

@@ -21,7 +21,7 @@ from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
-from flaxbridge.program.snapshots import Snapshot, Touched, identical, signature, watch_tensors
+from flaxbridge.dispatch.state.snapshots import Snapshot, Touched, identical, signature, watch_tensors
 from flaxbridge.tensor.tensor import Tensor, layout_of
 
 

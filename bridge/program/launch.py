@@ -15,8 +15,8 @@ from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.dispatch import determinism
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction, Mask, select
-from flaxbridge.program import graph, partition, trace, zero_copy
-from flaxbridge.tensor.tensor import Tensor, array_of
+from flaxbridge.program import graph, partition, zero_copy
+from flaxbridge.tensor.tensor import Tensor, abstract, array_of
 
 # Below this many bytes, a copy or an array of JAX's own costs less than the bookkeeping that would avoid it.
 _LARGE = 2**18
@@ -72,7 +72,7 @@ class Launch:
         """`written` are the inputs that get new values."""
         self.function, self.device, self.wanted = function, device, function.wanted(inputs)
         self.options = dict(function.jit_options or {})
-        examples = list(map(trace.abstract, inputs))
+        examples = list(map(abstract, inputs))
         closed = jax.make_jaxpr(function.fn)(*examples)
         types = closed.out_avals
         reported = autograd.result_dtypes(function, types)

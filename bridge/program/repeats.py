@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import torch
 
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules
+from flaxbridge.dispatch.state.snapshots import Snapshot, identical, signature, watch_tensors
 from flaxbridge.program import cache, compiled, trace
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.program import Program
-from flaxbridge.program.snapshots import Snapshot, identical, signature, watch_tensors
 
 
 def _slots_of(state: ModuleState) -> list[dict[str, Any]]:

@@ -11,24 +11,16 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge.base import dtypes
 from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.base.failures import Cause
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, array_of, on_jax_device
+from flaxbridge.tensor.tensor import Tensor, abstract, array_of, on_jax_device
 
 # The attribute that marks what `explain` need not compile.
 COMPILED = "_flaxbridge_compiled"
-
-
-def abstract(leaf: Any) -> Any:
-    """A hashable stand-in with all that a trace sees of a tensor or an array."""
-    if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
-        return jax.core.ShapedArray(tuple(leaf.shape), dtypes.jax_dtype(leaf.dtype))
-    return jax.typeof(array_of(leaf) if isinstance(leaf, Tensor) else leaf)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -295,6 +295,13 @@ def array_of(tensor: torch.Tensor) -> Array:
     return values.stage(value_of(tensor))
 
 
+def abstract(leaf: Any) -> Any:
+    """A hashable stand-in with all that a trace sees of a tensor or an array."""
+    if isinstance(leaf, torch.Tensor) and not isinstance(leaf, Tensor):
+        return jax.core.ShapedArray(tuple(leaf.shape), dtypes.jax_dtype(leaf.dtype))
+    return jax.typeof(array_of(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
 def exact_array(tensor: torch.Tensor) -> Array:
     """The tensor's values in its own dtype, with a lazy constant computed now."""
     return values.evaluate(value_of(tensor))

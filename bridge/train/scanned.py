@@ -15,8 +15,8 @@ import torch
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls, randomness
+from flaxbridge.dispatch.state import namespaces
 from flaxbridge.interop.pure import call_purely
-from flaxbridge.program import namespaces
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context

@@ -26,8 +26,8 @@ from torch.nn import Module
 
 from flaxbridge.base import patching, trees
 from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
-from flaxbridge.program import namespaces
-from flaxbridge.program.snapshots import Snapshot
+from flaxbridge.dispatch.state import namespaces
+from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.tensor.context import context
 
 _VALUES_BEFORE_WARNING = 8

@@ -18,8 +18,7 @@ from flaxbridge.base.compat import torch_tensor
 from flaxbridge.base.compat.torch_tensor import dict_version
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.places import Place
-from flaxbridge.program import trace
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, abstract
 
 _flat = itertools.chain.from_iterable
 _BUFFERS = (np.ndarray, bytearray)
@@ -155,8 +154,8 @@ class Touched:
 def signature(leaf: Any) -> Hashable:
     """All that a program knows of one input."""
     if not isinstance(leaf, torch.Tensor):
-        return trace.abstract(leaf)
-    place = trace.abstract(leaf) if isinstance(leaf, Tensor) else leaf.device
+        return abstract(leaf)
+    place = abstract(leaf) if isinstance(leaf, Tensor) else leaf.device
     return type(leaf), leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, leaf.is_leaf, place
 
 
