@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -158,3 +159,12 @@ def test_a_checkpoint_keeps_all_bits(env, tmp_path):
     state = {"ids": IDS * 2**20, "x": torch.tensor([1 + 2.0**-40], dtype=torch.float64)}
     fb.save_checkpoint(env.to_xla(state), tmp_path, 0)
     assert_same(fb.load_checkpoint(tmp_path, like=env.to_xla(state)), state, rtol=0, atol=0)
+
+
+def test_a_changing_integer_does_not_compile_a_training_step_each_time(recwarn):
+    offsets, sgd, weights = itertools.count(2**40), optax.sgd(0.0), {"w": jnp.ones(())}
+    step = fb.train.make_train_step(lambda w, _, x: w["w"] * ((x + next(offsets)) % 64), lambda y, _: y, sgd)
+    for count in range(8):
+        loss, weights, _ = step(weights, {}, sgd.init(weights), torch.tensor(0), None)
+        assert loss == count
+    assert not [w for w in recwarn if "recompiled" in str(w.message)]

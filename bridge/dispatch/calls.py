@@ -17,7 +17,7 @@ from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
-from flaxbridge.dispatch.state import refusal
+from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, for_jax
@@ -130,7 +130,7 @@ def call_torch(torch_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> 
 
 
 def _call_torch(torch_func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with torch_scope():
+    with torch_scope(), jit_cache.watching():
         args, kwargs = _direct(
             args, kwargs, lambda x: _is_jax_dtype(x) or _is_foreign(x, ("torch",)), torch_view
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -15,7 +16,7 @@ from flaxbridge.base import arrays, errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.dispatch.state import namespaces
+from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.interop import passing, transforms
 from flaxbridge.interop.pure import Arrays, call_purely, takes
 from flaxbridge.program.functionalize import Method, ModuleState, bound
@@ -198,7 +199,8 @@ class JittableModule(torch.nn.Module):
         state = ModuleState(self._flaxbridge_compiled.model)
         given = state.checked(params, buffers, shapes=False)
         given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
-        with context.environment, state.replaced(given) as changes:
+        watching = jit_cache.watching(state.module) if context.scope is None else contextlib.nullcontext()
+        with context.environment, watching, state.replaced(given) as changes:
             result = bound(self._flaxbridge_compiled.model, method_or_name)(*args, **kwargs)
         changes.check_pure()
         for name, tensor in changes.tensors.items():

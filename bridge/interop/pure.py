@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from typing import Any
@@ -17,7 +16,6 @@ from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.tensor import checks
-from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
 
 Arrays = dict[str, jax.Array]
@@ -53,10 +51,8 @@ def _call(
     own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
     inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
     args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
-    # Inside other torch code, whoever traces that watches the modules.
-    nested, ignored = len(list(context.scopes())) > 1, () if training is None else ("training",)
     with (
-        contextlib.nullcontext() if nested else jit_cache.watching(module, ignored),
+        jit_cache.watching(module, () if training is None else ("training",)),
         state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes,
     ):
         result = bound(module, method)(*args, **kwargs)

@@ -14,7 +14,7 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.compat import jax_core, torch_compiler, torch_modes
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
-from flaxbridge.dispatch.state import refusal
+from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.program import cache, detours, retained, reuse, trace
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
 from flaxbridge.program.guards import Guard
@@ -103,7 +103,10 @@ class Compiled:
     @torch_compiler.hidden_from_dynamo
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.transform is None and jax_core.current_trace() is not None:
-            with context.environment:
+            with (
+                context.environment,
+                jit_cache.watching() if context.scope is None else contextlib.nullcontext(),
+            ):
                 run = functools.partial(self.fn, *args, **kwargs)
                 return refusal.without_effects(run, self.fn, arguments=(args, kwargs))
         return self.prepare(args, kwargs).run(args, kwargs)

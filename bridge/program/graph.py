@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import ad
+
+from flaxbridge.base import wide
 
 VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
 _WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
@@ -27,6 +30,7 @@ class Step:
     outputs: list[int]
     function: Callable[..., Any] | None = None
     """What a rewrite has put in place of the equation."""
+    is_wide: bool = False
 
 
 Makers = dict[int, Step]
@@ -36,9 +40,12 @@ Makers = dict[int, Step]
 class Graph:
     """Values are numbered, nested calls are written out, and equal views and casts are one value."""
 
-    def __init__(self, closed: Any, *, keeps_derivatives: bool = False) -> None:
-        """With `keeps_derivatives`, a function that has a derivative of its own stays one step."""
-        self.keeps_derivatives = keeps_derivatives
+    def __init__(self, closed: Any, *, keeps_derivatives: bool = False, opens_wide: bool = False) -> None:
+        """With `keeps_derivatives`, a function that has a derivative of its own stays one step.
+
+        So does code with 64-bit types, unless `opens_wide`.
+        """
+        self.keeps_derivatives, self.opens_wide = keeps_derivatives, opens_wide
         self.steps: list[Step] = []
         self.types: list[Any] = []
         self.constants: dict[int, Any] = {}
@@ -71,7 +78,11 @@ class Graph:
 
         for equation in jaxpr.eqns:
             operands = read(equation.invars)
-            if (body := self._body(equation)) is not None:
+            if equation.primitive is wide.primitive and self.opens_wide:
+                first, results = len(self.steps), self._add(equation.params["jaxpr"], operands)
+                for step in self.steps[first:]:
+                    step.is_wide = True
+            elif (body := self._body(equation)) is not None:
                 results = self._add(body, operands)
             else:
                 results = self._step(equation, operands)
@@ -156,7 +167,8 @@ def bind(step: Step, operands: list[Any]) -> list[Any]:
         return [step.function(*operands)]
     primitive = step.equation.primitive
     with step.equation.ctx.manager:
-        results = primitive.bind(*operands, **primitive.get_bind_params(step.equation.params))
+        fn = functools.partial(primitive.bind, **primitive.get_bind_params(step.equation.params))
+        results = wide.call(fn, *operands) if step.is_wide else fn(*operands)
     return results if primitive.multiple_results else [results]
 
 

@@ -84,10 +84,10 @@ class Executables:
         self, key: Hashable, program: Program, operands: list[Any], device: Any
     ) -> tuple[Program, list[Any]]:
         """A program that does the same, and the operands that it takes after these."""
-        graph, function = Graph(closed := program.staged.jaxpr), program.function
+        graph, function = Graph(closed := program.staged.jaxpr, opens_wide=True), program.function
         if any("differentiated" in step.equation.params for step in graph.steps):
             opened = functools.partial(_without_checkpoints, closed)
-            graph = Graph(trace.stage(opened, operands, "opened", device).jaxpr)
+            graph = Graph(trace.stage(opened, operands, "opened", device).jaxpr, opens_wide=True)
         steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
         types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
         key = key, *steps, *types, *graph.outputs, *program.writes

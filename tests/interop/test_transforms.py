@@ -1,5 +1,7 @@
 """Torch functions under JAX's transformations, and JAX functions under torch's autograd."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -264,3 +266,30 @@ def test_a_module_trains_over_a_mesh(mesh):
     grads = step(jax.device_put(params, split), jax.device_put(x.numpy(), split))
     model(x).var(correction=0).backward()
     assert_same(grads, gradients_of(model))
+
+
+@pytest.mark.parametrize("way", ["jax_view", "functional_call", "by hand", "jax_jit"])
+def test_the_users_jit_follows_a_module_however_it_is_called(way):
+    model, x = (
+        torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.LeakyReLU(0.1)),
+        torch.tensor([[-9.0, 9], [9, -9]]),
+    )
+    call = functools.partial(fb.JittableModule(model).functional_call, "forward", {}, {})
+
+    def by_hand(fn, x):
+        with fb.default_env() as env:
+            return fn(env.j2t_iso(x)).jax()
+
+    jitted = jax.jit(
+        {
+            "jax_view": fb.interop.jax_view(model),
+            "functional_call": fb.interop.jax_view(call),
+            "by hand": functools.partial(by_hand, call),
+            "jax_jit": functools.partial(by_hand, fb.interop.jax_jit(model)),
+        }[way]
+    )
+    for model[1].negative_slope in (0.1, 0.5, 0.1):
+        assert_same(jitted(fb.to_jax(x)), model(x))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_same(jitted(fb.to_jax(x)), model(x))
+    assert_same(jitted(fb.to_jax(x)), model(x))

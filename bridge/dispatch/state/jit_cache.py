@@ -78,16 +78,17 @@ def _is_recording() -> bool:
 
 
 @contextlib.contextmanager
-def watching(root: Module, ignored: Collection[str] = ()) -> Iterator[None]:
+def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Iterator[None]:
     """A block that calls `root`. If JAX is recording a program, it holds while what the block read does."""
-    if not _is_recording():
+    # Inside other torch code, whoever traces that watches the modules.
+    if not _is_recording() or len(list(context.scopes())) > 1:
         yield
         return
     with reading() as reads:
         yield
     # All below them count too, since a loop over a container's children reads no attribute of it.
     seen: set[Module] = set()
-    tops = root, *(module for module, _ in reads.values())
+    tops = [root] * (root is not None) + [module for module, _ in reads.values()]
     used = {id(module): module for top in tops for _, module in top.named_modules(seen)}
     _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()])
 
@@ -232,6 +233,14 @@ class _Watcher:
 _WATCHER = _Watcher()
 
 
+def _present() -> int:
+    """Torch's autocast changes a module's trace too."""
+    number = _WATCHER.refresh()
+    if context.scope is None and torch.is_autocast_enabled("cpu"):
+        return -1 - 2 * number - (torch.get_autocast_dtype("cpu") is torch.float16)
+    return number
+
+
 class _Key:
     """Equal to the present number, until a cache hashes it in order to keep it. From then on it stays that number.
 
@@ -242,14 +251,14 @@ class _Key:
 
     def __hash__(self) -> int:
         if self.number is None:
-            self.number = _WATCHER.refresh()
-            _CONTEXT.set_global(_Key() if _WATCHER.modules else self.number)
+            self.number = _present()
+            _CONTEXT.set_global(_Key() if _WATCHER.modules else _WATCHER.number)
         return self.number
 
     def __eq__(self, other: object) -> bool:
         theirs = other.number if isinstance(other, _Key) else other
         if self.number is None or theirs is None:
-            return _WATCHER.refresh() == (theirs if self.number is None else self.number)
+            return _present() == (theirs if self.number is None else self.number)
         return self.number == theirs
 
 
