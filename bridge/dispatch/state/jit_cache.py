@@ -88,7 +88,7 @@ def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Itera
         yield
     # All below them count too, since a loop over a container's children reads no attribute of it.
     seen: set[Module] = set()
-    tops = [root] * (root is not None) + [module for module, _ in reads.values()]
+    tops = [module for module, _ in reads.values()] + ([] if root is None else [root])
     used = {id(module): module for top in tops for _, module in top.named_modules(seen)}
     _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()])
 
