@@ -212,3 +212,13 @@ def test_torch_layers_in_flax_are_checked_and_exact(kind):
     assert call(good)[1].dtype == jnp.int32
     with pytest.raises(FROM_A_CALLBACK, match="4 in an embedding"):
         jax.block_until_ready(call(bad))
+
+
+def test_a_check_outlives_an_array_that_is_dropped():
+    def fn(x, i):
+        rows = x[i]
+        assert rows.sum().jax().shape == ()
+        return rows.long()
+
+    with pytest.raises(FROM_A_CALLBACK, match="out of bounds"):
+        routes.under_jit(fn, X, BAD)

@@ -29,6 +29,8 @@ class Ledger:
     """Whether the code that opened it takes the outcome out of the trace."""
     code: Any = None
     causes: tuple[failures.Cause, ...] = ()
+    tied: Any = None
+    """The code as it was last tied to arrays. The user may drop those, so later ones are tied too."""
     fitting: dict[int, Any] = dataclasses.field(default_factory=dict)
     """By their ids, 64-bit arrays that were made from 32-bit ones."""
 
@@ -63,7 +65,8 @@ def collecting(*, is_ours: bool = True) -> Iterator[Ledger]:
         yield ledger
     finally:
         context.ledger = outer
-    report(ledger.take())
+    if ledger.code is not ledger.tied:
+        report(ledger.take())
 
 
 def report(outcome: Outcome | None, results: Any = ()) -> Any:
@@ -137,6 +140,6 @@ def leaving(tree: Any) -> Any:
     """A tree of arrays as the user's JAX code gets it: narrowed, and tied to the checks so far."""
     leaves, spec = trees.flatten(tree, trees.is_array)
     leaves, ledger = trees.map_once(narrowed, leaves), current()
-    if ledger is not None and not ledger.is_ours and leaves and (outcome := ledger.take()) is not None:
-        leaves = raising.tie(outcome, leaves)
+    if ledger is not None and not ledger.is_ours and leaves and (outcome := ledger.outcome()) is not None:
+        leaves, ledger.tied = raising.tie(outcome, leaves), outcome.code
     return trees.unflatten(spec, leaves)

@@ -133,7 +133,16 @@ def _standard_links(layer: Layer, places: list[str], flax: FlaxSide, differences
             differences += [f"{layer}: {line}" for line in settings.in_training(layer, other)]
         elif kind_of(other):
             raise PortingError(f"Flax's {place or 'model'} is another kind of layer, {type(other).__name__}")
+        elif layer.kind == "ConvTranspose" and _is_square(flax.arrays.get(join(place, "kernel"))):
+            differences.append(
+                f"{layer}: transpose_kernel is taken to be False, as the variables don't tell. To be sure, "
+                "pass the Linen module with them, and sample_args if it is compact"
+            )
     return layouts.links_of(layer, places, flax)
+
+
+def _is_square(kernel: np.ndarray | None) -> bool:
+    return kernel is not None and kernel.shape[-1:] == kernel.shape[-2:-1]
 
 
 def _misfits(layer: Layer, link: Link, flax: FlaxSide) -> list[str]:

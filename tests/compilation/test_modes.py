@@ -224,8 +224,13 @@ import collections, jax, torch
 events = collections.Counter()
 jax.monitoring.register_event_listener(lambda event, **_: events.update([event.rpartition("/")[2]]))
 import flaxbridge as fb
-model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout())
-fb.compile(model)(torch.randn(3, 4)).sum().backward()
+from flaxbridge.tensor.context import context
+class Masking(torch.nn.Module):
+    def forward(self, x):  # Reading a constant compiles, and so uses the cache, in the middle of the trace.
+        assert torch.arange(3).sum() == 3 and context.tracing()
+        return x
+layers = torch.nn.Embedding(4, 4), Masking(), torch.nn.BatchNorm1d(4), torch.nn.Dropout()
+fb.compile(torch.nn.Sequential(*layers))(torch.arange(3) * 1).sum().backward()
 print(events["cache_hits"], events["cache_misses"])
 """
 

@@ -11,6 +11,7 @@ from torch.testing._comparison import default_tolerances
 from torch.testing._internal.common_device_type import precisionOverride, toleranceOverride
 
 from flaxbridge import Tensor as BridgeTensor
+from flaxbridge.tensor.tensor import exact_array
 
 # The float64 rule: how many times torch's own rounding error ours may be. `fb.verify` allows the same.
 ROUNDING_MULTIPLE = 4
@@ -32,7 +33,7 @@ def leaves(result):
 def require_bridge_tensors(result):
     for leaf in leaves(result):
         if isinstance(leaf, torch.Tensor) and not (
-            isinstance(leaf, BridgeTensor) and isinstance(leaf.jax(), jax.Array)
+            isinstance(leaf, BridgeTensor) and isinstance(exact_array(leaf), jax.Array)
         ):
             raise WrongValue(f"the result is a plain tensor on {leaf.device}, so JAX did not compute it")
 

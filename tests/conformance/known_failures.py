@@ -49,7 +49,7 @@ KNOWN = [
         "The jax device has no sparse tensors.",
     ),
     Known(
-        "hash_tensor", VALUES, "The hash has 64 bits, which JAX code gets only with x64 on.", modes="default"
+        "hash_tensor", "jit", "The hash has 64 bits, which JAX code gets only with x64 on.", modes="default"
     ),
     Known("__getitem__", TRACED, f"Only with a boolean mask. {VALUE_SHAPED}"),
     Known("nn.functional.interpolate.inter-area", VALUES, "It has no lowering. Torch has it from 2.16."),

@@ -91,14 +91,15 @@ def test_result_dtypes_on_torchs_lists():
                 getattr(owners[group.partition("_")[0]], name),
                 next((x for x in rest if type(x) is dict), {}),
             )
+
+            def stop(*args, op=op, kwargs=kwargs):
+                raise LookupError([x.dtype for x in trees.flatten(op(*args, **kwargs))[0]])
+
             found = []
-
-            def note(*args, op=op, kwargs=kwargs, found=found):
-                found.append([x.dtype for x in trees.flatten(op(*args, **kwargs))[0]])
-
-            with torch.autocast("cuda", HALF):
-                note(*args)
-                fb.explain(note, *args)
+            for fn in (stop, fb.compile(stop)):
+                with torch.autocast("cuda", HALF), pytest.raises(LookupError) as stopped:
+                    fn(*args)
+                found.append(stopped.value.args)
             assert found[0] == found[1], name
             compared += 1
     assert compared > 100

@@ -19,6 +19,8 @@ from jax._src.lib import _jax, xla_client
 
 # Raised by a comparison of symbolic sizes that has no one answer. `jax.errors` lacks it in jax 0.10.0.
 Inconclusive = core.InconclusiveDimensionOperation
+# Where JAX starts a back end, compiles or loads a program, and reports how long that took.
+COMPILER_MODULES = "jax._src.xla_bridge", "jax._src.compiler", "jax._src.monitoring"
 
 
 def current_trace() -> Any:

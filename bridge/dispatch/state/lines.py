@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, Literal
 
-from flaxbridge.base.compat import torch_compiler
+from flaxbridge.base.compat import jax_core, torch_compiler
 
 # Their state is their own business. Model libraries, such as transformers, are the user's code.
 _LIBRARIES = {"flaxbridge", "torch", "functorch", "triton", "jax", "jaxlib", "flax", "optax", "chex", "absl"}
@@ -32,6 +32,8 @@ _REFLECTIVE = {
     "deepcopy",
 }
 _LOWERINGS = "flaxbridge.ops.", "flaxbridge.kernels."
+# They call other packages, as JAX's persistent cache does to read files, and the user's own listeners.
+_COMPILERS = {*jax_core.COMPILER_MODULES, torch_compiler.FRAME_CONVERTER, "triton.compiler.compiler"}
 _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
 _OPERAND = r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)*"
@@ -147,7 +149,7 @@ def _is_users(frame: FrameType | None) -> bool:
 def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
     if (module := frame.f_globals.get("__name__")) in _quiet:  # Nearly every call of a trace ends here.
         return None
-    if frame.f_code.co_name == "<module>" or module == torch_compiler.FRAME_CONVERTER:
+    if frame.f_code.co_name == "<module>" or module in _COMPILERS:
         return _paused(frame)
     if not is_library(module):
         if torch_compiler.compile_is_watching():  # The code is Dynamo's, made for `torch.cond` in an export.
@@ -173,7 +175,7 @@ def _on_line(frame: FrameType, event: str, arg: Any) -> Any:
 
 
 def _paused(frame: FrameType) -> Any:
-    """What an import does is no part of the call, nor what a lowering does, which JAX caches."""
+    """What an import or a compiler does is no part of the call, nor what a lowering does, which JAX caches."""
     paused, _thread.listeners, frame.f_trace_lines = _thread.listeners, [], False
 
     def resume(frame: FrameType, event: str, arg: Any) -> Any:

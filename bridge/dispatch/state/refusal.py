@@ -49,7 +49,8 @@ def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T
     if lines.listeners() or next(jax_core.staging_traces(), None) is None:
         return run()
     result, effects = _watched(run, roots, arguments)
-    if not effects.changes:
+    # Like a print, a note in a list that the code doesn't read is how JAX's users look at a trace.
+    if all(x.how == "extend" and not trees.flatten(x.value)[0] for x in effects.changes):
         return result
     found: list[Effects] = []
 
