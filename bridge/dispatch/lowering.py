@@ -20,6 +20,7 @@ from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
 from flaxbridge.base.failures import Checks
 from flaxbridge.dispatch import constants, determinism, randomness, signatures, widths
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
+from flaxbridge.dispatch.state import lines
 from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
@@ -211,6 +212,7 @@ def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Pl
     return plan, tensors
 
 
+@lines.unwatched
 def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
     plan, tensors = _find_plan(op, rule, args, kwargs)
     if op.overloadpacket in _READ_ONLY_THE_SHAPE and (
@@ -260,6 +262,7 @@ def _run_traced(
     return values.compute_many(fn, operands, sum(layout is not None for layout in plan.layouts))
 
 
+@lines.unwatched
 def run_view(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> Tensor:
     shape, scalars, _ = _signature(op, args, kwargs)
     signature = symbols.hashable((*shape, *scalars))

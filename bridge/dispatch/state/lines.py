@@ -10,9 +10,9 @@ import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from flaxbridge.base.compat import jax_core, torch_compiler
 
@@ -48,6 +48,7 @@ _OUTSIDE = {
     ("logging", "Logger._log"): "logs",
 }
 
+T = TypeVar("T")
 Use = Literal["load", "store", "append", "append to item", "store item", "increment"]
 
 
@@ -200,3 +201,19 @@ def reported_to(listener: Any) -> Iterator[None]:
         _thread.listeners = outer
         if replaced:
             listener.reason = listener.reason or "is being debugged"
+
+
+def unwatched(fn: Callable[..., T]) -> Callable[..., T]:
+    """For code that runs none of the user's. Under a trace function, Python takes twice as long."""
+
+    @functools.wraps(fn)
+    def call(*args: Any) -> T:
+        if not _thread.listeners or sys.gettrace() is not _on_call:
+            return fn(*args)
+        sys.settrace(None)
+        try:
+            return fn(*args)
+        finally:
+            sys.settrace(_on_call)
+
+    return call
