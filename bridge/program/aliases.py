@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,21 @@ def find(result: Any, bases: Mapping[View, torch.Tensor]) -> Alias | None:
         base = bases.get(view := view.parent)
         if base is not None and result.requires_grad == (base.requires_grad and not detached):
             found = Alias(id(base), steps)
+    return found
+
+
+def hidden_bases(results: Sequence[Any], inputs: Sequence[Any]) -> list[torch.Tensor]:
+    """The tensors that are not returned, but of which several results are views that may overlap."""
+    groups: dict[int, list[Any]] = {}
+    for x in {id(x): x for x in results if isinstance(x, Tensor) and x._base is not None}.values():
+        groups.setdefault(id(x._base), []).append(x)
+    known, found = set(map(id, (*results, *inputs))), []
+    for key, group in groups.items():
+        derived = among(group, ())
+        roots = [x._layout for x in group if id(x) not in derived]
+        overlap = any(a.offset < b.end() and b.offset < a.end() for a, b in itertools.combinations(roots, 2))
+        if key not in known and overlap and isinstance(group[0]._base, Tensor):
+            found.append(group[0]._base)
     return found
 
 

@@ -245,8 +245,9 @@ class _Outputs:
             for i, x in self.inputs.items()
             if x.was_written()
         ]
-        views = {} if self.keeps_arrays else aliases.among(outputs, self.traced)
-        for leaf in outputs:
+        needed = outputs if self.keeps_arrays else outputs + aliases.hidden_bases(outputs, self.traced)
+        views = {} if self.keeps_arrays else aliases.among(needed, self.traced)
+        for leaf in needed:
             if id(leaf) not in self.position and id(leaf) not in views:
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
         made = (x for x in outputs if id(x) in views or self.position[id(x)] >= len(self.traced))

@@ -28,3 +28,18 @@ def test_a_write_to_a_result_reaches_what_it_is_a_view_of(mode, device):
     compiled = fb.compile(Calling(with_views), fb.CompileOptions(mode=mode))
     for _ in range(2):
         assert_same(use(compiled, device), use(with_views, "cpu"))
+
+
+def test_two_views_of_a_tensor_that_is_not_returned():
+    def siblings(x):
+        h = x * 2
+        return h[0], h[:, 0]
+
+    def use(fn):
+        x = torch.arange(6.0).reshape(2, 3).requires_grad_()
+        row, column = fn(x)
+        row.mul_(3)
+        (row.sum() + column.square().sum()).backward()
+        return row, column, x.grad
+
+    assert_same(use(fb.compile(siblings)), use(siblings))
