@@ -72,8 +72,8 @@ def _on_each_device(fn: Any, count: int, code: Any) -> Any:
 
 
 def _lower(context: Any, code: Any, *arrays: Any, causes: Any) -> Any:
-    is_export, device_count = jax_core.lowering_target(context)
-    if is_export:  # An artifact has no Python to call.
+    runs_elsewhere, device_count = jax_core.lowering_target(context)
+    if runs_elsewhere:  # There is no Python to call.
         return mlir.lower_fun(_poisoned)(context, code, *arrays)
     call_back = functools.partial(_call_back, causes=causes)
     if device_count > 1:

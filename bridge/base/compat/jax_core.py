@@ -216,9 +216,10 @@ def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
 
 
 def lowering_target(context: Any) -> tuple[bool, int]:
-    """Whether a primitive is being lowered for `jax.export`, and among how many devices XLA will split it."""
+    """Whether a primitive is lowered for `jax.export` or another platform, and for how many devices to split."""
     module = context.module_context
-    return module.lowering_parameters.for_export, getattr(module.axis_context, "num_devices", 1)
+    is_foreign = module.lowering_parameters.for_export or module.get_backend(optional=True) is None
+    return is_foreign, getattr(module.axis_context, "num_devices", 1)
 
 
 def with_wide_sizes(context: Any) -> Any:
