@@ -47,7 +47,7 @@ def hidden_bases(results: Sequence[Any], inputs: Sequence[Any]) -> list[torch.Te
     groups: dict[int, list[Any]] = {}
     for x in {id(x): x for x in results if isinstance(x, Tensor) and x._base is not None}.values():
         groups.setdefault(id(x._base), []).append(x)
-    known, found = set(map(id, (*results, *inputs))), []
+    known, found = set(map(id, (*results, *inputs))), list[torch.Tensor]()
     for key, group in groups.items():
         derived = among(group, ())
         roots = [x._layout for x in group if id(x) not in derived]
