@@ -24,6 +24,7 @@ _NARROWED = {
 }
 
 ACCURACY_HINT = "To hand 64-bit values to JAX code, call flaxbridge.enable_accuracy_mode() first."
+DOES_NOT_FIT = f"An integer does not fit in JAX's {{}}. {ACCURACY_HINT}"
 
 
 def x64_enabled() -> bool:
@@ -88,5 +89,5 @@ def narrow(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     result = tensor.to(_NARROWED[tensor.dtype])
     if not is_inexact(tensor.dtype) and not torch.equal(result.to(tensor.dtype), tensor):
-        raise OverflowError(f"An integer does not fit in JAX's {canonical(tensor.dtype)}. {ACCURACY_HINT}")
+        raise OverflowError(DOES_NOT_FIT.format(canonical(tensor.dtype)))
     return result

@@ -66,15 +66,16 @@ def keeping(fn: Callable[..., Any], *operands: Any) -> Any:
 
 def astype(x: Any, dtype: Any) -> jax.Array:
     """A conversion to or from any width, which also drops a weak type."""
-    if np.dtype(dtype) in NARROWER or is_wide(x):
-        return call(lambda x: jax.lax.convert_element_type(x, dtype), x)
-    return jax.lax.convert_element_type(x, dtype)
+    return making(dtype, lambda x: jax.lax.convert_element_type(x, dtype), x)
+
+
+def making(dtype: Any, fn: Callable[..., Any], *operands: Any) -> Any:
+    """`keeping`, with x64 also on if the result's `dtype` has 64 bits."""
+    return (call if np.dtype(dtype) in NARROWER else keeping)(fn, *operands)
 
 
 def full(shape: Sequence[Any], value: Any, dtype: Any, **options: Any) -> jax.Array:
-    return (call if np.dtype(dtype) in NARROWER else keeping)(
-        lambda: jnp.full(shape, value, dtype, **options)
-    )
+    return making(dtype, lambda: jnp.full(shape, value, dtype, **options))
 
 
 def allowing(dtype: Any) -> Any:

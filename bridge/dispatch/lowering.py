@@ -277,9 +277,9 @@ def _make_step(op: Any, rule: ViewLowering, args: Args, kwargs: Kwargs) -> tuple
     layout = Layout.of(run_meta(op, args, kwargs))
     given = signatures.bind(op, args, kwargs)[0][1:]
     rest, put = symbols.for_jax(given), rule.put
-    run = wide.call if wide.is_wide(layout.struct()) else wide.keeping  # view(dtype) may widen.
+    dtype = layout.struct().dtype  # view(dtype) may widen.
     return layout, Step(
-        lambda base: run(lambda x: rule.get(x, *rest, out=layout.struct()), base),
+        lambda base: wide.making(dtype, lambda x: rule.get(x, *rest, out=layout.struct()), base),
         put and (lambda base, new: put(base, new, *rest)),
         changes_values=op.overloadpacket in (aten._conj, aten._neg_view),
         in_torch=lambda x: (aten.reshape if op in _RESHAPES else op)(x, *given),

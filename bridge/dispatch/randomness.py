@@ -24,10 +24,6 @@ class KeyStream:
     positions: dict[bytes, int] = dataclasses.field(default_factory=dict)
 
 
-def _staging_trace() -> Any:
-    return next(jax_core.staging_traces(), None)
-
-
 def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:
     """The two words of a new key, drawn from a torch generator."""
     with torch_modes.plain_torch():
@@ -55,7 +51,7 @@ def as_key(key: Any) -> jax.Array:
 
 
 def can_draw() -> bool:
-    return _staging_trace() is (None if context.keys is None else context.keys.trace)
+    return jax_core.staging_trace() is (None if context.keys is None else context.keys.trace)
 
 
 def next_seed(device: torch.device | None) -> Any:
@@ -71,7 +67,7 @@ def next_seed(device: torch.device | None) -> Any:
 def next_key(generator: torch.Generator | None = None) -> jax.Array:
     stream = context.keys
     if generator is not None and not torch_tensor.is_default_generator(generator):
-        if _staging_trace() is not None:
+        if jax_core.staging_trace() is not None:
             error = errors.StateError(
                 f"A torch.Generator is used{errors.users_line()}\n"
                 "A compiled program can't advance it, so every call would draw the same numbers. "
@@ -107,12 +103,12 @@ def _using(stream: KeyStream | None) -> Iterator[None]:
 
 def keyed(key: Any) -> contextlib.AbstractContextManager[None]:
     """Draws inside the block come from `key`."""
-    return _using(KeyStream(as_key(key), _staging_trace()))
+    return _using(KeyStream(as_key(key), jax_core.staging_trace()))
 
 
 def continued() -> contextlib.AbstractContextManager[None]:
     """Lets an inner trace that runs exactly once go on with the outer trace's keys."""
-    return _using(context.keys and dataclasses.replace(context.keys, trace=_staging_trace()))
+    return _using(context.keys and dataclasses.replace(context.keys, trace=jax_core.staging_trace()))
 
 
 @contextlib.contextmanager

@@ -35,12 +35,8 @@ def write(target: torch.Tensor, result: torch.Tensor) -> None:
         if not torch.can_cast(result.dtype, dtype):
             source, wanted = (_TYPE_NAMES.get(d, str(d)[6:].capitalize()) for d in (result.dtype, dtype))
             raise RuntimeError(f"result type {source} can't be cast to the desired output type {wanted}")
-        new = values.compute(
-            functools.partial(
-                wide.call if dtype.itemsize > 4 else wide.keeping, lambda x: cast(x, dtypes.jax_dtype(dtype))
-            ),
-            new,
-        )
+        stored = dtypes.jax_dtype(dtype)
+        new = values.compute(functools.partial(wide.making, stored, lambda x: cast(x, stored)), new)
     if isinstance(target, Tensor):
         bridged(target)._view.write(new)
     else:

@@ -145,8 +145,8 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
 
         def pure(arrays: list[jax.Array]) -> Any:
             with checks.collecting() as ledger, calls.torch_scope():
-                traced = [Tensor.wrap(array, x.dtype) for array, x in zip(arrays, moving, strict=True)]
-                traced += trees.map_once(lambda x: Tensor.wrap(array_of(x), x.dtype), fixed)
+                traced = list(map(Tensor.wrap, arrays))
+                traced += trees.map_once(lambda x: Tensor.wrap(array_of(x)), fixed)
                 inputs = [Input(tensor) for tensor in traced]
                 chosen = trees.unflatten(moving_spec, traced)
                 others, keywords = trees.unflatten(fixed_spec, traced[len(moving) :])
@@ -180,7 +180,7 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
         with torch.no_grad():
             for i, update in zip(written, updates, strict=True):
                 originals[i].copy_(update)
-        wrapped = (Tensor.wrap(array.conj(), x.dtype) for array, x in zip(arrays, moving, strict=True))
+        wrapped = (Tensor.wrap(array.conj()) for array in arrays)
         gradients = trees.unflatten(moving_spec, wrapped)
         return result, gradients[0] if isinstance(argnums, int) else gradients
 

@@ -85,7 +85,7 @@ def report(outcome: Outcome | None, results: Any = ()) -> Any:
 
 def run(checks: Callable[..., Checks], *operands: values.Value) -> Outcome | None:
     """Raises if `checks(*operands)` fail for values that are known now. Of others it gives the outcome."""
-    if next(jax_core.staging_traces(), None) is None:
+    if jax_core.staging_trace() is None:
         known = [x.to_concrete_value() if isinstance(x, values.Tracer) else x for x in operands]
         if all(x is not None for x in known):
             with jax_core.eagerly(), meshes.readable(list(map(values.evaluate, known))) as arrays:
@@ -123,7 +123,7 @@ def widened(array: jax.Array, dtype: Any) -> jax.Array:
 
 def _fit(array: Any) -> Checks:
     limits = np.iinfo(wide.NARROWER[array.dtype])
-    message = f"An integer does not fit in JAX's {limits.dtype}. {dtypes.ACCURACY_HINT}"
+    message = dtypes.DOES_NOT_FIT.format(limits.dtype)
     yield Check((array < limits.min) | (array > limits.max), message, error=OverflowError)
 
 

@@ -30,7 +30,7 @@ def noting_gradients(fn: Callable[..., Any], reached: set[Path]) -> Callable[...
 
         identity = jax.custom_vjp(lambda x: x)
         identity.defvjp(lambda x: (x.value, None), backward, symbolic_zeros=True)
-        return Tensor.wrap(identity(array_of(weight)), weight.dtype)
+        return Tensor.wrap(identity(array_of(weight)))
 
     def wrapper(weights: Any, *rest: Any) -> Any:
         twins = jax.tree.map_with_path(watched, weights)

@@ -94,9 +94,9 @@ def _move(tensor: torch.Tensor, sharding: NamedSharding) -> None:
         array = placement.put(placement.source(tensor), sharding)
     gradient, tensor.grad = tensor.grad, None
     with torch_modes.no_torch_functions():
-        assign_data(tensor, Tensor.wrap(array, tensor.dtype))
+        assign_data(tensor, Tensor.wrap(array))
     if gradient is not None:
-        tensor.grad = Tensor.wrap(placement.put(placement.source(gradient), sharding), gradient.dtype)
+        tensor.grad = Tensor.wrap(placement.put(placement.source(gradient), sharding))
 
 
 def _specs(state: ModuleState, mesh: Mesh, rules: Rules | None) -> dict[str, P]:

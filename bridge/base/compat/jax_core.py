@@ -42,6 +42,11 @@ def staging_traces() -> Iterator[Any]:
         trace = getattr(trace, "parent_trace", None)
 
 
+def staging_trace() -> Any:
+    """The innermost of those, or None."""
+    return next(staging_traces(), None)
+
+
 def eagerly() -> Any:
     """A context in which operations on concrete arrays run at once, even inside a trace."""
     return core.eval_context()

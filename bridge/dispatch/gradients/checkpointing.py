@@ -70,7 +70,7 @@ def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     try:
         values = jax.checkpoint(body)()
     except errors.TracedValueError:
-        if next(jax_core.staging_traces(), None) is not None:
+        if jax_core.staging_trace() is not None:
             raise
         # Under `jax.grad` alone the code may read values, which `jax.checkpoint` hides.
         for (holder, name), value in region.cells.items():

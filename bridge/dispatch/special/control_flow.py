@@ -39,9 +39,7 @@ class _Body:
     def __call__(self, key: jax.Array | None, arrays: Sequence[jax.Array]) -> tuple[list[jax.Array], Any]:
         """The results, and the code of the checks."""
         with checks.collecting() as ledger, calls.torch_scope(key=key, grad=self.grad) as scope:
-            tensors = [
-                Tensor.wrap(array, like.dtype) for array, like in zip(arrays, self.tensors, strict=True)
-            ]
+            tensors = list(map(Tensor.wrap, arrays))
             for tensor in tensors:
                 tensor._view.storage.read_only = True  # Torch forbids a body to write its operands too.
             results, self.result_spec = trees.flatten(
@@ -100,7 +98,7 @@ def while_loop(
     if not runs_on_jax(carried_inputs):
         return original(cond_fn, body_fn, carried_inputs)
     carried = tuple(carried_inputs)
-    if next(jax_core.staging_traces(), None) is None:
+    if jax_core.staging_trace() is None:
         while cond_fn(*carried):
             carried = tuple(body_fn(*carried))
         return carried

@@ -73,15 +73,11 @@ def _value(namespace: dict[str, Any], name: str) -> Any:
     return next((place[name] for place in places if name in place), _ABSENT)
 
 
-def _is_recording() -> bool:
-    return next(jax_core.staging_traces(), None) is not None
-
-
 @contextlib.contextmanager
 def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Iterator[None]:
     """A block that calls `root`. If JAX is recording a program, it holds while what the block read does."""
     # Inside other torch code, whoever traces that watches the modules.
-    if not _is_recording() or len(list(context.scopes())) > 1:
+    if jax_core.staging_trace() is None or len(list(context.scopes())) > 1:
         yield
         return
     with reading() as reads:
@@ -208,7 +204,9 @@ class _Watcher:
 
     def refresh(self) -> int:
         """The number for the modules as they are now."""
-        if context.scope is not None and _is_recording():  # They are as traced code has them.
+        if (
+            context.scope is not None and jax_core.staging_trace() is not None
+        ):  # They are as traced code has them.
             return self.number
         holds = self.snapshot.holds() and (not self.tensors or self._versions() == self.versions)
         if holds and not self.dirty:
