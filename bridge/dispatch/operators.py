@@ -13,7 +13,7 @@ from flaxbridge.base import arrays, errors
 from flaxbridge.base.compat import torch_modes, torch_ops, torch_tensor
 from flaxbridge.dispatch import debugging, lowering, signatures, writes
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.ops.table import COMPOSITES, TABLE, Rule, aten
+from flaxbridge.ops.table import COMPOSITES, Rule, aten, rule_for
 from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
@@ -99,7 +99,7 @@ def _detach(tensor: torch.Tensor) -> Tensor:
 def _handler(op: Any) -> Handler:
     if op in _STRUCTURAL or op.overloadpacket in _STRUCTURAL:
         return _STRUCTURAL.get(op) or _STRUCTURAL[op.overloadpacket]
-    rule = TABLE.get(op, Rule())
+    rule = rule_for(op)
     fallback, own = _plain_handler(op, rule), rule.decomposition
     if own is None:
         return fallback

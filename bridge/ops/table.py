@@ -73,6 +73,11 @@ SKIPPED: set[str] = set()
 """The operators that have a rule, and that this release of torch lacks."""
 
 
+def rule_for(op: Any) -> Rule:
+    """An empty one if the table has none."""
+    return TABLE.get(op, Rule())
+
+
 def lowering(
     *ops: Any,
     check: Callable[..., Checks] | None = None,
