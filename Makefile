@@ -15,13 +15,22 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(strip $(TORCH) $(JAX) $(FLOORS))' | cksum))
 
-.PHONY: demo test lint installed-copy typecheck docs notebooks package conformance crashes models exports distributed benchmark
+.PHONY: demo test slow vision lint installed-copy typecheck docs notebooks package conformance crashes models exports distributed benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest -q -n $(WORKERS) $(TESTS)
+	$(BIN)/python -m pytest -q -n $(WORKERS) -m 'not slow' $(TESTS)
+
+slow: $(INSTALLED)
+	$(BIN)/python -m pytest -q -n $(WORKERS) -m slow $(TESTS)
+
+# Torchvision's operators only load beside the very build of torch that they were compiled for, so pip picks both.
+vision:
+	test -x build/vision/bin/python || $(PYTHON) -m venv build/vision
+	build/vision/bin/python -m pip install -q -e '.[examples,dev,vision]'
+	build/vision/bin/python -m pytest -q -n $(WORKERS) tests/vision $(TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ jobs:
           - { name: checks, python: "3.11", make: "lint typecheck docs" }
           - { name: package, python: "3.11", make: "package" }
           - { name: tests, python: "3.11", make: "test" }
+          - { name: slow, python: "3.11", make: "slow" }
+          - { name: vision, python: "3.11", make: "vision" }
           - { name: oldest, python: "3.11", make: "test OLDEST=1" }
           - { name: newest, python: "3.13", make: "test TORCH=torch" }
     env:
