@@ -23,7 +23,7 @@ MODULES = {
         *("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "tensor", "train"),
         *("MissingOperatorError", "StateError", "TracedValueError"),
         *("FlaxNNModule", "JittableModule", "load_checkpoint", "save_checkpoint"),
-        "CompileOptions(methods_to_compile=..., jax_jit_kwargs=..., mode='jax')",
+        "CompileOptions(methods_to_compile=..., jax_jit_kwargs=..., mode='jax', fullgraph=False)",
         "Environment(configuration=None)",
         "Tensor(elem, env=None, requires_grad=False)",
         "compile(fn, options=None)",
@@ -95,6 +95,7 @@ MODULES = {
         "OptaxOptimizer(params, transformation, **hyperparameters)",
         "ScannedModule(module_list, checkpoint_policy=None)",
         "make_train_step(model_fn, loss_fn, optax_optimizer, remat_policy=None)",
+        "pad_to_buckets(collate_fn, pad_values=None, buckets=None)",
         "prefetch(loader, sharding=None, size=2)",
         "shard_module(module, mesh, rules=None, *, init=None)",
     ],
@@ -211,7 +212,7 @@ def test_the_switches_and_their_defaults():
     for name, default in SWITCHES.items():
         setattr(config, name, not default)
         assert getattr(config, name) is not default
-    assert dataclasses.astuple(fb.CompileOptions()) == (["forward"], {}, "jax")
+    assert dataclasses.astuple(fb.CompileOptions()) == (["forward"], {}, "jax", False)
 
 
 def test_what_functions_return():

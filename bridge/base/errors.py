@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import torch
@@ -34,6 +34,18 @@ class TracedValueError(RuntimeError):
     """Python needs a value that is not known while JAX traces."""
 
 
+class Break(NamedTuple):
+    """A place where Python needed a tensor's value, or an operator that only torch has."""
+
+    file: str
+    line: int
+    reason: str
+
+
+class AddressError(RuntimeError):
+    """A kernel of another library asks where a tensor lies in memory."""
+
+
 class StateError(RuntimeError):
     """Traced code changes something whose new value could not leave the trace."""
 
@@ -44,12 +56,12 @@ class OperatorMismatchError(AssertionError):
     op: Any = None
 
 
-def traced_value() -> TracedValueError:
+def traced_value(error: Exception | None = None) -> TracedValueError:
     return TracedValueError(
-        f"The value of a traced tensor is needed{users_line()}\n"
-        "Under jax.jit and in compiled calls only shapes and dtypes are known, so Python can't branch on a "
+        f"The value of a traced tensor is needed{users_line(error)}\n"
+        "Under jax.jit and with fullgraph=True only shapes and dtypes are known, so Python can't branch on a "
         "value or read it, and no shape can depend on one (x[mask], nonzero, unique). Use torch.where or "
-        "masked_fill, pass the value as a Python number, or run this part outside the compiled function."
+        "masked_fill, pass the value as a Python number, or use flaxbridge.compile, which takes such code."
     )
 
 
@@ -90,7 +102,9 @@ def users_line(error: Exception | None = None, libraries: Sequence[str] = ()) ->
     return "." if frame is None else f" at {frame.filename}:{frame.lineno}:\n    {frame.line}"
 
 
-def place_of(error: TracedValueError) -> Any:
-    """The file, the line and the reason of a break."""
+def break_at(reason: str, error: Exception | None = None) -> Break:
+    """At the user's line of `error`, or else of the running code."""
     frame = _users_frame(error)
-    return frame and (frame.filename, frame.lineno, f"Python needs the value of a tensor: {frame.line}")
+    return (
+        Break(frame.filename, frame.lineno or 0, f"{reason}: {frame.line}") if frame else Break("", 0, reason)
+    )

@@ -100,7 +100,6 @@ class _Graph:
             jit_options=jit_options,
             name_arguments=self._name_arguments,
             in_place="breaks",
-            numbers_vary=True,
         )
 
     def _unwrap_number(self, node: Node) -> bool:
@@ -190,7 +189,7 @@ def compile_function(
             try:
                 return whole(*args, **kwargs)
             except errors.TracedValueError as error:
-                breaks.append(errors.place_of(error))
+                breaks.append(errors.break_at("Python needs the value of a tensor", error))
         if context.observer is not None:
             context.observer(breaks[0])
         with context.environment:
@@ -205,6 +204,7 @@ class DynamoMethods:
 
     def __init__(self, module: torch.nn.Module, jit_options: dict[str, Any]) -> None:
         self.module, self.jit_options, self.traced = module, jit_options, CompiledMethods(module, jit_options)
+        self.children = self.traced.children
         self.compiled: dict[str, tuple[Any, graphs.Function]] = {}
 
     def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,9 +9,10 @@ from typing import Any
 import jax
 import torch
 from torch.export.graph_signature import InputKind
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
-from flaxbridge.base import eager, trees
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.compilation import graphs
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
@@ -101,10 +102,11 @@ def _check_gradients(outputs: list[torch.Tensor]) -> None:
         if type(node).__name__ == "BackwardHookFunctionBackward":
             raise _dropped_hook()
         if torch_autograd.has_users_backward(node):
-            raise NotImplementedError(
+            error = NotImplementedError(
                 f"torch.export drops {type(node).__name__}, the backward of a custom autograd.Function, so "
                 'gradients would be wrong. Use mode="jax" or "dynamo", or call under torch.no_grad().'
             )
+            raise eager.would_run(error, "has a custom backward, which torch.export drops,")
 
 
 def _run(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
@@ -139,7 +141,10 @@ def through_export(fn: graphs.Function) -> graphs.Function:
         examples = tuple(map(_example, inputs))
         # A trace switches torch.compile off, and export needs it for control flow.
         with graphs.outside_environments(), torch.compiler.set_stance("default"):
-            program = torch.export.export(_Flat(fn, spec, closure, found), examples, strict=False)
+            try:
+                program = torch.export.export(_Flat(fn, spec, closure, found), examples, strict=False)
+            except GuardOnDataDependentSymNode as error:
+                raise errors.traced_value(error).with_traceback(error.__traceback__) from None
         graphs.make_traceable(program.graph_module)
         constants = [
             closure.original(program.constants[str(x.target)])  # type: ignore[arg-type]

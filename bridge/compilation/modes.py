@@ -11,7 +11,7 @@ from flaxbridge.compilation import dynamo
 from flaxbridge.compilation.exported import through_export
 from flaxbridge.interop import passing
 from flaxbridge.interop.jittable import JittableModule, unwrapped
-from flaxbridge.interop.transforms import compiler_options, jax_jit
+from flaxbridge.interop.transforms import compile_function, compiler_options
 from flaxbridge.program.methods import CompiledMethods
 
 _MODES = ("jax", "dynamo", "export")
@@ -25,6 +25,8 @@ class CompileOptions:
     """Options for `jax.jit`. Donation and shardings apply only to a function, and not in mode "dynamo"."""
     mode: str = "jax"
     """"jax" traces the code, "export" its `torch.export` graph, and "dynamo" each graph that Dynamo finds."""
+    fullgraph: bool = False
+    """Each call is one program and never runs as Python. A break raises `TracedValueError` at its line."""
 
 
 def compile(fn: Any, options: CompileOptions | None = None) -> Any:
@@ -34,7 +36,7 @@ def compile(fn: Any, options: CompileOptions | None = None) -> Any:
 
     Example:
         fast = compile(model)
-        fast = compile(model, CompileOptions(mode="dynamo"))  # may branch on its data
+        fast = compile(model, CompileOptions(fullgraph=True))  # refuses to branch on its data
     """
     options = CompileOptions() if options is None else options
     if not isinstance(options, CompileOptions):
@@ -47,9 +49,10 @@ def compile(fn: Any, options: CompileOptions | None = None) -> Any:
         return _compile_module(unwrapped(fn), options)
     if not callable(fn):
         raise TypeError(f"compile takes a function or a torch.nn.Module, not {type(fn).__name__}.")
-    if options.mode == "dynamo":
+    if options.mode == "dynamo" and not options.fullgraph:  # With no breaks, Dynamo has nothing to add.
         return dynamo.compile_function(fn, compiler_options(options.jax_jit_kwargs))
-    return jax_jit(through_export(fn) if options.mode == "export" else fn, options.jax_jit_kwargs)
+    captured = through_export(fn) if options.mode == "export" else fn
+    return compile_function(captured, options.jax_jit_kwargs, fullgraph=options.fullgraph)
 
 
 def _compile_module(module: torch.nn.Module, options: CompileOptions) -> JittableModule:
@@ -57,10 +60,11 @@ def _compile_module(module: torch.nn.Module, options: CompileOptions) -> Jittabl
     jit_options = compiler_options(options.jax_jit_kwargs)
     link = compiled._flaxbridge_compiled
     link.maker, link.options = compile, options
-    if options.mode == "dynamo":
+    if options.mode == "dynamo" and not options.fullgraph:
         link.calls = dynamo.DynamoMethods(module, jit_options)
-    elif options.mode == "export":
-        link.calls = CompiledMethods(module, jit_options, through_export)
+    else:
+        capture = through_export if options.mode == "export" else None
+        link.calls = CompiledMethods(module, jit_options, capture, fullgraph=options.fullgraph)
     if hasattr(module, "params"):  # The module's own methods may read it.
         passing.leave_to_model(compiled, "params")
     for name in [names] if isinstance(names, str) else names:

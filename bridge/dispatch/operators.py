@@ -11,7 +11,7 @@ import torch
 
 from flaxbridge.base import arrays, errors
 from flaxbridge.base.compat import torch_modes, torch_ops, torch_tensor
-from flaxbridge.dispatch import debugging, lowering, signatures, writes
+from flaxbridge.dispatch import debugging, foreign, lowering, signatures, writes
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.ops.table import COMPOSITES, Rule, aten, rule_for
 from flaxbridge.tensor import values
@@ -136,7 +136,16 @@ def _plain_handler(op: Any, rule: Rule) -> Handler:
 
 
 def _missing(op: Any, args: Args, kwargs: Kwargs) -> Any:
-    raise errors.MissingOperatorError(op)
+    if context.tracing() or op.namespace in ("aten", "prims"):
+        raise errors.MissingOperatorError(op)
+    return foreign.run(op, args, kwargs, _written_tensors(op, args, kwargs))
+
+
+def only_in_torch(func: Any) -> Any:
+    """The operator that a torch function is, if that has neither a lowering nor a decomposition."""
+    op = func if hasattr(func, "overloadpacket") else getattr(func, "default", None)
+    is_missing = hasattr(op, "overloadpacket") and _handler(op) is _missing
+    return op if is_missing and context.environment.override_for(op) is None else None
 
 
 def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> Any:

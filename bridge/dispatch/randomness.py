@@ -64,6 +64,28 @@ def next_seed(device: torch.device | None) -> Any:
     return torch.randint(2**32, (2,), device=device).to(torch.uint32)
 
 
+def seed_like(device: torch.device | None) -> Any:
+    """Of the kind that `next_seed` gives."""
+    if context.keys is not None:
+        return context.keys.key
+    words = np.zeros(2, np.uint32)
+    return key_from_seed(words) if device is None else torch.from_numpy(words).to(device)
+
+
+def generator_for(device: torch.device | None) -> torch.Generator:
+    """The one that `next_seed` advances."""
+    on_cuda = device is not None and device.type == "cuda" and context.keys is None
+    return torch.cuda.default_generators[device.index] if on_cuda else torch.default_generator  # type: ignore[union-attr]
+
+
+def upcoming_seed(device: torch.device | None) -> Any:
+    """What `next_seed` would give. No generator moves, since another thread may be using it."""
+    generator = generator_for(device).clone_state()
+    if context.keys is not None:
+        return _named(context.keys, draw_seed(generator))
+    return draw_seed(generator)
+
+
 def next_key(generator: torch.Generator | None = None) -> jax.Array:
     stream = context.keys
     if generator is not None and not torch_tensor.is_default_generator(generator):
@@ -85,8 +107,10 @@ def next_key(generator: torch.Generator | None = None) -> jax.Array:
             "For inference without dropout, call module.eval()."
         )
     seed, context.draws = draw_seed(), context.draws + 1
-    if stream is None:
-        return key_from_seed(seed)
+    return key_from_seed(seed) if stream is None else _named(stream, seed)
+
+
+def _named(stream: KeyStream, seed: np.ndarray) -> jax.Array:
     # The seed only names the draw: code that rewinds torch's generator to replay its dropout, as
     # torch.utils.checkpoint does, gets the same key again.
     return jax.random.fold_in(stream.key, stream.positions.setdefault(seed.tobytes(), len(stream.positions)))

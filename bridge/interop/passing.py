@@ -14,10 +14,30 @@ from flaxbridge.base.compat import torch_modules
 
 # Hugging Face's loop would have each new length compiled, and a graph module rewrites its own class.
 _THE_MODELS_OWN = ("generate", "recompile")
+# Lightning never calls the module itself, and these may call its children directly.
+_STEPS = ("training_step", "validation_step", "test_step", "predict_step")
+
+
+def _with_children_compiled(fn: Any, link: Any) -> Any:
+    """`fn` runs as Python, and the large modules that it calls run compiled."""
+    if isinstance(fn, types.MethodType):
+        return types.MethodType(_with_children_compiled(fn.__func__, link), fn.__self__)
+    if getattr(getattr(fn, "__code__", None), "co_filename", None) == __file__:
+        return fn
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with link.calls.children.compiled():
+            return fn(*args, **kwargs)
+
+    return call
 
 
 class _Entry:
-    """The compiled `forward`, with the model's signature. What is assigned to it goes around the program."""
+    """The compiled `forward`, with the model's signature.
+
+    What is assigned to it goes around the program, or calls the children itself, as TRL's loss does.
+    """
 
     def __init__(self, name: str, original: Any) -> None:
         def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -29,7 +49,10 @@ class _Entry:
     def __get__(self, module: Any, owner: type) -> Any:
         if module is None:
             return self.function
-        return module._flaxbridge_compiled.assigned.get(self.name) or types.MethodType(self.function, module)
+        link = module._flaxbridge_compiled
+        if self.name in link.assigned:
+            return _with_children_compiled(link.assigned[self.name], link)
+        return types.MethodType(self.function, module)
 
     def __set__(self, module: Any, value: Any) -> None:
         module._flaxbridge_compiled.assigned[self.name] = value
@@ -127,6 +150,12 @@ def instance(kind: type, link: Any, namespace: dict[str, Any]) -> Any:
         compile_method(module, "__call__")
     if namespace.get(torch_modules.COMPILED_CALL):
         setattr(type(module), torch_modules.COMPILED_CALL, property(lambda _: None))
+    for name in _STEPS:
+        if (
+            inspect.isfunction(step := inspect.getattr_static(link.model, name, None))
+            and name not in namespace
+        ):
+            setattr(type(module), name, _with_children_compiled(step, link))
     for name in _THE_MODELS_OWN:
         if hasattr(model_class, name):
             leave_to_model(module, name)

@@ -16,6 +16,7 @@ from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.program import trace
 from flaxbridge.program.compiled import Compiled, Input
+from flaxbridge.program.methods import children_of
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
@@ -70,7 +71,11 @@ def jax_jit(
     Example:
         step = jax_jit(lambda w, x: (x @ w).relu().sum())
     """
-    options = dict(kwargs_for_jax_jit or {})
+    return compile_function(torch_function, kwargs_for_jax_jit)
+
+
+def compile_function(torch_function: Function, jit_options: Options, *, fullgraph: bool = False) -> Function:
+    options = dict(jit_options or {})
     numbers, names = (_as_tuple(options.pop(name, None)) for name in ("donate_argnums", "donate_argnames"))
     before, after = options.pop("in_shardings", None), options.pop("out_shardings", None)
     static = _as_tuple(options.get("static_argnums"))
@@ -88,7 +93,11 @@ def jax_jit(
         return result if after is None else _sharded(result, after)
 
     compiled = Compiled(
-        _named_like(torch_function, laid_out), jit_options=compiler_options(options), donated=donated
+        _named_like(torch_function, laid_out),
+        jit_options=compiler_options(options),
+        donated=donated,
+        fullgraph=fullgraph,
+        children=children_of(None, compiler_options(options)),
     )
     wrapper = _named_like(torch_function, lambda *args, **kwargs: compiled(*args, **kwargs))
     setattr(wrapper, trace.COMPILED, True)

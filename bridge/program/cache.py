@@ -22,7 +22,7 @@ from flaxbridge.tensor.context import context
 
 # Switching between training and evaluation, or a shorter last batch, stays below this.
 _RETRACES_FOR_ONE_CAUSE = 4
-_REMEMBERED_CALLS = 16
+_REMEMBERED_CALLS, _PADDED = 16, 16
 MAX_KEYS, MAX_VARIANTS = 128, 8
 _SETTINGS = (
     *("the device", "grad mode", "autocast", "the default dtype", "the matmul precision"),
@@ -50,6 +50,7 @@ def key_for(structure: Hashable, inputs: Sequence[Any], device: torch.device | N
 class _Argument(NamedTuple):
     structure: Hashable
     parts: tuple[str, ...]
+    sizes: tuple[int, ...]
 
 
 def by_name(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -72,7 +73,9 @@ def _describe(value: Any) -> _Argument:
         return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}{grad}"
 
     leaves, structure = trees.flatten(value, lambda x: trees.is_data(x) or isinstance(x, int | float | str))
-    return _Argument(structure, tuple(map(text, leaves)))
+    return _Argument(
+        structure, tuple(map(text, leaves)), tuple(n for x in leaves for n in getattr(x, "shape", ()))
+    )
 
 
 def _differences(old: dict[str, _Argument], new: dict[str, _Argument]) -> dict[str, str]:
@@ -81,6 +84,12 @@ def _differences(old: dict[str, _Argument], new: dict[str, _Argument]) -> dict[s
         pairs = zip(old[name].parts, new[name].parts, strict=False)
         found[name] = next((f" (from {a} to {b})" for a, b in pairs if a != b), "")
     return found
+
+
+def _is_bucket(old: dict[str, _Argument], new: dict[str, _Argument]) -> bool:
+    """Whether a call has new lengths that look padded."""
+    before, now = ({n for x in call.values() for n in x.sizes} for call in (old, new))
+    return bool(now - before) and all(n % _PADDED == 0 for n in now - before)
 
 
 class Cache:
@@ -92,14 +101,23 @@ class Cache:
         self._calls: collections.deque[Any] = collections.deque(maxlen=_REMEMBERED_CALLS)
         self._counts: collections.Counter[str] | None = collections.Counter()
 
-    def find(self, key: Hashable) -> Program | None:
+    def find(self, key: Hashable, missed: Sequence[Program] = ()) -> Program | None:
         for program in self._programs.get(key, ()):
             if program.guard is None:
                 return program
-            if program.guard.change() is None:
+            if program not in missed and program.guard.change() is None:
                 program.guard.served = True
+                if missed:  # The next call is likely to go the same way.
+                    self.keep(key, [program, *(x for x in self.under(key) if x is not program)])
                 return program
         return None
+
+    def under(self, key: Hashable) -> list[Program]:
+        return self._programs.get(key, [])
+
+    def keep(self, key: Hashable, programs: list[Program]) -> None:
+        with self._lock:
+            self._programs[key] = programs
 
     def add(self, key: Any, program: Program, arguments: Mapping[str, Any], *, counts: bool = True) -> None:
         """`arguments` are the call's, by name. It `counts` as a recompilation unless it has another's executable."""
@@ -111,21 +129,33 @@ class Cache:
             if len(self._programs) > MAX_KEYS:
                 del self._programs[next(iter(self._programs))]
         stale = variants[0].guard.change() if variants and variants[0].guard else None
-        self._note(
-            program, {name: _describe(value) for name, value in arguments.items()}, key[-1], stale, counts
-        )
+        if variants and variants[0].assumptions and stale is None:
+            program.reason = "a value that Python reads changed"
+        else:
+            program.reason = self._note(key, arguments, stale, "was recompiled" if counts else None)
+
+    def pass_over(self, key: Any, arguments: Callable[[], Mapping[str, Any]]) -> None:
+        """Notes a call that would have needed a program of its own."""
+        if self._counts is not None:
+            self._note(key, arguments(), None, "ran as Python or was recompiled")
 
     def _note(
-        self, program: Program, call: dict[str, _Argument], now: Any, stale: str | None, counts: bool
-    ) -> None:
+        self, key: Any, arguments: Mapping[str, Any], stale: str | None, what: str | None
+    ) -> str | None:
+        """How the call differs from the earlier ones."""
+        call, now, reason = {name: _describe(value) for name, value in arguments.items()}, key[-1], None
         nearest = min((_differences(old, call) for old, _ in reversed(self._calls)), key=len, default={})
         causes = nearest if stale is None else {stale: ""}
         if self._calls:
             switched = [name for name, a, b in zip(_SETTINGS, self._calls[-1][1], now, strict=True) if a != b]
             changes = [cause + how for cause, how in causes.items()] + switched
-            program.reason = f"{' and '.join(changes or ['the layout of a tensor'])} changed"
+            reason = f"{' and '.join(changes or ['the layout of a tensor'])} changed"
+            if len(self._calls) < _REMEMBERED_CALLS and _is_bucket(self._calls[-1][0], call):
+                what = None
         self._calls.append((call, now))
-        self.count(causes if counts else {}, "was recompiled")
+        if what is not None:
+            self.count(causes, what)
+        return reason
 
     def count(self, causes: Mapping[str, str], what: str) -> None:
         if (counts := self._counts) is None:
@@ -136,7 +166,8 @@ class Cache:
             warnings.warn(
                 f"A compiled function {what} {_RETRACES_FOR_ONE_CAUSE} times because "
                 f"{' and '.join(frequent)} changed{errors.users_line()}\n"
-                "Each new shape, and each new value that is not a tensor, compiles a program. Pad tensors to "
-                "a few shapes, pass changing numbers as tensors, and keep changing state in buffers.",
+                "Each new shape, and each new value that is not a tensor, needs a program of its own. Pad "
+                "batches to a few lengths with flaxbridge.train.pad_to_buckets, pass changing numbers as tensors, "
+                "and keep changing state in buffers.",
                 stacklevel=2,
             )

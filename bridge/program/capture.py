@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
 import jax
 import torch
 
 from flaxbridge.base import eager, errors, trees
+from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
 from flaxbridge.dispatch.state import namespaces, places, refusal
@@ -18,6 +19,7 @@ from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.program import aliases, trace
+from flaxbridge.program.breaks import NEEDS_VALUE, Assumption, Reader
 from flaxbridge.program.guards import Guard
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
@@ -59,6 +61,29 @@ class Traced:
         """If it changed containers among the arguments."""
         self.reason: str | None = None
         """Why it was given up for plain Python."""
+        self.assumptions: list[Assumption] = []
+        self.stopped_at: Break | None = None
+        self.error: Exception | None = None
+        """What the code raised, if that is the reason. It may well run on plain tensors."""
+
+    def breaks(self) -> list[Break]:
+        return [x.place for x in self.assumptions] + ([self.stopped_at] if self.stopped_at else [])
+
+    def fail(self, error: Exception) -> None:
+        if reason := eager.reason_in(error):
+            self.reason = f"it {reason}{errors.users_line(error)}"
+        elif isinstance(error, errors.MissingOperatorError):
+            self.stop_at(errors.break_at(f"Only torch has {error.op}", error))
+        elif isinstance(error, errors.AddressError) or "data pointer" in str(error):  # Torch's words, in C++.
+            self.stop_at(errors.break_at("A kernel needs a tensor's memory", error))
+        elif isinstance(error, errors.TracedValueError):
+            self.stop_at(errors.break_at(NEEDS_VALUE, error))
+        else:
+            self.error = error
+            self.stop_at(errors.break_at(f"Tracing raises {type(error).__name__}", error))
+
+    def stop_at(self, place: Break) -> None:
+        self.stopped_at, self.reason = place, f"of its break at {place.file}:{place.line}"
 
     def give_up(self, reason: str) -> NoReturn:
         self.reason = f"it {reason}"
@@ -78,6 +103,9 @@ class Request:
     keeps_arrays: bool
     stops: bool
     """The call could run as plain Python."""
+    varying: Collection[Break] | None = None
+    """For `Reader`."""
+    fullgraph: bool = False
 
     def trace(self) -> Traced:
         traced = self._once([])
@@ -85,8 +113,9 @@ class Request:
         weights = [t for t in traced.captured if t.requires_grad or isinstance(t, torch.nn.Parameter)]
         if not (context.tracing() or traced.guard.side_effect):
             others = [t for t in traced.captured if id(t) in traced.reads.seen and self._can_take(t)]
-            with contextlib.suppress(errors.TracedValueError):  # Python reads one, so they stay constants.
-                traced, weights = (self._once(weights + others), []) if others else (traced, weights)
+            with contextlib.suppress(errors.TracedValueError):  # If Python reads one, they stay constants.
+                if others and (second := self._once(weights + others)).breaks() == traced.breaks():
+                    traced, weights = second, []
         traced = self._once(weights) if weights else traced
         if any(t.requires_grad for t in traced.captured):
             raise errors.StateError(
@@ -106,13 +135,16 @@ class Request:
     def _once(self, lifted: list[Any]) -> Traced:
         grad, operands, found = torch.is_grad_enabled(), [*self.inputs, *lifted], Traced(self.guard(), lifted)
 
+        reader = Reader(operands, self.device, self.varying)
+        reading = reader.serving() if self.stops else contextlib.nullcontext()
+
         def flat(key: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
             with calls.torch_scope(key=key, grad=grad) as scope:
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
                 scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
                 found.outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
-                with _statics_restored(self.spec) as unreturned:
+                with _statics_restored(self.spec) as unreturned, reading:
                     self._collect(found, [traced[i] for i in self.pattern])
                     if self.stops and (label := unreturned()):
                         found.give_up(f"writes to {label} among its arguments")
@@ -125,8 +157,20 @@ class Request:
         try:
             found.staged = trace.stage(flat, operands, name, self.device)
         except NeedsPython:
+            if reader.stopped_at is not None:
+                found.stop_at(reader.stopped_at)
             if found.reason is None:
                 raise  # It ends a trace around this one.
+        except Exception as error:
+            if self.fullgraph and isinstance(error, errors.MissingOperatorError | errors.AddressError):
+                message = f"With fullgraph=True there can be no break{errors.users_line(error)}\n{error}"
+                raise errors.TracedValueError(message).with_traceback(error.__traceback__) from None
+            if not (self.stops and hasattr(found, "effects")):
+                raise
+            found.fail(error)
+        found.assumptions = reader.assumptions
+        if found.assumptions and not found.reason and found.staged.jaxpr.effects:
+            found.stop_at(found.assumptions[0].place)  # A miss would have them twice.
         return found
 
     def _collect(self, found: Traced, leaves: list[Any]) -> None:
@@ -160,12 +204,8 @@ class Request:
             ):
                 result = self.fn(*args, **kwargs)
         except NeedsPython:
-            if not self.stops:
+            if not (self.stops and reads.reason):
                 raise
-        except (errors.StateError, NotImplementedError) as error:
-            if not (self.stops and (reason := eager.reason_in(error))):
-                raise
-            reads.reason = f"{reason}{errors.users_line(error)}"
         finally:
             found.effects = effects = Effects(reads)
         if self.stops and (reason := reads.reason or effects.blocked):
@@ -190,7 +230,7 @@ def _statics_restored(spec: trees.Spec) -> Iterator[Callable[[], str | None]]:
     reads.search_for({id(reads)})
     try:
         yield lambda: next((x.label for x in Effects(reads).changes if x.place.kind in places.OPAQUE), None)
-    except NeedsPython:
+    except (NeedsPython, Exception):
         Effects(reads).undo()
         raise
     finally:

@@ -1,22 +1,23 @@
-"""Keeps the large children of a module compiled while its own code runs as Python."""
+"""Keeps the large modules that some code calls compiled, while that code runs as Python."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from flaxbridge.base import errors, patching
+from flaxbridge.base import patching
 from flaxbridge.base.compat import torch_autograd, torch_modules
 from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 
-# With fewer weights, a compiled call costs more than it saves.
-MIN_WEIGHTS = 2**16
+# With fewer weights, a compiled call costs more than it saves. The main parts of a small model get one all the same.
+MIN_WEIGHTS, _LEAST_SHARE = 2**16, 8
 
 
 class _Thread(threading.local):
@@ -46,43 +47,66 @@ _PATCH = patching.Shared(
 
 
 class Children:
-    def __init__(self, parent: torch.nn.Module, compile: Callable[[torch.nn.Module], Any]) -> None:
-        self._parent, self._compile = parent, compile
+    def __init__(
+        self, parent: torch.nn.Module | None, compile: Callable[..., Any], least: int | None = None
+    ) -> None:
+        """`compile(module, least=...)` gives the `CompiledMethods` of a module that has `least` weights or more."""
+        self._parent, self._compile, self._least = parent, compile, least
         self._calls: dict[int, tuple[torch.nn.Module, Any]] = {}
+        self._others: dict[int, tuple[weakref.ref[torch.nn.Module], int]] = {}
+        """The modules that are no part of the parent, with the turn in which they were first called."""
+        self._turn = 0
 
-    @contextlib.contextmanager
-    def compiled(self) -> Iterator[None]:
-        known = self._calls
-        self._calls = {id(x): known.get(id(x)) or (x, self._prepare(x)) for x in self._parent.modules()}
-        with _PATCH, _using((self, torch.is_grad_enabled())):
-            yield
+    def compiled(self) -> contextlib.AbstractContextManager[None]:
+        self._turn += 1
+        return using((self, torch.is_grad_enabled()))
 
-    def _prepare(self, module: torch.nn.Module) -> Any:
+    def _meet(self, module: torch.nn.Module) -> None:
+        first, turn = self._others.get(id(module), (None, 0))
+        if first is None or first() is not module:
+            own = {} if self._parent is None else {id(x): x for x in self._parent.modules()}
+            self._others = {key: x for key, x in self._others.items() if x[0]() is not None}
+            if id(module) not in own:  # It may have been made for this one call.
+                self._others[id(module)] = weakref.ref(module), self._turn
+                return
+            least = self._least or min(MIN_WEIGHTS, _weights(self._parent) // _LEAST_SHARE) or 1
+            kept = {key: x for key, x in self._calls.items() if key in own or key in self._others}
+            self._calls = kept | {
+                key: kept.get(key) or (x, self._prepare(x, least)) for key, x in own.items()
+            }
+        elif turn < self._turn:
+            self._calls[id(module)] = module, self._prepare(module, self._least or MIN_WEIGHTS)
+
+    def _prepare(self, module: torch.nn.Module, least: int) -> Any:
         if (
             module is self._parent
             or hasattr(module, trace.COMPILED)
             or not any(True for _ in module.children())
         ):
             return None
-        return self._compile(module) if sum(x.numel() for x in module.parameters()) >= MIN_WEIGHTS else None
+        return self._compile(module, least=least) if _weights(module) >= least else None
 
     def call_of(self, module: torch.nn.Module) -> Any:
+        if id(module) not in self._calls:
+            self._meet(module)
         compiled = self._calls.get(id(module), (None, None))[1]
-        return compiled and functools.partial(self._run, module, compiled)
+        return compiled and functools.partial(_run, compiled)
 
-    def _run(self, module: torch.nn.Module, compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            with _using(None):
-                return compiled("__call__", *args, **kwargs)
-        except errors.TracedValueError:  # The trace has left no mark, and Python may read any value.
-            self._calls[id(module)] = module, None
-        return module(*args, **kwargs)
+
+def _weights(module: Any) -> int:
+    return sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
+
+
+def _run(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with using(None):
+        return compiled("__call__", *args, **kwargs)
 
 
 @contextlib.contextmanager
-def _using(active: tuple[Children, bool] | None) -> Iterator[None]:
+def using(active: tuple[Children, bool] | None) -> Iterator[None]:
     outer, _thread.active = _thread.active, active
     try:
-        yield
+        with _PATCH if active else contextlib.nullcontext():
+            yield
     finally:
         _thread.active = outer

@@ -5,18 +5,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import torch
 
-from flaxbridge.base import trees
-from flaxbridge.base.compat import jax_core, torch_compiler, torch_modes
+from flaxbridge.base import errors, trees
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, torch_modes
+from flaxbridge.base.errors import Break
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import jit_cache, refusal
-from flaxbridge.program import cache, detours, retained, reuse, trace
+from flaxbridge.program import breaks, cache, detours, retained, reuse, trace
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
+from flaxbridge.program.children import Children, using
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace
 from flaxbridge.program.program import Program
@@ -50,20 +53,26 @@ class PythonCall(NamedTuple):
 
     reason: str
     fn: Callable[..., Any]
-    inputs: list[Any]
-    after: Callable[[Any, Any], None] | None = None
+    on_jax: bool
+    breaks: Sequence[Break] = ()
+    children: Children | None = None
+    """What keeps the modules that it calls compiled."""
+    after: Callable[[], None] | None = None
+    """To be called if the code has run through."""
 
     def run(self, args: Any, kwargs: Any) -> Any:
-        if context.observer is not None:
-            context.observer(self)
+        watching = context.observer and context.observer(self)
         given = args, kwargs
         if any(map(trees.is_torch_compatible_array, trees.flatten(given)[0])):
             given = trees.map_leaves(as_tensor, given, trees.is_array)
-        on_jax = any(isinstance(x, Tensor) for x in self.inputs)
-        with context.environment if on_jax else contextlib.nullcontext():
+        with (
+            context.environment if self.on_jax else contextlib.nullcontext(),
+            watching or contextlib.nullcontext(),
+            self.children.compiled() if self.children else using(None),
+        ):
             result = self.fn(*given[0], **given[1])
         if self.after is not None:
-            self.after(args, kwargs)
+            self.after()
         return result
 
 
@@ -82,21 +91,24 @@ class Compiled:
         keeps_arrays: bool = False,
         in_place: InPlace = "saved",
         only_traced: bool = False,
-        numbers_vary: bool = False,
+        fullgraph: bool = False,
+        children: Children | None = None,
+        is_child: bool = False,
     ) -> None:
         """Arrays among the arguments and results become tensors, unless `keeps_arrays`.
 
         `guard` makes a guard that knows the module whose method `fn` calls. A call that needs its Python code
-        runs that as it is, or with `keeps_arrays` or `only_traced`, traces it again. With `numbers_vary`, the
-        caller is code that the user asked to compile, so static arguments may be its changing state.
+        runs that as it is, or with `keeps_arrays`, `only_traced` or `fullgraph`, traces it again.
         """
-        self.fn, self.keeps_arrays, self.only_traced = fn, keeps_arrays, only_traced or keeps_arrays
+        self.fn, self.keeps_arrays, self.fullgraph = fn, keeps_arrays, fullgraph
+        self.only_traced = only_traced or keeps_arrays or fullgraph
         self.name_arguments = name_arguments or functools.partial(cache.by_name, fn)
         self.jit_options = jit_options or {}
         self.donated = donated
         self.transform = transform
-        self.guard, self.in_place, self.numbers_vary = guard, in_place, numbers_vary
-        self._cache, self._arguments = cache.Cache(), detours.Arguments()
+        self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, is_child
+        self._cache, self._forms = cache.Cache(), detours.Forms(is_child=is_child)
+        self._varying: set[Break] = set()
         self._executables = reuse.Executables()
         self._histories: dict[Hashable, detours.History] = {}
 
@@ -109,46 +121,95 @@ class Compiled:
             ):
                 run = functools.partial(self.fn, *args, **kwargs)
                 return refusal.without_effects(run, self.fn, arguments=(args, kwargs))
-        return self.prepare(args, kwargs).run(args, kwargs)
+        missed: list[Program] = []
+        while True:
+            try:
+                return self.prepare(args, kwargs, missed).run(args, kwargs)
+            except breaks.Miss as miss:
+                missed.append(miss.program)
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | PythonCall:
-        """Finds the program for these arguments, or traces it."""
+    def prepare(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], missed: Sequence[Program] = ()
+    ) -> Call | PythonCall:
+        """Finds the program for these arguments, or traces it. This call has tried those that have `missed`."""
         nested = jax_core.current_trace() is not None
         inputs, spec, pattern = take_apart((args, kwargs), self.keeps_arrays)
+        stops = not (nested or self.only_traced)
         with torch_modes.no_torch_functions():
+            if stops and (kind := next(filter(None, map(trace.foreign_kind, inputs)), None)):
+                return self._in_python(f"it is given {kind}", inputs)
             device = trace.device_for(inputs)
             key: Any = cache.key_for((spec, pattern), inputs, device)
             # A program made inside another trace may hold that trace's values.
-            program = None if nested else self._cache.find(key)
+            program: Any = None if nested else self._cache.find(key, missed)
+        if missed and breaks.may_assume():
+            guesses = [x for x in self._cache.under(key) if x.assumptions]
+            if detours.keeps_missing(guesses, needs_another=program is None) or missed[-1] not in guesses:
+                self._varying.update(x.place for x in missed[-1].assumptions)
+                self._cache.keep(key, [x for x in self._cache.under(key) if x not in guesses])
+                program = None
         if program is None:
-            stops = not (nested or self.only_traced)
-            request = Request(self.fn, spec, pattern, inputs, device, self.guard, self.keeps_arrays, stops)
-            if isinstance(found := self._trace(request, None if nested else key, args, kwargs), PythonCall):
-                return found
-            program = found
-        return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)  # type: ignore[union-attr]
+            varying = self._varying if stops and breaks.may_assume() else None
+            request = Request(
+                self.fn,
+                spec,
+                pattern,
+                inputs,
+                device,
+                self.guard,
+                self.keeps_arrays,
+                stops,
+                varying,
+                self.fullgraph,
+            )
+            program = self._trace(request, None if nested else key, args, kwargs)
+        if stops and context.observer is not None:
+            context.observer(self._forms)
+        if isinstance(program, PythonCall):
+            return program
+        return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)
+
+    def _in_python(self, reason: str, inputs: list[Any], met: Sequence[Break] = ()) -> PythonCall:
+        # A gradient that is kept inside the call may be of a tensor inside a child.
+        children = None if "retain_grad" in reason else self.children
+        return PythonCall(reason, self.fn, any(isinstance(x, Tensor) for x in inputs), met, children)
+
+    def _if_rare(self, request: Request, key: Any, args: Any, kwargs: Any) -> PythonCall | None:
+        with torch_modes.no_torch_functions():
+            shapes = tuple(x.shape for x in request.inputs)
+        is_known = self._forms.has_shapes(shapes)
+        # On the "jax" device each operator would be compiled for new shapes, which takes longer than one program.
+        if self._forms.admits(shapes, request.spec, anyway=request.device is None and not is_known):
+            return None
+        if not self.is_child:
+            self._cache.pass_over(key, functools.partial(self.name_arguments, args, kwargs))
+        call = self._in_python(f"its {'arguments' if is_known else 'shapes'} are rare", request.inputs)
+        return call if is_known else call._replace(children=None)
 
     def _trace(self, request: Request, key: Any, args: Any, kwargs: Any) -> Program | PythonCall:
         inputs, stops = request.inputs, request.stops
+        if stops and (call := self._if_rare(request, key, args, kwargs)):
+            return call
         if len(self._histories) > cache.MAX_KEYS:
             self._histories.clear()
-        history = self._histories.setdefault(key, detours.History()) if key else detours.History()
-        if stops and self._arguments.keep_changing(key, key[1:] if self.numbers_vary else request.spec):
-            after = None if self.numbers_vary else self.left_as
-            return PythonCall("its arguments differ at each call", self.fn, inputs, after)
+        history = detours.History()
+        history = self._histories.setdefault((key, request.varying is None), history) if key else history
         if stops and (reason := history.detour()) is not None:
             self._cache.count({history.cause: ""} if history.cause else {}, "could not reuse a program")
-            return PythonCall(reason, self.fn, inputs)
+            return self._in_python(reason, inputs, history.breaks)
         traced = request.trace()
-        reason = traced.reason or (history.recurring(traced.guard) if stops else None)
-        history.note(traced.guard, reason)
-        if reason is not None:
-            return PythonCall(reason, self.fn, inputs)
-        self._arguments.expected = key[1:] if self.numbers_vary and key else traced.arguments_after
-        donated = trees.flatten(self.donated(args, kwargs))[0] if self.donated else []
-        position = {id(x): i for i, x in enumerate(inputs)}
-        options = {"donate_argnums": [position[id(x)] for x in donated if id(x) in position]}
-        program = self._program(traced, inputs + traced.lifted, self.jit_options | options)
+        traced.reason = traced.reason or (history.recurring(traced.guard) if stops else None)
+        if traced.reason is None:
+            program = self._program(traced, request, args, kwargs)
+        note = functools.partial(
+            history.note, traced.guard, traced.reason, traced.breaks(), lasting=traced.stopped_at is not None
+        )
+        if traced.error is not None:  # If Python raises too, the fault was in this call's arguments.
+            after = functools.partial(_report, traced.error, note)
+            return self._in_python(str(traced.reason), inputs, traced.breaks())._replace(after=after)
+        note()
+        if traced.reason is not None:
+            return self._in_python(traced.reason, inputs, traced.breaks())
         traced.guard.feeds = traced.outputs.feeds
         if (
             key is not None
@@ -164,11 +225,16 @@ class Compiled:
             )
         return program
 
-    def _program(self, traced: Traced, operands: list[Any], options: dict[str, Any]) -> Program:
-        staged, outputs = traced.staged, traced.outputs
+    def _program(self, traced: Traced, request: Request, args: Any, kwargs: Any) -> Program:
+        """If its backward pass can't be traced, `traced` is told."""
+        staged, outputs, operands = traced.staged, traced.outputs, request.inputs + traced.lifted
+        # After a miss, the call needs its arguments again.
+        gives = self.donated(args, kwargs) if self.donated and not traced.assumptions else ()
+        donated = set(map(id, trees.flatten(gives)[0]))
+        options = {"donate_argnums": [i for i, x in enumerate(request.inputs) if id(x) in donated]}
         function = JaxFunction(
             self.transform(staged.fn) if self.transform else staged.fn,
-            options,
+            self.jit_options | options,
             result_dtypes=[x.dtype if isinstance(x, torch.Tensor) else None for x in outputs.values],
             # A training step that takes its own gradients must not be differentiated once more.
             dependencies=[frozenset()] * len(outputs.values)
@@ -176,7 +242,7 @@ class Compiled:
             else outputs.dependencies,
             untracked=frozenset(i for i, x in enumerate(operands) if not getattr(x, "requires_grad", False)),
         )
-        return Program(
+        program = Program(
             staged,
             function,
             outputs.spec,
@@ -186,10 +252,23 @@ class Compiled:
             changes_arguments=traced.arguments_after is not None,
             in_place=self.in_place,
             aliases=outputs.aliases,
+            assumptions=traced.assumptions,
         )
+        if request.stops and not torch_autograd.needs_transformable_function():
+            try:
+                program.launch(operands, request.device)
+            except Exception as error:  # noqa: BLE001  Python gets its turn, and then this is reported.
+                traced.fail(error)
+        return program
 
-    def left_as(self, args: Any, kwargs: Any) -> None:
-        self._arguments.expected = trees.flatten((args, kwargs))[1]
+
+def _report(error: Exception, note: Callable[[], None]) -> None:
+    note()
+    warnings.warn(
+        f"A compiled function runs as Python, since tracing it raised {type(error).__name__}"
+        f"{errors.users_line(error)}\n{error}",
+        stacklevel=2,
+    )
 
 
 def take_apart(arguments: Any, keeps_arrays: bool = False) -> tuple[list[Any], trees.Spec, tuple[int, ...]]:

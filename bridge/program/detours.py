@@ -9,10 +9,17 @@ import collections
 from collections.abc import Hashable
 from typing import Any
 
+from flaxbridge.base.compat import torch_autograd
+from flaxbridge.base.errors import Break
 from flaxbridge.dispatch.state.places import same
+from flaxbridge.program import breaks
 from flaxbridge.program.guards import Guard
+from flaxbridge.program.program import Program
 
 _MAX_STRIKES, _MAX_PATIENCE = 4, 1024
+_FREE_MISSES, _HITS_PER_MISS, _HITS_PER_PATH = 16, 4, 256
+_FREE_FORMS, _SIGHTINGS, _FORMS_PER_DOUBLING = 3, 3, 8
+_WINDOW, _RAREST, _MAX_VARIETY = 256, 20, 16
 
 
 class History:
@@ -25,6 +32,8 @@ class History:
         """Why calls run as Python, while they do."""
         self.cause: str | None = None
         """What keeps being changed between the calls, if that is the reason."""
+        self.breaks: list[Break] = []
+        """Those that the latest trace met."""
         self._latest: str | None = None
         self._strikes = collections.Counter[str]()
         self._outline: list[Any] = []
@@ -36,10 +45,10 @@ class History:
             return f"it reads and changes {cause}"
         return guard.side_effect if self.guard and guard.side_effect == self.guard.side_effect else None
 
-    def note(self, guard: Guard, reason: str | None) -> None:
+    def note(self, guard: Guard, reason: str | None, met: list[Break], *, lasting: bool = False) -> None:
         """`reason` says why the trace gave no program. The next call tries again, unless it had come up before."""
-        self.reason = reason if reason in (self._latest, self.recurring(guard)) else None
-        self.guard, self._latest, self.cause = guard, reason, None
+        self.reason = reason if lasting or reason in (self._latest, self.recurring(guard)) else None
+        self.guard, self._latest, self.cause, self.breaks = guard, reason, None, met
         self.traces += 1
 
     def detour(self) -> str | None:
@@ -61,19 +70,58 @@ class History:
         return self.reason
 
 
-class Arguments:
-    """Tells a run of calls that each have a new key, as those that grow an argument or count in it do."""
+def keeps_missing(programs: list[Program], *, needs_another: bool) -> bool:
+    """Whether to stop assuming values for a kind of call, one of whose `programs` has just missed."""
+    hits, misses = sum(x.hits for x in programs), sum(x.misses for x in programs)
+    if misses > _FREE_MISSES + hits // _HITS_PER_MISS:
+        return True
+    costs = [max(assumption.cost for assumption in x.assumptions) for x in programs]
+    # One that missed its own call reads a value that depends on rounding.
+    return needs_another and (
+        sum(costs) >= breaks.BUDGET + hits // _HITS_PER_PATH or not all(x.hits for x in programs)
+    )
 
-    def __init__(self) -> None:
-        self.expected: Hashable = None
-        """What the next call of the run will have in common with the last."""
-        self._misses, self._recent = 0, collections.deque[int](maxlen=256)
 
-    def keep_changing(self, key: Hashable, common: Hashable) -> bool:
-        """For a call that no program serves. One that has come before is worth a trace."""
-        self._misses, is_new = (
-            self._misses + 1 if common == self.expected else 0,
-            hash(key) not in self._recent,
+class Forms:
+    """Chooses which forms of call get a program. A form is the tensors' shapes and all the other arguments.
+
+    The first few get one at once. A later one runs as Python until it has shown that it is common, and each program
+    raises the bar, so their number grows with the logarithm of the number of calls. Only calls are counted, never
+    seconds, so that a run repeats.
+    """
+
+    def __init__(self, *, is_child: bool) -> None:
+        """Inside a call that runs as Python, shapes may follow values, and there may be many such children."""
+        self._free, self._max_variety = (1, _MAX_VARIETY) if is_child else (_FREE_FORMS, _WINDOW)
+        self._compiled: dict[int, int] = {}
+        """The hash of each form's shapes, by its own."""
+        self._recent = collections.deque[int](maxlen=_WINDOW)
+        self._awaited = collections.Counter[int]()
+        """The calls that ran as Python in a checkpoint. Their second run must save the same tensors."""
+
+    def has_shapes(self, shapes: Hashable) -> bool:
+        return hash(shapes) in self._compiled.values()
+
+    def admits(self, shapes: Hashable, rest: Hashable, *, anyway: bool) -> bool:
+        """For a call that no program serves."""
+        if (form := hash((shapes, rest))) in self._compiled:
+            return True
+        if torch_autograd.in_backward() and form in self._recent:
+            self._awaited -= collections.Counter([form])
+            return False
+        self._recent.append(form)
+        is_common = self._recent.count(form) >= self._bar() and len(set(self._recent)) <= self._max_variety
+        if not self._awaited[form] and (anyway or is_common or len(self._compiled) < self._free):
+            self._compiled[form] = hash(shapes)
+            return True
+        self._awaited.update([form] * torch_autograd.may_run_again())
+        return False
+
+    def _bar(self) -> int:
+        return max(_SIGHTINGS << len(self._compiled) // _FORMS_PER_DOUBLING, len(self._recent) // _RAREST)
+
+    def __str__(self) -> str:
+        return (
+            f"{len(self._compiled)} compiled; after the first {self._free}, other shapes and numbers run as "
+            f"Python until {self._bar()} of the last {_WINDOW} such calls have had them"
         )
-        self._recent.append(hash(key))
-        return self._misses >= 2 and is_new

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -12,12 +11,23 @@ from flaxbridge.base import trees
 from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache
+from flaxbridge.program.breaks import Miss
 from flaxbridge.program.children import Children
 from flaxbridge.program.compiled import Call, Compiled, PythonCall
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.guards import Guard
+from flaxbridge.program.program import Program
 from flaxbridge.program.repeats import Repeats
 from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import Tensor
+
+
+def children_of(
+    parent: torch.nn.Module | None, jit_options: dict[str, Any], capture: Any = None, least: int | None = None
+) -> Children:
+    return Children(
+        parent, functools.partial(CompiledMethods, jit_options=jit_options, capture=capture), least
+    )
 
 
 class CompiledMethods:
@@ -29,22 +39,22 @@ class CompiledMethods:
         jit_options: dict[str, Any],
         capture: Any = None,
         *,
-        is_child: bool = False,
+        fullgraph: bool = False,
+        least: int | None = None,
     ) -> None:
-        """`capture` turns the function that would be traced into the one that is."""
+        """`capture` turns the function that would be traced into the one that is. `Children` gives `least`."""
         self.module, self.original = module, {name: id(x) for name, x in vars(module).items()}
         self.carried: set[str] = set()
         self.repeats = Repeats()
+        self.children = children_of(module, jit_options, capture, least)
         self.compiled = Compiled(
             self.forward if capture is None else capture(self.forward),
             jit_options=jit_options,
             guard=lambda: Guard(module),
             name_arguments=self._name_arguments,
-            numbers_vary=is_child,
-        )
-        self.children = Children(
-            module,
-            functools.partial(CompiledMethods, jit_options=jit_options, capture=capture, is_child=True),
+            fullgraph=fullgraph,
+            children=self.children,
+            is_child=least is not None,
         )
 
     def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:
@@ -58,29 +68,35 @@ class CompiledMethods:
     def __call__(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         if context.tracing():
             return self._inline(method, args, kwargs)
+        missed: list[Program] = []
+        while True:
+            try:
+                return self._attempt(method, args, kwargs, missed)
+            except Miss as miss:
+                missed.append(miss.program)
+
+    def _attempt(self, method: str, args: Any, kwargs: Any, missed: list[Program]) -> Any:
         carried: dict[str, Any] = {}
         call: Call | PythonCall
-        if not self.carried and (found := self.repeats.find((method, args, kwargs))):
+        if not (self.carried or missed or context.observer) and (
+            found := self.repeats.find((method, args, kwargs))
+        ):
             call, state, given = found
         else:
             if method == "forward" and any(torch_modules.hook_slots(self.module)):
                 if torch_modules.has_legacy_backward_hook(self.module) and torch.is_grad_enabled():
                     reason = "a hook from register_backward_hook needs the module's last operator"
-                    return PythonCall(reason, self.module.forward, trees.flatten((args, kwargs))[0]).run(
-                        args, kwargs
-                    )
+                    on_jax = any(isinstance(x, Tensor) for x in trees.flatten((args, kwargs))[0])
+                    return PythonCall(reason, self.module.forward, on_jax).run(args, kwargs)
                 self._allow_for_hooks()
             state = ModuleState(self.module)
             given = state.tensors()
             carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
-            call = self.compiled.prepare((method, given, carried, args, kwargs), {})
+            call = self.compiled.prepare((method, given, carried, args, kwargs), {}, missed)
             if isinstance(call, PythonCall):
-                # A gradient that is kept inside the call may be of a tensor inside a child.
-                with contextlib.nullcontext() if "retain_grad" in call.reason else self.children.compiled():
-                    result = call._replace(fn=getattr(self.module, method), after=None).run(args, kwargs)
-                if call.after is not None:
-                    call.after((method, given, carried, args, kwargs), {})
-                return result
+                if missed:
+                    self.repeats = Repeats()
+                return call._replace(fn=getattr(self.module, method)).run(args, kwargs)
             if not self.carried:
                 self.repeats.remember((method, args, kwargs), state, call.program)
         result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})

@@ -17,6 +17,7 @@ from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.program import trace
 from flaxbridge.program.aliases import Alias, taken
+from flaxbridge.program.breaks import Assumption, Miss, may_assume
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace, Launch
 from flaxbridge.tensor import checks, pending
@@ -42,6 +43,10 @@ class Program:
     """The leaves of `spec` that are views of their sources."""
     reason: str | None = None
     """Why it was traced, if the function had been before."""
+    assumptions: Sequence[Assumption] = ()
+    """The values that Python read. If a call has others, `run` raises `Miss`."""
+    hits: int = 0
+    misses: int = 0
     _launch: Launch | None = None
 
     def __post_init__(self) -> None:
@@ -55,8 +60,9 @@ class Program:
         """The inputs of `function`."""
         return inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
 
-    def launch(self, operands: list[Any], device: torch.device | None) -> Launch:
+    def launch(self, inputs: list[Any], device: torch.device | None) -> Launch:
         if self._launch is None:
+            operands = inputs + [randomness.seed_like(device)] * self.staged.draws
             with torch_modes.no_torch_functions(), autograd.placing(device):
                 written = [i for i, _ in self.writes]
                 self._launch = Launch(self.function, operands, device, written, self.in_place)
@@ -66,27 +72,47 @@ class Program:
         """The result, with the inputs written. `known` has the arrays of the first inputs, if they are at hand."""
         trace.refuse_capture(device)
         pending.settle()
-        transformed = context.tracing() or torch_autograd.needs_transformable_function()
+        if self.assumptions:
+            outputs = self._try(inputs, device, known)
         if context.observer is not None and not context.tracing():
             context.observer(self, inputs, device)
+        if not self.assumptions:
+            outputs = self._outputs(inputs, device, known)
+        if self.writes:
+            writes.copy_results([(inputs[i], outputs[j]) for i, j in self.writes])
+        leaves = list(map((inputs + outputs).__getitem__, self.sources))
+        return trees.unflatten(self.spec, taken(leaves, self.aliases) if self.aliases else leaves)
+
+    def _outputs(self, inputs: list[Any], device: torch.device | None, known: Sequence[Any]) -> list[Any]:
+        transformed = context.tracing() or torch_autograd.needs_transformable_function()
         with torch_modes.no_torch_functions():
             operands = self.operands(inputs, device)
-            inputs = operands[: len(operands) - self.staged.draws]
             if self.writes and not torch_autograd.in_func_transform():
                 _check_unshared({i for i, _ in self.writes}, inputs)
-            is_new = self._launch is None
             if not transformed:
-                outputs = self.launch(operands, device)(operands, known)
+                outputs = self.launch(inputs, device)(operands, known)
         if transformed:
             for i, _ in self.writes if not context.tracing() else ():
                 operands[i] = operands[i].clone()  # The node saves it.
             outputs = autograd.apply(self.function, operands, device)
         if self.staged.causes:
-            self._check(outputs, wait=is_new or transformed)
-        if self.writes:
-            writes.copy_results([(inputs[i], outputs[j]) for i, j in self.writes])
-        leaves = list(map((inputs + outputs).__getitem__, self.sources))
-        return trees.unflatten(self.spec, taken(leaves, self.aliases) if self.aliases else leaves)
+            self._check(outputs, wait=transformed or not self.hits or bool(self.assumptions))
+        self.hits += 1
+        return outputs
+
+    def _try(self, inputs: list[Any], device: torch.device | None, known: Sequence[Any]) -> list[Any]:
+        # With other random numbers for the next attempt, the likely path would become more likely still.
+        generator = randomness.generator_for(device)
+        state = generator.get_state() if self.staged.draws else None
+        try:
+            if not may_assume():
+                raise Miss
+            return self._outputs(inputs, device, known)
+        except Miss as miss:
+            miss.program, self.misses = self, self.misses + may_assume()
+            if state is not None:
+                generator.set_state(state)
+            raise
 
     def _check(self, outputs: list[Any], *, wait: bool) -> None:
         """Has the failure of a check raised: now if the program has ended, and otherwise when that is noticed."""

@@ -61,8 +61,8 @@ class Sharing(Program):
     compiles: bool = True
     """It is the first to run that."""
 
-    def launch(self, operands: list[Any], device: torch.device | None) -> Any:
-        return self.shared.launch(operands, device)
+    def launch(self, inputs: list[Any], device: torch.device | None) -> Any:
+        return self.shared.launch(inputs, device)
 
 
 @dataclasses.dataclass

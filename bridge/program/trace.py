@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import torch
 
-from flaxbridge.base.compat import jax_core, torch_autograd
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.base.failures import Cause
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
@@ -78,6 +78,15 @@ def refuse_capture(device: torch.device | None) -> None:
             "A CUDA graph can't capture this call, which XLA runs on a stream of its own. Make the call outside "
             "the capture: XLA already launches its kernels as CUDA graphs."
         )
+
+
+def foreign_kind(x: Any) -> str | None:
+    """What a tensor is, if no array can stand for it."""
+    if not isinstance(x, torch.Tensor) or isinstance(x, Tensor):
+        return None
+    if x.layout != torch.strided or x.is_nested or x.is_quantized:
+        return "a sparse, nested or quantized tensor"
+    return f"a {type(x).__name__}" if torch_modes.has_own_dispatch(type(x)) else None
 
 
 def device_for(leaves: Sequence[Any], names: Callable[[], Mapping[int, str]] = dict) -> torch.device | None:

@@ -82,8 +82,10 @@ class Context(threading.local):
         """The kind of device whose autocast the running trace follows."""
         self.region: Region | None = None
         self.ledger: Ledger | None = None
-        self.observer: Callable[..., None] | None = None
-        """`explain`'s, called with each program before it runs, and with each break (None: more may follow)."""
+        self.reader: Callable[[Any], Any] | None = None
+        """Gives Python the value of a tracer, in a trace that may break."""
+        self.observer: Callable[..., Any] | None = None
+        """`explain`'s, called with each program before it has an effect, and with each of Dynamo's breaks."""
 
     @property
     def environment(self) -> Environment:

@@ -152,7 +152,7 @@ class Tensor(torch.Tensor):
             return host.tolist()
 
     def data_ptr(self) -> NoReturn:
-        raise RuntimeError('A tensor on the jax device has no address. Use .jax() or .to("cpu").')
+        raise errors.AddressError('A tensor on the jax device has no address. Use .jax() or .to("cpu").')
 
     def share_memory_(self) -> NoReturn:
         raise RuntimeError('A tensor on the jax device can\'t live in shared memory. Use .to("cpu") first.')
@@ -173,19 +173,19 @@ class Tensor(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         suffix = ", device='jax'" + ", requires_grad=True" * self.requires_grad + ")"
-        if isinstance(self._view.storage.value, values.Tracer):
+        if self._is_unreadable():
             return f"tensor(<traced>, size={self._layout.shape}, dtype={self.dtype}{suffix}"
         host = to_host(self)
         with torch_modes.plain_torch():
             return repr(host)[:-1] + suffix
 
     def __format__(self, spec: str) -> str:
-        traced = isinstance(self._view.storage.value, values.Tracer)
-        return (
-            object.__format__(self, spec)
-            if self.dim() or (traced and not spec)
-            else format(self.item(), spec)
-        )
+        if self.dim() or (self._is_unreadable() and not spec):
+            return object.__format__(self, spec)
+        return format(self.item(), spec)
+
+    def _is_unreadable(self) -> bool:
+        return context.reader is None and isinstance(self._view.storage.value, values.Tracer)
 
     def __copy__(self) -> Tensor:
         return _bridge_twin(self, self.data)
@@ -225,6 +225,7 @@ def from_view(view: View, layout: Layout) -> Tensor:
         device=MARKER,
         storage_size=math.prod(root.shape) * root.dtype.itemsize,
     )
+    torch_tensor.refuse_address(tensor)  # A compiled extension would follow a null pointer.
     tensor._view = view
     tensor._layout = layout
     return tensor

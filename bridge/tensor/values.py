@@ -20,6 +20,7 @@ from flaxbridge.base import errors, unrecorded, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.tensor import meshes, pending
+from flaxbridge.tensor.context import context
 
 Value = Any
 Tracer = jax.core.Tracer
@@ -77,11 +78,11 @@ def evaluate(value: Value) -> jax.Array:
 def concrete(value: Value) -> jax.Array:
     """The value for Python to read. Under `jax.grad` alone even a tracer has one."""
     pending.settle(wait=True)
-    if isinstance(value, Tracer):
-        value = value.to_concrete_value()
-        if value is None:
-            raise errors.traced_value()
-    return evaluate(value)
+    if not is_unknown(value):
+        return evaluate(value.to_concrete_value() if isinstance(value, Tracer) else value)
+    if context.reader is None:
+        raise errors.traced_value()
+    return context.reader(value)
 
 
 def is_unknown(value: Value) -> bool:

@@ -220,6 +220,18 @@ def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
     return partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars))
 
 
+def recorded_for(tracer: Any) -> tuple[Any, list[Any], list[int]]:
+    """A jaxpr for a value of a trace that is still being recorded.
+
+    It takes these constants, and then the inputs of the trace that have these positions.
+    """
+    trace = tracer._trace
+    whole, constants = trace.to_jaxpr([tracer], trace.frame.debug_info.with_unknown_names(), None)
+    jaxpr, used = without_unused_inputs(whole)
+    kept = [i - len(constants) for i, is_used in enumerate(used) if is_used]
+    return jaxpr, [constants[i] for i in kept if i < 0], [i for i in kept if i >= 0]
+
+
 def lowering_target(context: Any) -> tuple[bool, int]:
     """Whether a primitive is lowered for `jax.export` or another platform, and for how many devices to split."""
     module = context.module_context

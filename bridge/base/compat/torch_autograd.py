@@ -28,6 +28,19 @@ def has_saved_tensor_hooks() -> bool:
     return _C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+def may_run_again() -> bool:
+    """Whether this may be the first or the second run of checkpointed code, which must do the same both times."""
+    hooks = _C._autograd._top_saved_tensors_default_hooks(False)
+    in_checkpoint = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+    # The reentrant kind is a custom function, whose forward method runs with forward-mode gradients off.
+    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    return in_checkpoint or in_function or in_backward()
+
+
 @contextlib.contextmanager
 def outside_callers_autograd() -> Iterator[None]:
     """Hides the block from the saved-tensor hooks and the `torch.func` transformations around it."""

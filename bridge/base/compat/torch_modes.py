@@ -100,3 +100,8 @@ def default_device() -> torch.device | None:
 
 def is_dispatch_mode(x: Any) -> bool:
     return isinstance(x, TorchDispatchMode)
+
+
+def has_own_dispatch(cls: type) -> bool:
+    """Whether a subclass of `torch.Tensor` gives operators a meaning of its own."""
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
