@@ -17,7 +17,7 @@ from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 
 # With fewer weights, a compiled call costs more than it saves. The main parts of a small model get one all the same.
-MIN_WEIGHTS, _LEAST_SHARE = 2**16, 8
+MIN_WEIGHTS = 2**16
 
 
 class _Thread(threading.local):
@@ -48,10 +48,10 @@ _PATCH = patching.Shared(
 
 class Children:
     def __init__(
-        self, parent: torch.nn.Module | None, compile: Callable[..., Any], least: int | None = None
+        self, parent: torch.nn.Module | None, compile: Callable[..., Any], total: int | None
     ) -> None:
-        """`compile(module, least=...)` gives the `CompiledMethods` of a module that has `least` weights or more."""
-        self._parent, self._compile, self._least = parent, compile, least
+        """`compile(module, total=...)` gives a child's `CompiledMethods`. The whole model has `total` weights."""
+        self._parent, self._compile, self._total = parent, compile, total
         self._calls: dict[int, tuple[torch.nn.Module, Any]] = {}
         self._others: dict[int, tuple[weakref.ref[torch.nn.Module], int]] = {}
         """The modules that are no part of the parent, with the turn in which they were first called."""
@@ -69,22 +69,23 @@ class Children:
             if id(module) not in own:  # It may have been made for this one call.
                 self._others[id(module)] = weakref.ref(module), self._turn
                 return
-            least = self._least or min(MIN_WEIGHTS, _weights(self._parent) // _LEAST_SHARE) or 1
+            total = self._total or _weights(self._parent)
             kept = {key: x for key, x in self._calls.items() if key in own or key in self._others}
             self._calls = kept | {
-                key: kept.get(key) or (x, self._prepare(x, least)) for key, x in own.items()
+                key: kept.get(key) or (x, self._prepare(x, total)) for key, x in own.items()
             }
         elif turn < self._turn:
-            self._calls[id(module)] = module, self._prepare(module, self._least or MIN_WEIGHTS)
+            self._calls[id(module)] = module, self._prepare(module, self._total or _weights(module))
 
-    def _prepare(self, module: torch.nn.Module, least: int) -> Any:
+    def _prepare(self, module: torch.nn.Module, total: int) -> Any:
         if (
             module is self._parent
             or hasattr(module, trace.COMPILED)
             or not any(True for _ in module.children())
         ):
             return None
-        return self._compile(module, least=least) if _weights(module) >= least else None
+        is_large = _weights(module) >= MIN_WEIGHTS or eighths(module, total)
+        return self._compile(module, total=total) if is_large else None
 
     def call_of(self, module: torch.nn.Module) -> Any:
         if id(module) not in self._calls:
@@ -95,6 +96,11 @@ class Children:
 
 def _weights(module: Any) -> int:
     return sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
+
+
+def eighths(module: torch.nn.Module, total: int) -> int:
+    """Its share of the model's weights."""
+    return 8 * _weights(module) // max(total, 1)
 
 
 def _run(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -93,12 +93,13 @@ class Compiled:
         only_traced: bool = False,
         fullgraph: bool = False,
         children: Children | None = None,
-        is_child: bool = False,
+        share: int | None = None,
     ) -> None:
         """Arrays among the arguments and results become tensors, unless `keeps_arrays`.
 
         `guard` makes a guard that knows the module whose method `fn` calls. A call that needs its Python code
         runs that as it is, or with `keeps_arrays`, `only_traced` or `fullgraph`, traces it again.
+        `share` is for `Forms`.
         """
         self.fn, self.keeps_arrays, self.fullgraph = fn, keeps_arrays, fullgraph
         self.only_traced = only_traced or keeps_arrays or fullgraph
@@ -106,8 +107,8 @@ class Compiled:
         self.jit_options = jit_options or {}
         self.donated = donated
         self.transform = transform
-        self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, is_child
-        self._cache, self._forms = cache.Cache(), detours.Forms(is_child=is_child)
+        self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, share is not None
+        self._cache, self._forms = cache.Cache(), detours.Forms(share)
         self._varying: set[Break] = set()
         self._executables = reuse.Executables()
         self._histories: dict[Hashable, detours.History] = {}

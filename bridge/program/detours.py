@@ -19,7 +19,7 @@ from flaxbridge.program.program import Program
 _MAX_STRIKES, _MAX_PATIENCE = 4, 1024
 _FREE_MISSES, _HITS_PER_MISS, _HITS_PER_PATH = 16, 4, 256
 _FREE_FORMS, _SIGHTINGS, _FORMS_PER_DOUBLING = 3, 3, 8
-_WINDOW, _RAREST, _MAX_VARIETY = 256, 20, 16
+_WINDOW, _RAREST, _MAX_VARIETY = 256, 20, 8
 
 
 class History:
@@ -90,9 +90,13 @@ class Forms:
     seconds, so that a run repeats.
     """
 
-    def __init__(self, *, is_child: bool) -> None:
-        """Inside a call that runs as Python, shapes may follow values, and there may be many such children."""
-        self._free, self._max_variety = (1, _MAX_VARIETY) if is_child else (_FREE_FORMS, _WINDOW)
+    def __init__(self, share: int | None = None) -> None:
+        """A child of code that runs as Python has `share` eighths of the model's weights.
+
+        It may be one of many experts, whose shapes follow values. So the less it is, the more it must show.
+        """
+        self._free = _FREE_FORMS if share is None else min(_FREE_FORMS, share)
+        self._max_variety = _WINDOW if self._free == _FREE_FORMS else _MAX_VARIETY
         self._compiled: dict[int, int] = {}
         """The hash of each form's shapes, by its own."""
         self._recent = collections.deque[int](maxlen=_WINDOW)

@@ -53,7 +53,7 @@ def test_every_bucket_gets_its_program_with_no_warning():
     ids=["uniform", "normal", "sorted", "growing"],
 )
 def test_a_long_run_has_few_programs(order, most):
-    forms = Forms(is_child=False)
+    forms = Forms()
     assert len({n for n in order(random.Random(0)) if forms.admits(n, None, anyway=False)}) <= most
 
 

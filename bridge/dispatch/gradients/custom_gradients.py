@@ -7,7 +7,7 @@ therefore traced right after its forward, and attached to the results with `jax.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +79,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             inputs,
             outputs,
             lambda gradients: torch.autograd.grad(
-                outputs, edges, gradients, create_graph=True, allow_unused=True
+                outputs, edges, gradients, True, create_graph=torch.is_grad_enabled(), allow_unused=True
             ),
         )
     for i in written:
@@ -130,22 +130,50 @@ class Backward:
         self.failure: Exception | None = None
         self.saved: list[Any] = []
         """What the backward closes over, which must become an explicit residual."""
+        self.jaxpr: Any = None
         context.backward_depth += 1
+        try:
+            # Some run only with grad mode off, as those that use `out=` do. They have no second derivative.
+            for grad in (True, False):
+                with torch.set_grad_enabled(grad):
+                    if self._trace(traced, outputs):
+                        return
+        finally:
+            context.backward_depth -= 1
+        is_meant = type(self.failure) is NotImplementedError
+        if context.reader is not None and not (context.backward_depth or is_meant):
+            raise self.failure  # type: ignore[misc]  # The call can still run as Python.
+
+    def _trace(self, traced: Callable[..., Any], outputs: list[Tensor]) -> bool:
         try:
             if context.backward_depth > _MAX_ORDER:
                 raise NotImplementedError(f"Custom backward methods are traced up to order {_MAX_ORDER}.")
-            program, shapes = jax.make_jaxpr(traced, return_shape=True)(*map(array_of, outputs))
-            self.jaxpr, self.saved = program.jaxpr, list(program.consts)
-            self.structure = jax.tree.structure(shapes)
+            program, shapes = jax.make_jaxpr(lambda *x: traced(*x), return_shape=True)(
+                *map(array_of, outputs)
+            )
         except Exception as error:  # noqa: BLE001 - As in torch, it is raised if the gradient is asked for.
             self.failure = error
-        finally:
-            context.backward_depth -= 1
+            return False
+        self.jaxpr, self.saved, self.structure = (
+            program.jaxpr,
+            list(program.consts),
+            jax.tree.structure(shapes),
+        )
+        return True
+
+    def _run(self, saved: list[Any], cotangents: Sequence[jax.Array]) -> Any:
+        return jax.core.eval_jaxpr(self.jaxpr, saved, *cotangents)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise self.failure  # type: ignore[misc]
 
     def __call__(self, saved: list[Any], cotangents: Sequence[jax.Array]) -> Any:
+        if self.jaxpr is None:
+            self._refuse()
+        run: Any = self._run
         if self.failure is not None:
-            raise self.failure
-        return jax.tree.unflatten(self.structure, jax.core.eval_jaxpr(self.jaxpr, saved, *cotangents))
+            (run := jax.custom_jvp(run)).defjvp(self._refuse)
+        return jax.tree.unflatten(self.structure, run(saved, cotangents))
 
 
 def attach(inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
