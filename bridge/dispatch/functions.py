@@ -169,6 +169,7 @@ _HANDLERS: dict[Any, operators.Handler] = {
     torch.Tensor.register_hook: custom_gradients.register_hook,
     torch.Tensor.__getitem__: indexing.get_item,
     torch.Tensor.__setitem__: indexing.set_item,
+    **dict.fromkeys((torch.masked_select, torch.Tensor.masked_select), indexing.masked_select),
     **dict.fromkeys((torch.narrow, torch.Tensor.narrow), indexing.narrow),
     **dict.fromkeys(composites.FUNCTIONS, _composite),
     F.scaled_dot_product_attention: _attention,

@@ -17,7 +17,7 @@ from flaxbridge.base import mesh_axes, patching
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules, torch_ops
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import checkpointing, custom_gradients, function_alias, module_hooks
-from flaxbridge.dispatch.special import control_flow
+from flaxbridge.dispatch.special import control_flow, selection
 from flaxbridge.ops.nn import batch_norm
 from flaxbridge.tensor import values
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
@@ -100,6 +100,7 @@ def _sync_batch_norm_forward(original: Any, module: Any, input: torch.Tensor) ->
 def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not control_flow.runs_on_jax(args, kwargs):
         return original(script, *args, **kwargs)
+    selection.materialize((args, kwargs))
     # An optimised plan detaches its inputs and differentiates by itself, out of JAX's sight.
     with torch_modules.unoptimised(script):
         return original(script, *args, **kwargs)

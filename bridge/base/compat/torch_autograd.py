@@ -52,6 +52,11 @@ FUNCTION_METACLASS = type(torch.autograd.Function)
 NODE_CLASS = "_backward_cls"
 
 
+def in_custom_forward() -> bool:
+    """Whether an `autograd.Function`'s forward is running, for which torch switches forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def in_func_transform() -> bool:
     return bool(_C._are_functorch_transforms_active())
 

@@ -145,6 +145,13 @@ def is_builtin_function(fn: Any) -> bool:
     return isinstance(fn, types.BuiltinFunctionType | types.MethodDescriptorType)
 
 
+def is_public_function(func: Any) -> bool:
+    """Whether it is a method of tensors, or a function of `torch`, `nn.functional`, `special` or `linalg`."""
+    homes = "torch", "torch._tensor", "torch.functional", "torch.nn.functional"
+    module = getattr(func, "__module__", None)
+    return module is None or module in homes or module.startswith("torch._C.")
+
+
 def without_override_check(fn: Any) -> Callable[..., Any]:
     """A copy of one of torch's Python functions that runs its body instead of calling overrides."""
     checks = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
@@ -156,7 +163,16 @@ def without_override_check(fn: Any) -> Callable[..., Any]:
 
 COND = (torch, "cond"), (torch._higher_order_ops, "cond")
 WHILE_LOOP = (torch, "while_loop"), (torch._higher_order_ops, "while_loop")
-IS_ALL_TRUE = torch._is_all_true, torch.Tensor._is_all_true
+ASSERT = torch._assert
+# The functions that raise unless their condition holds, with their errors. The last takes its error first.
+CHECKS: dict[Any, type[Exception] | None] = {
+    torch._check: RuntimeError,
+    torch._check_index: IndexError,
+    torch._check_value: ValueError,
+    torch._check_type: TypeError,
+    torch._check_not_implemented: NotImplementedError,
+    torch._check_with: None,
+}
 can_nest_by_mask: Any = torch._nested_tensor_from_mask_left_aligned
 # What `torch.backends.cuda.matmul.fp32_precision` and its kin read, in a tenth of the time.
 float32_precision: Any = _C._get_fp32_precision_getter

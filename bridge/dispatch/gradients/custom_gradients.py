@@ -18,7 +18,8 @@ from flaxbridge.base import dtypes, eager, errors
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients import autograd, checkpointing
-from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
+from flaxbridge.dispatch.special import selection
 from flaxbridge.tensor import meshes, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, bridged, from_view, value_of
@@ -54,6 +55,8 @@ def _apply_natively(cls: type, args: Sequence[Any], kwargs: Kwargs) -> Any:
 
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for `autograd.Function.apply`, which no torch mode sees."""
+    if context.tracing():
+        selection.materialize(list(tensors_in(args, kwargs)))
     if not _needs_rule(cls):
         return torch_autograd.native_function_apply(cls, *args, **kwargs)
     if cls is CheckpointFunction:

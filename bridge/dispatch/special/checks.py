@@ -1,20 +1,22 @@
-"""Validation of traced values, as `torch.distributions`, `torch._check_tensor_all` and a few functions do it.
+"""Validation of traced values, by an `assert`, by an `if` that only raises, or inside a few of torch's functions.
 
 Python goes on as if the condition held, and the compiled program raises if it does not.
 """
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from flaxbridge.base.compat import torch_modes, torch_ops
+from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
 from flaxbridge.base.failures import Check
 from flaxbridge.dispatch.devices import call_natively, involves_jax
-from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
+from flaxbridge.dispatch.special import assertions
 from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.tensor import Tensor, value_of
 
@@ -23,16 +25,57 @@ def _is_unknown(x: Any) -> bool:
     return isinstance(x, Tensor) and values.is_unknown(value_of(x))
 
 
-def _require(condition: torch.Tensor, failure: str, error: type[Exception] = RuntimeError) -> None:
-    checks.report(checks.run(lambda holds: iter([Check(~holds, failure, error=error)]), value_of(condition)))
+def require(
+    condition: torch.Tensor,
+    failure: str,
+    error: type[Exception] = RuntimeError,
+    shown: tuple[torch.Tensor, ...] = (),
+) -> None:
+    """Has the program raise unless `condition` holds. The integers `shown` fill the message's `{}`."""
+    operands = map(value_of, (condition, *shown))
+    checks.report(checks.run(lambda holds, *rest: iter([Check(~holds, failure, rest, error)]), *operands))
 
 
-def _is_all_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    result = call_natively(func, args, kwargs)
-    if not _is_unknown(result):
-        return result
-    _require(result, "A check of a tensor's values failed", ValueError)
-    return torch.ones_like(result)
+def _truth(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The functions that give Python a bool. If one answer would only raise, Python gets the other."""
+    name, tensors = func.__name__, list(tensors_in(args, kwargs))
+    if jax_core.current_trace() is None or not any(map(_is_unknown, tensors)):
+        return call_natively(func, args, kwargs)
+    if name == "equal":
+        is_bool = len(tensors) == 2 and tensors[0].shape == tensors[1].shape
+    else:
+        is_bool = name == "allclose" or (
+            args[0].numel() == 1 and (name != "item" or args[0].dtype == torch.bool)
+        )
+    caller: Any = sys._getframe(1)
+    while (caller.f_globals.get("__name__"), caller.f_code.co_name) in _ON_THE_WAY:
+        caller = caller.f_back
+    if not is_bool or (found := assertions.find(caller, name)) is None:
+        return call_natively(func, args, kwargs)
+    compare = {"equal": torch.eq, "allclose": torch.isclose}.get(name, torch.Tensor.bool)
+    require(compare(*args, **kwargs).all() != found.raises_if, found.message, found.error)
+    return not found.raises_if
+
+
+# The frames between a call of a torch function and its handler.
+_ON_THE_WAY = {
+    ("flaxbridge.dispatch.functions", "run_function"),
+    ("flaxbridge.dispatch.functions", "__torch_function__"),
+    ("flaxbridge.tensor.tensor", "__torch_function__"),
+    ("flaxbridge.base.compat.torch_compiler", "call"),
+    ("torch.utils._device", "__torch_function__"),
+}
+
+
+def _assert(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    condition, message = args
+    if (
+        _is_unknown(condition)
+        and condition.numel() == 1
+        and assertions.can_defer(AssertionError, sys._getframe())
+    ):
+        return require(condition.bool(), str(message), AssertionError)
+    return call_natively(func, args, kwargs)
 
 
 class _NoNegativeVariance(TorchFunctionMode):
@@ -40,7 +83,7 @@ class _NoNegativeVariance(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is not torch.any:
             return result
-        _require(~result, "var has negative entry/entries", ValueError)
+        require(~result, "var has negative entry/entries", ValueError)
         return False
 
 
@@ -59,11 +102,11 @@ def _cov(func: Any, args: Args, kwargs: Kwargs) -> Any:
     # With weights of one, torch checks shapes and dtypes.
     call_natively(func, args, kwargs | {name: torch.ones_like(w) for name, w in given.items()})
     for name, w in given.items():
-        _require((w >= 0).all(), f"cov(): {name} cannot be negative")
+        require((w >= 0).all(), f"cov(): {name} cannot be negative")
     x, correction = torch.atleast_2d(args[0] if args else kwargs["input"]), kwargs.get("correction", 1)
     weights = given.get("fweights", 1) * given.get("aweights", 1)
     total = weights.sum()
-    _require(total != 0, "cov(): weights sum to zero, can't be normalized")
+    require(total != 0, "cov(): weights sum to zero, can't be normalized")
     lost = correction * (weights * given["aweights"]).sum() / total if "aweights" in given else correction
     centred = x - (x * weights).sum(1, keepdim=True) / total
     if x.shape[1] == 1:
@@ -82,7 +125,7 @@ class _Answering(torch_modes.DispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if func is not torch.ops.aten.equal.default or not any(map(_is_unknown, args)):
             return func(*args, **(kwargs or {}))
-        _require((args[0] == args[1]) == self.answer, self.failure)
+        require((args[0] == args[1]) == self.answer, self.failure)
         return self.answer
 
 
@@ -100,7 +143,7 @@ def _quantile(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return call_natively(func, args, kwargs)
     in_range, failure = ((q >= 0) & (q <= 1)).all(), "quantile() q values must be in the range [0, 1]"
     if _is_unknown(in_range):
-        _require(in_range, failure)
+        require(in_range, failure)
     elif not in_range:
         raise RuntimeError(failure)
     with torch_modes.dispatch_mode_on(_Answering(True, failure)):
@@ -111,7 +154,9 @@ HANDLERS: dict[Any, Any] = {
     **dict.fromkeys((torch.quantile, torch.Tensor.quantile), _quantile),
     **dict.fromkeys((torch.nanquantile, torch.Tensor.nanquantile), _quantile),
     **dict.fromkeys((torch.istft, torch.Tensor.istft), _istft),
-    **dict.fromkeys(torch_ops.IS_ALL_TRUE, _is_all_true),
+    **dict.fromkeys((torch.Tensor.__bool__, torch.Tensor.item), _truth),
+    **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.allclose, torch.Tensor.allclose), _truth),
+    torch_ops.ASSERT: _assert,
     F.gaussian_nll_loss: _gaussian_nll_loss,
     **dict.fromkeys((torch.cov, torch.Tensor.cov), _cov),
 }

@@ -1,4 +1,4 @@
-"""`x[i]` and `narrow` for a traced 0-d index, which torch would read as a Python number."""
+"""Indexing for which torch would read a traced value: a 0-d index as a number, or a mask for its count."""
 
 from __future__ import annotations
 
@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from flaxbridge.base import dtypes
-from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.tensor import values
+from flaxbridge.dispatch.special import selection
+from flaxbridge.dispatch.special.selection import Part, Rows, Selection
+from flaxbridge.tensor import symbols, values
 from flaxbridge.tensor.tensor import Tensor, value_of
 
 
@@ -41,15 +43,99 @@ def _first_traced(tensor: torch.Tensor, index: Any) -> tuple[int, Tensor, tuple[
     return None
 
 
+def is_basic(entry: Any) -> bool:
+    if isinstance(entry, slice):
+        return not any(isinstance(x, torch.Tensor) for x in (entry.start, entry.stop, entry.step))
+    return entry is None or type(entry) is int
+
+
+def spelled_out(index: Any, ndim: int) -> list[Any]:
+    """The entries of an index, with slices for its ellipsis."""
+    entries = list(index) if isinstance(index, tuple) else [index]
+    for position in [i for i, x in enumerate(entries) if x is Ellipsis][:1]:
+        entries[position : position + 1] = [slice(None)] * (ndim - sum(map(_dims_used, entries)))
+    return entries
+
+
+def _is_unknown_mask(x: Any) -> bool:
+    if not (isinstance(x, torch.Tensor) and x.dtype == torch.bool and type(x) in _TENSORS):
+        return False
+    if symbols.active() or torch_autograd.in_func_transform():
+        return False
+    return values.is_unknown(value_of(x)) and x.numel() > 0
+
+
+_TENSORS = Tensor, torch.Tensor, torch.nn.Parameter
+
+
+def _masked(tensor: torch.Tensor, index: Any) -> tuple[torch.Tensor, int, torch.Tensor] | None:
+    """If one unknown mask is the index's only tensor: the view that the rest takes, the mask's axis in it, and it."""
+    if jax_core.current_trace() is None:
+        return None
+    entries = spelled_out(index, tensor.ndim)
+    others = [i for i, x in enumerate(entries) if not is_basic(x)]
+    if len(others) != 1 or not _is_unknown_mask(mask := entries[others[0]]):
+        return None
+    before, after = entries[: others[0]], entries[others[0] + 1 :]
+    view = tensor[(*before, *[slice(None)] * mask.ndim, *after)]
+    axis = sum(type(x) is not int for x in before)
+    # Torch raises its own error for a mask of another shape.
+    return (view, axis, mask) if view.shape[axis : axis + mask.ndim] == mask.shape else None
+
+
+def _selected(view: torch.Tensor, axis: int, mask: torch.Tensor) -> Selection:
+    data, rows = (
+        view.reshape(*view.shape[:axis], mask.numel(), *view.shape[axis + mask.ndim :]),
+        Rows.of(mask),
+    )
+    return selection.lazy(Part(rows.filled(axis, data), axis, rows))
+
+
+def masked_select(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    given = dict(zip(("input", "mask"), args, strict=False)) | kwargs
+    with torch_modes.no_subclass_functions():
+        lazy = jax_core.current_trace() is not None and not torch_autograd.in_custom_forward()
+        if not lazy or len(given) != 2 or not _is_unknown_mask(mask := given.get("mask")):
+            return func(*args, **kwargs)
+        tensor = given["input"]
+        if tensor.shape != mask.shape:
+            tensor, mask = torch.broadcast_tensors(tensor, mask)
+        return _selected(tensor, 0, mask) if mask.numel() else func(*args, **kwargs)
+
+
+def write_back(tensor: torch.Tensor, index: Any, value: Selection) -> Any:
+    """`tensor[index] = value`, or `NotImplemented` if that needs the value's size."""
+    if (found := _masked(tensor, index)) is None:
+        return NotImplemented
+    (view, axis, mask), part = found, selection.part_of(value)
+    trailing = view.ndim - axis - mask.ndim
+    if part.data.ndim - part.axis - 1 != trailing or part.axis > axis:
+        return NotImplemented
+    # For torch's errors about dtypes and the other dimensions. XLA drops it.
+    torch.ops.aten.index_put(
+        view.detach(), [*[None] * axis, mask], part.data.detach().narrow(part.axis, 0, 1)
+    )
+    rows = Rows.of(mask)
+    mismatch = RuntimeError, "shape mismatch: the mask selects {} places, and the value tensor has {} rows"
+    selection.require_as_many(part.rows, rows, mismatch, broadcasts=True)
+    data = part.moved_to(rows)
+    data = data.reshape(*data.shape[: part.axis], *mask.shape, *data.shape[part.axis + 1 :])
+    view.copy_(torch.where(rows.mask.view((*mask.shape, *[1] * trailing)), data, view))
+    return None
+
+
 def get_item(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, index = args
     with torch_modes.no_subclass_functions():
         if (found := _first_traced(tensor, index)) is None:
-            return func(tensor, index)
+            # What a custom function's forward returns goes straight to C++ code, which needs its size.
+            masked = None if torch_autograd.in_custom_forward() else _masked(tensor, index)
+            return func(tensor, index) if masked is None else _selected(*masked)
         dim, position, rest = found
         result = get_item(func, (tensor[(slice(None),) * dim + (position[None],)].squeeze(dim), rest), kwargs)
     # In torch this is a view. Here a write to it would not reach the base, so it is refused.
-    result._view.storage.read_only = True
+    if not isinstance(result, Selection):
+        result._view.storage.read_only = True
     return result
 
 
@@ -57,6 +143,10 @@ def set_item(func: Any, args: Args, kwargs: Kwargs) -> None:
     tensor, index, value = args
     with torch_modes.no_subclass_functions():
         if (found := _first_traced(tensor, index)) is None:
+            # Torch reads a 0-d mask as a bool.
+            if (masked := _masked(tensor, index)) is not None and not masked[2].ndim:
+                view, axis, mask = masked
+                tensor, index = view.unsqueeze(axis), (*[slice(None)] * axis, mask[None])
             func(tensor, index, value)
             return
         dim, position, rest = found

@@ -1,4 +1,4 @@
-"""Operators whose result's shape depends on values. They read that shape with `.item()`."""
+"""Operators whose result's shape depends on values. They read only that size, with `.item()`."""
 
 from __future__ import annotations
 
@@ -72,15 +72,18 @@ def bincount(x: torch.Tensor, weights: torch.Tensor | None, minlength: int) -> t
         raise RuntimeError("minlength should be >= 0")
     if x.shape == (0,):
         return x.new_zeros(minlength, dtype=torch.int64)
-    if x.ndim != 1 or x.min().item() < 0:
-        raise RuntimeError("bincount only supports 1-d non-negative integral inputs.")
+    unsupported = "bincount only supports 1-d non-negative integral inputs."
+    if x.ndim != 1:
+        raise RuntimeError(unsupported)
+    aten._assert_async(x.min() >= 0, unsupported)
     if weights is None:
         weights = torch.ones_like(x, dtype=torch.int64)
     elif weights.shape != x.shape:
         raise RuntimeError("weights should be 1-d and have the same length as input")
     elif weights.dtype != torch.float32:
         weights = weights.double()
-    return weights.new_zeros(max(int(x.max().item()) + 1, minlength)).index_add(0, x.long(), weights)
+    size = (x.max().long() + 1).clamp(min=max(minlength, 1))
+    return weights.new_zeros(int(size.item())).index_add(0, x.long(), weights)
 
 
 # Torch's own rewrite for tensor subclasses would give a row of zeros for a class that is out of range.
