@@ -291,7 +291,7 @@ def test_a_bad_index_raises_eagerly(env):
 def test_a_failed_validation_raises_from_the_compiled_program():
     fn = jit(lambda scale: torch.distributions.Normal(0.0, scale, validate_args=True).entropy())
     assert jnp.isfinite(fn(jnp.ones(())))
-    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="check of a tensor's values failed"):
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="Expected parameter"):
         fn(-jnp.ones(())).block_until_ready()
     jax._src.dispatch.runtime_tokens.clear()  # Or JAX would report the failure again at exit.
 

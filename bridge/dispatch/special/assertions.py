@@ -182,6 +182,7 @@ def _raised_by(branch: list[Any], names: Names, frame: FrameType) -> tuple[Any, 
     if not all(isinstance(x, ast.Name) and x.id in frame.f_code.co_varnames for x in targets):
         return None
     names = collections.ChainMap({x.id: None for x in targets}, names)  # type: ignore[arg-type,union-attr]
+    given: list[Any]
     if isinstance(last, ast.Assert):
         error, given = AssertionError, [last.msg] if last.msg else []
     elif isinstance(last.exc, ast.Call):
@@ -289,12 +290,12 @@ def _may_suppress(manager: Any, names: Names, depth: int = 3) -> bool:
     if not (depth and inspect.isfunction(function)):
         return True
     code = function.__code__
-    definitions = (
+    definitions: Iterator[Any] = (
         x for x in _parents_in(code.co_filename, function.__globals__) if type(x) is ast.FunctionDef
     )
     found = [x for x in definitions if min(y.lineno for y in (x, *x.decorator_list)) == code.co_firstlineno]
     nodes = [x for definition in found for x in ast.walk(definition)]
-    inner = [x.value for x in nodes if isinstance(x, ast.Return) and x.value is not None]
+    inner: list[Any] = [x.value for x in nodes if isinstance(x, ast.Return) and x.value is not None]
     if inspect.isgeneratorfunction(function):
         inner = [x for x in nodes if isinstance(x, ast.ExceptHandler)] + inner
         inner += [x.context_expr for x in nodes if isinstance(x, ast.withitem)]

@@ -52,7 +52,7 @@ def _truth(func: Any, args: Args, kwargs: Kwargs) -> Any:
         caller = caller.f_back
     if not is_bool or (found := assertions.find(caller, name)) is None:
         return call_natively(func, args, kwargs)
-    compare = {"equal": torch.eq, "allclose": torch.isclose}.get(name, torch.Tensor.bool)
+    compare: Any = {"equal": torch.eq, "allclose": torch.isclose}.get(name, torch.Tensor.bool)
     require(compare(*args, **kwargs).all() != found.raises_if, found.message, found.error)
     return not found.raises_if
 

@@ -95,7 +95,7 @@ def masked_select(func: Any, args: Args, kwargs: Kwargs) -> Any:
     given = dict(zip(("input", "mask"), args, strict=False)) | kwargs
     with torch_modes.no_subclass_functions():
         lazy = jax_core.current_trace() is not None and not torch_autograd.in_custom_forward()
-        if not lazy or len(given) != 2 or not _is_unknown_mask(mask := given.get("mask")):
+        if not lazy or given.keys() != {"input", "mask"} or not _is_unknown_mask(mask := given["mask"]):
             return func(*args, **kwargs)
         tensor = given["input"]
         if tensor.shape != mask.shape:

@@ -31,7 +31,7 @@ class Rows:
 
     def __init__(self, mask: torch.Tensor, origin: Hashable = None) -> None:
         self.mask, self.origin = mask, origin or object()
-        self.count = mask.sum()
+        self.count, self.line = mask.sum(), errors.users_line()
         self.size: int | None = None
         """The count, once Python has asked for it."""
 
@@ -147,8 +147,11 @@ def materialize(tree: Any) -> bool:
         while selection._state.base is not None:
             selection = selection._state.base
         data, _, rows = part = part_of(selection)
-        if rows.size is None:
-            rows.size = int(values.concrete(value_of(rows.count)))
+        try:
+            rows.size = int(values.concrete(value_of(rows.count))) if rows.size is None else rows.size
+        except errors.TracedValueError as error:
+            error.add_note(f"It is the number of places that a mask selects{rows.line}")
+            raise
         with torch.inference_mode(False), torch.enable_grad():
             _become(selection, part.packed(rows.size), bridged(data)._view.was_read)
     return bool(found)
@@ -194,7 +197,7 @@ def _either(first: Rows, second: Rows) -> Rows:
         return first
     length = max(len(first.mask), len(second.mask))
     masks = [F.pad(rows.mask, (0, length - len(rows.mask))) for rows in (second, first)]
-    return Rows(torch.where(first.count == 1, *masks))
+    return Rows(torch.where(first.count == 1, masks[0], masks[1]))
 
 
 def align(

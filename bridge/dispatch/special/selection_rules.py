@@ -297,6 +297,7 @@ def _loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if reduction not in ("none", "mean", "sum") and (name, reduction) != ("kl_div", "batchmean"):
         return NotImplemented
+    operands: Operands
     if name in _ROW_LOSSES:
         operands, axis = [(x, 0) for x in args[: _ROW_LOSSES[name]]], 0
         supported = args[0].ndim > 1
@@ -340,26 +341,14 @@ _STRICT_LOSSES: dict[str, Mismatch] = {
     **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), (ValueError, _SIZES)),
     **dict.fromkeys(("multi_margin_loss", "multilabel_margin_loss"), (RuntimeError, _SIZES)),
 }
-_BINARY = (
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "and",
-    "or",
-    "xor",
-    "lshift",
-    "rshift",
-)
+_BINARY = "add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"
 _IN_PLACE_OPERATORS = {f"__i{name}__" for name in _BINARY}
 _ALL = math.inf
+# By the names of functions, methods and properties.
 _NAMES: dict[str, Rule] = {
     # Besides the operators that torch tags as pointwise.
-    f"{' '.join(f'__{kind}{name}__' for name in _BINARY for kind in ('', 'r', 'i'))} __invert__ __eq__ __ne__ "
+    " ".join(f"__{name}__ __r{name}__ __i{name}__" for name in _BINARY): _pointwise,
+    "__invert__ __eq__ __ne__": _pointwise,
     "absolute negative multiply divide subtract floor_divide isclose log_sigmoid hardswish hardsigmoid tanhshrink "
     "softsign softshrink leaky_relu gelu _threshold fill zero special_expit": _pointwise,
     "mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss soft_margin_loss hinge_embedding_loss "
@@ -376,7 +365,9 @@ _NAMES: dict[str, Rule] = {
     "__getitem__": _get_item,
     "__setitem__": _set_item,
     "masked_scatter masked_scatter_": _masked_scatter,
-    "linear": _mixing_last(lambda args, kwargs: 1),
+    "linear": _mixing_last(
+        lambda args, kwargs: 1 if getattr(_argument(args, kwargs, 2, "bias"), "ndim", 0) <= 1 else _ALL
+    ),
     "matmul __matmul__ mm": _mixing_last(lambda args, kwargs: 1 if args[1:] and args[1].ndim <= 2 else _ALL),
     "layer_norm rms_norm": _mixing_last(
         lambda args, kwargs: len(_argument(args, kwargs, 1, "normalized_shape"))
