@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.passes.split_module import split_module
 
 from flaxbridge.base import errors, moved, trees
-from flaxbridge.base.compat import torch_compiler
+from flaxbridge.base.compat import torch_autograd, torch_compiler
 from flaxbridge.compilation import graphs
 from flaxbridge.interop.transforms import compiler_options
 from flaxbridge.program import trace
@@ -30,7 +31,11 @@ def backend(module: GraphModule, examples: Sequence[Any], *, options: dict[str, 
     """What `torch.compile(backend="flaxbridge")` finds through the entry point. `options` go to `jax.jit`."""
     own = GraphModule(module, copy.deepcopy(module.graph))  # Dynamo reads its graph again afterwards.
     torch_compiler.guard_empty_hooks()
-    graph = _Graph(own, compiler_options(options), torch_compiler.break_after(module))
+    jit_options, break_after = compiler_options(options), torch_compiler.break_after(module)
+    takes_gradients = torch_compiler.code_names("grad") or (break_after and "autograd.grad" in break_after[2])
+    if takes_gradients and (links := _links(own)):
+        return _in_parts(own, links, jit_options, break_after)
+    graph = _Graph(own, jit_options, break_after)
     # Dynamo makes a graph for each value of a counter. From the third on, one must be called twice to be compiled.
     (frame, number), shapes = torch_compiler.graph_number(), [str(getattr(x, "shape", "")) for x in examples]
     if number and (last := _LATEST.get(frame)) and last.calls == 1 and last.shapes == shapes:
@@ -48,14 +53,17 @@ def _values(node: Node) -> list[torch.Tensor]:
     return [x for x in (value if isinstance(value, tuple | list) else [value]) if trees.is_tensor(x)]
 
 
+def _storages(node: Node) -> set[int]:
+    """The wrappers of `torch.func` have none, and no step of theirs can be taken outside their transformation."""
+    return {id(x.untyped_storage()) for x in _values(node) if torch_autograd.func_unwrapped(x) is x}
+
+
 def _base(node: Node) -> Node | None:
     """The operand whose memory the node's result shares: it is a view of that, or has written to it."""
     if getattr(node.target, "namespace", None) == "higher_order":
         return None
-    own = {id(x.untyped_storage()) for x in _values(node)}
-    return next(
-        (n for n in node.all_input_nodes if any(id(x.untyped_storage()) in own for x in _values(n))), None
-    )
+    own = _storages(node)
+    return next((n for n in node.all_input_nodes if own & _storages(n)), None)
 
 
 def _root(node: Node) -> Node:
@@ -63,6 +71,29 @@ def _root(node: Node) -> Node:
     while (base := _base(node)) is not None:
         node = base
     return node
+
+
+def _links(module: GraphModule) -> list[Node]:
+    """The results that require grad and that the graph goes on to compute with."""
+    if any(torch_autograd.func_unwrapped(x) is not x for node in module.graph.nodes for x in _values(node)):
+        return []  # A program can't end inside one of `torch.func`'s transformations.
+    output = module.graph.output_node()
+    return [
+        node
+        for node in output.all_input_nodes
+        if node.op != "placeholder" and len(node.users) > 1 and any(x.requires_grad for x in _values(node))
+    ]
+
+
+def _in_parts(module: GraphModule, links: list[Node], jit_options: dict[str, Any], break_after: Any) -> Any:
+    """A new program after each link. Torch has no gradient of one result of a program with respect to another."""
+    whole = split_module(module, module, lambda x: sum(link < x for link in links), keep_original_order=True)
+    for node in (parts := whole.graph.find_nodes(op="call_module")):
+        graph = _Graph(getattr(whole, node.target), jit_options, break_after if node is parts[-1] else None)
+        with whole.graph.inserting_before(node):
+            node.replace_all_uses_with(whole.graph.call_function(graph.run, node.args))
+        whole.graph.erase_node(node)
+    return lambda *inputs: torch.fx.Interpreter(whole).run(*inputs)
 
 
 def _lift_attributes(module: GraphModule) -> list[torch.Tensor]:

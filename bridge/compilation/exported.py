@@ -29,6 +29,13 @@ def _dropped_hook() -> Exception:
     return eager.would_run(error, "has a gradient hook, which torch.export drops,")
 
 
+def _inner_derivative() -> Exception:
+    error = NotImplementedError(
+        'torch.export can\'t capture torch.func or torch.autograd.grad. Use mode="jax" or "dynamo".'
+    )
+    return eager.would_run(error, "uses torch.func or torch.autograd.grad, which torch.export can't capture,")
+
+
 def _example(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor of the same kind, whose memory is never touched."""
     with torch_modes.plain_torch():
@@ -49,6 +56,8 @@ class _Closure(TorchFunctionMode):
     def swap(self, tensor: Any) -> Any:
         if type(tensor) not in _REAL or tensor.is_meta:
             return tensor  # No tensor, or one of export's own.
+        if torch_autograd.func_unwrapped(tensor) is not tensor:
+            raise _inner_derivative()
         if id(tensor) not in self.examples:
             with torch_modes.plain_torch():
                 bridged(tensor)  # So that the trace knows that it was read.
@@ -62,6 +71,8 @@ class _Closure(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling():
             if func is torch.Tensor.register_hook:
                 raise _dropped_hook()
+            if func is torch.autograd.grad:
+                raise _inner_derivative()
             if func in _READERS and type(args[0]) in _REAL:
                 with torch_modes.plain_torch():
                     return func(to_host(bridged(args[0])), *args[1:], **(kwargs or {}))

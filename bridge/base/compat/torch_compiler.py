@@ -120,6 +120,12 @@ def break_after(graph: Any) -> tuple[str, int, str] | None:
     return cause.user_stack[-1].filename, cause.user_stack[-1].lineno, cause.reason.strip().partition("\n")[0]
 
 
+def code_names(name: str) -> bool:
+    """In a back end: whether the code that Dynamo went through names such a global or attribute anywhere."""
+    tracing = torch._guards.TracingContext.try_get()
+    return tracing is not None and any(name in code.co_names for code in tracing.traced_code)
+
+
 def graph_number() -> tuple[Any, int]:
     """In a back end: the number of the code that Dynamo has captured, and how often it had done so before."""
     found = torch._guards.CompileContext.current_compile_id()
