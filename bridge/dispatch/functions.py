@@ -16,7 +16,7 @@ from flaxbridge.dispatch import calls, composites, devices, lowering, operators,
 from flaxbridge.dispatch.devices import call_natively, involves_jax, translate
 from flaxbridge.dispatch.gradients import custom_gradients, grad_attribute
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.dispatch.special import checks, indexing, matmul_folding
+from flaxbridge.dispatch.special import checks, collectives, indexing, matmul_folding
 from flaxbridge.ops.nn import losses
 from flaxbridge.tensor import meshes, values
 from flaxbridge.tensor.context import context
@@ -40,6 +40,7 @@ def activate() -> contextlib.ExitStack:
         stack.enter_context(torch_modes.function_mode_on(MODE))
         stack.enter_context(torch_modes.dispatch_mode_on(operators.MODE))
         stack.enter_context(patches.APPLIED)
+        stack.enter_context(collectives.patched())
         return stack.pop_all()
 
 
@@ -150,6 +151,7 @@ def _attention(func: Any, args: Args, kwargs: Kwargs) -> Any:
 _HANDLERS: dict[Any, operators.Handler] = {
     **devices.HANDLERS,
     **checks.HANDLERS,
+    **collectives.HANDLERS,
     **matmul_folding.HANDLERS,
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),

@@ -309,4 +309,4 @@ class _Link(torch.autograd.Function):
 
 
 # JAX knows the derivatives of these by itself.
-NODES = (_Node, Transformable, _Link)
+NODES: list[type] = [_Node, Transformable, _Link]
