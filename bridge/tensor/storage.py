@@ -25,13 +25,14 @@ from flaxbridge.tensor.values import Value
 class Storage:
     """The cell that a tensor shares with its views."""
 
-    __slots__ = ("layout", "read_only", "trace", "value", "version")
+    __slots__ = ("host_memory", "layout", "read_only", "trace", "value", "version")
 
     def __init__(self, value: Value, layout: Layout) -> None:
         self.value = value
         self.layout = layout
         self.version = 0
         self.read_only = False
+        self.host_memory: weakref.ref[Any] | None = None
         self.trace = None
         if (trace := context.owning_trace()) is not None:
             self.trace = weakref.ref(trace)

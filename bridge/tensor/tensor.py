@@ -17,7 +17,7 @@ from jax import Array
 from flaxbridge.base import arrays, dtypes, errors, trees, wide
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, torch_modes, torch_tensor
 from flaxbridge.ops import sizes
-from flaxbridge.tensor import checks, meshes, pending, symbols, values
+from flaxbridge.tensor import addresses, checks, meshes, pending, symbols, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
 from flaxbridge.tensor.storage import Detach, Storage, View
@@ -93,6 +93,11 @@ class Tensor(torch.Tensor):
         with jax_core.eagerly():
             return checks.narrowed(array)
 
+    @property
+    def jax_device(self) -> Any:
+        """The JAX device that holds the values, or their sharding if they are on several."""
+        return values.concrete(value_of(self)).device
+
     def apply_jax(self, fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """`fn(array, *args, **kwargs)` with its result as tensors; `backward()` goes through it."""
         return _dispatch().calls.call_jax(fn, self, *args, **kwargs)
@@ -151,8 +156,13 @@ class Tensor(torch.Tensor):
         with torch_modes.plain_torch():
             return host.tolist()
 
-    def data_ptr(self) -> NoReturn:
-        raise RuntimeError('A tensor on the jax device has no address. Use .jax() or .to("cpu").')
+    def data_ptr(self) -> int:
+        if not addresses.caller_saves_files():
+            raise RuntimeError('A tensor on the jax device has no address. Use .jax() or .to("cpu").')
+        return addresses.of_copy(self, to_host(self))
+
+    def untyped_storage(self) -> Any:
+        return addresses.memory_of(self) if addresses.caller_saves_files() else super().untyped_storage()
 
     def share_memory_(self) -> NoReturn:
         raise RuntimeError('A tensor on the jax device can\'t live in shared memory. Use .to("cpu") first.')
@@ -332,9 +342,8 @@ def to_host(tensor: Tensor) -> torch.Tensor:
 
 
 def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {
-        k: v for k, v in vars(tensor).items() if k not in ("_view", "_layout", torch_tensor.PARAMETER_FLAG)
-    }
+    ours = "_view", "_layout", "_host_memory", torch_tensor.PARAMETER_FLAG
+    return {k: v for k, v in vars(tensor).items() if k not in ours}
 
 
 def copy_kind(tensor: torch.Tensor, twin: torch.Tensor) -> None:
