@@ -10,7 +10,20 @@ from typing import TYPE_CHECKING, Any
 from flaxbridge.base import moved, versions
 
 if TYPE_CHECKING:
-    from flaxbridge import amp, checkpoint, export, flax, interop, kernels, nn, tensor, train
+    from flaxbridge import (
+        amp,
+        checkpoint,
+        config,
+        export,
+        flax,
+        interop,
+        kernels,
+        nn,
+        ops,
+        tensor,
+        train,
+        util,
+    )
     from flaxbridge.base.errors import MissingOperatorError, StateError, TracedValueError
     from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
     from flaxbridge.compilation import CompileOptions, compile, explain
@@ -34,7 +47,9 @@ if TYPE_CHECKING:
 moved.install()
 
 __version__ = "0.1.0"
+VERSION = __version__
 __all__ = [
+    "VERSION",
     "CompileOptions",
     "Environment",
     "FlaxNNModule",
@@ -46,6 +61,7 @@ __all__ = [
     "amp",
     "checkpoint",
     "compile",
+    "config",
     "default_env",
     "disable_globally",
     "disable_temporarily",
@@ -62,15 +78,30 @@ __all__ = [
     "kernels",
     "load_checkpoint",
     "nn",
+    "ops",
     "save_checkpoint",
     "tensor",
     "to_jax",
     "to_torch",
     "train",
+    "util",
     "verify",
 ]
 
-_SUBMODULES = ("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "tensor", "train")
+_SUBMODULES = (
+    "amp",
+    "checkpoint",
+    "config",
+    "export",
+    "flax",
+    "interop",
+    "kernels",
+    "nn",
+    "ops",
+    "tensor",
+    "train",
+    "util",
+)
 _HOMES = {
     "checkpoint": ("load_checkpoint", "save_checkpoint"),
     "compilation": ("CompileOptions", "compile", "explain"),

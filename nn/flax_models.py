@@ -168,9 +168,14 @@ class LinenModel:
         ]
 
     @staticmethod
-    def initialise(module: linen.Module, key: jax.Array, args: Any, kwargs: dict[str, Any]) -> Any:
+    def initialise(
+        module: linen.Module, start: jax.Array, key: jax.Array, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """The parameters come from `start`, and the other streams from `key`."""
         kwargs = dict(kwargs)
         fn, given = function_of(module, kwargs.pop("method", None)), kwargs.pop("rngs", None)
+        if given is None or isinstance(given, Mapping):
+            given = {"params": start, **(given or {})}
         with flax_modes.in_linen(module, fn, Settings(None, None, None), args, kwargs) as kwargs:
             return _with_streams(
                 lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")

@@ -34,8 +34,8 @@ class FlaxNNModule(torch.nn.Module):
     Args:
         env: the environment, usually `flaxbridge.default_env()`.
         flax_module: a Linen module, or an NNX module, whose weights are copied.
-        sample_args, sample_kwargs: inputs to initialise a Linen module with. The parameters start on the
-            device of the sample's tensors, or else on the CPU.
+        sample_args, sample_kwargs: inputs to initialise a Linen module with. The parameters are those of
+            `module.init(env.prng_key, ...)`, on the device of the sample's tensors, or else on the CPU.
         variables: a Linen module's variables, instead of initialising it.
 
     Example:
@@ -264,7 +264,8 @@ def _take_apart(
         named = arguments.named_inputs(flax_models.function_of(module, kwargs.get("method")), args, kwargs)
         fitting = "" if "method" in kwargs else arguments.shapes_of(named)
         with arguments.explained(type(module).__name__, (), named, ""):
-            variables = LinenModel.initialise(module, randomness.next_key(), args, kwargs)
+            start = env.prng_key
+            variables = LinenModel.initialise(module, start, randomness.next_key(), args, kwargs)
     elif (
         not isinstance(variables, Mapping)
         or not all(isinstance(v, Mapping) for v in variables.values())

@@ -23,7 +23,7 @@ LAYERS = [
     {"interop", "crossings", "amp"},
     {"train", "export"},
     {"nn", "checkpoint", "compilation", "generation", "verification"},
-    {"__init__", "__main__", "cli", "flax"},
+    {"__init__", "__main__", "cli", "config", "flax", "util"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 SOURCES = {
@@ -31,8 +31,9 @@ SOURCES = {
     for folder, prefix in FOLDERS.items()
     for path in (ROOT / folder).rglob("*.py")
 }
-# Like the package's own, this file only gathers public names, and `export.save` is code of the checkpoint layer.
+# Like the package's own, these files only give public names to code of higher layers.
 SOURCES[ROOT / "bridge/export/__init__.py"] = "__init__"
+SOURCES[ROOT / "bridge/ops/jlibrary.py"] = "__init__"
 
 
 def imports_of(path):

@@ -21,6 +21,7 @@ from flaxbridge import cli
 MODULES = {
     "flaxbridge": [
         *("amp", "checkpoint", "export", "flax", "interop", "kernels", "nn", "tensor", "train"),
+        *("VERSION", "config", "ops", "util"),
         *("MissingOperatorError", "StateError", "TracedValueError"),
         *("FlaxNNModule", "JittableModule", "load_checkpoint", "save_checkpoint"),
         "CompileOptions(methods_to_compile=..., jax_jit_kwargs=..., mode='jax')",
@@ -52,6 +53,7 @@ MODULES = {
         "save_checkpoint(state, path, step, *, keep=None, overwrite=False, wait=True)",
         "state_dict_to_pytree(state_dict)",
     ],
+    "flaxbridge.config": ["Configuration"],
     "flaxbridge.export": [
         "ExportError",
         "exported_program_to_jax(exported_program, export_raw=False)",
@@ -65,13 +67,19 @@ MODULES = {
         "JittableModule(m, extra_jit_args=None, dedup_parameters=True)",
         "call_jax(jax_func, /, *args, **kwargs)",
         "call_torch(torch_func, /, *args, **kwargs)",
+        "extract_all_buffers(m)",
+        "fori_loop(lower, upper, body_fun, init_val, **options)",
         "gradient_checkpoint(torch_function, kwargs=None)",
         "j2t_autograd(fn, call_jax=...)",
         "jax_jit(torch_function, kwargs_for_jax_jit=None, fix_for_buffer_donation=False)",
         "jax_shard_map(torch_function, kwargs_for_jax_shard_map=None)",
         "jax_value_and_grad(torch_function, kwargs_for_value_and_grad=None)",
         "jax_view(tree)",
+        "jax_view_elem(tree)",
+        "set_all_buffers(m, params, buffers)",
         "torch_view(tree)",
+        "torch_view_elem(tree)",
+        "wrap_jax_jit(torch_function, jax_jit_func=..., kwargs_for_jax=None)",
     ],
     "flaxbridge.kernels": [
         "attention(q, k, v, *, bias=None, mask=None, causal=False, scale=None, window=None, softcap=None, "
@@ -90,6 +98,14 @@ MODULES = {
         "force_fp32_for_softmax=False, einsum_dot_general=None, qk_attn_weights_einsum=None, "
         "attn_weights_value_einsum=None, promote_dtype=..., is_causal=False, mesh=None, backend=None)",
     ],
+    "flaxbridge.ops.jlibrary": [
+        "register_jax_composite(composite_name, impl, *ops, **jit_args)",
+        "register_torch_composite(composite_name, impl, *ops, **jit_args)",
+    ],
+    "flaxbridge.ops.mappings": [
+        *("j2t(x, use_dlpack=True)", "t2j(t, use_dlpack=True)"),
+        *("j2t_dtype(dtype)", "t2j_dtype(dtype)"),
+    ],
     "flaxbridge.tensor": ["Environment", "OperatorNotFound", "Tensor"],
     "flaxbridge.train": [
         "OptaxOptimizer(params, transformation, **hyperparameters)",
@@ -98,10 +114,12 @@ MODULES = {
         "prefetch(loader, sharding=None, size=2)",
         "shard_module(module, mesh, rules=None, *, init=None)",
     ],
+    "flaxbridge.util": ["merge(list1, list2)", "partition(original, func)"],
 }
 MEMBERS = {
     "flaxbridge:Environment": [
         *("__enter__()", "__exit__", "_mesh", "mesh", "prng_key", "use_flash_attention"),
+        *("__call__(func)", "disable_torch_modes()", "enable_torch_modes()", "enabled"),
         *("j2t_copy(tree)", "j2t_iso(tree)", "t2j_copy(tree)", "t2j_iso(tree)", "to_xla(tree)"),
         "get_and_rotate_prng_key(generator=None)",
         "manual_seed(key)",
@@ -119,7 +137,7 @@ MEMBERS = {
         "make_jitted(key)",
     ],
     "flaxbridge:Tensor": [
-        *("jax()", "numpy(*, force=False)", "shard_(sharding)", "torch()"),
+        *("jax()", "jax_device", "numpy(*, force=False)", "shard_(sharding)", "torch()"),
         *("apply_jax(fn, *args, **kwargs)", "apply_jax_(fn, *args, **kwargs)"),
     ],
     "flaxbridge.checkpoint:PendingSave": ["done()", "wait()"],

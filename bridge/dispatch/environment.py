@@ -30,10 +30,10 @@ class Override:
     is_view_op: bool
 
 
-class Environment:
+class Environment(contextlib.ContextDecorator):
     """Inside `with env:`, `device="jax"` works in `.to`, `Module.to` and every factory.
 
-    The block is re-entrant and holds for the current thread only.
+    The block is re-entrant and holds for the current thread only. `@env` runs a function inside it.
 
     Example:
         with flaxbridge.default_env():
@@ -45,6 +45,7 @@ class Environment:
         self.config = configuration or Configuration()
         self.overrides: dict[Any, Override] = {}
         self._settings: dict[str, Any] = {"mesh": None, "use_flash_attention": None, "device": None}
+        self._generator = randomness.GeneratorKeys()
 
     def __enter__(self) -> Environment:
         context.exits.append(functions.activate())
@@ -54,6 +55,23 @@ class Environment:
     def __exit__(self, *exception: object) -> None:
         context.environments.pop()
         context.exits.pop().close()
+
+    @property
+    def enabled(self) -> bool:
+        """Whether this thread is inside the environment."""
+        return self in context.environments
+
+    def enable_torch_modes(self) -> None:
+        """Enters the environment on this thread without a block, in place of any that was entered so before."""
+        if context.global_entry is None or context.environments[context.global_entry] is not self:
+            disable_globally()
+            context.global_entry = len(context.environments)
+            self.__enter__()
+
+    def disable_torch_modes(self) -> None:
+        """Undoes `enable_torch_modes()`."""
+        if context.global_entry is not None and context.environments[context.global_entry] is self:
+            disable_globally()
 
     def _setting(self, name: str) -> Any:
         return context.properties.get((id(self), name), self._settings[name])
@@ -100,8 +118,19 @@ class Environment:
 
     @property
     def prng_key(self) -> jax.Array:
-        """The key of the enclosing `override_property`, or else the one that the next draw will use."""
-        return context.keys.key if context.keys else randomness.key_from_seed(randomness.peek_seed())
+        """A key that stands for the random numbers to come. It changes whenever some are drawn.
+
+        Assigning a key seeds torch's CPU generator, and assigning one that was read here rewinds the generator
+        to that moment. Inside `override_property(prng=...)` or a compiled call, it holds until that ends.
+        """
+        return context.keys.current() if context.keys else self._generator.read()
+
+    @prng_key.setter
+    def prng_key(self, key: jax.Array) -> None:
+        if context.keys:
+            context.keys = randomness.KeyStream(randomness.as_key(key), jax_core.staging_trace())
+        else:
+            self._generator.assign(randomness.as_key(key))
 
     def get_and_rotate_prng_key(self, generator: torch.Generator | None = None) -> jax.Array:
         """A fresh key, as a random operator would get."""
@@ -204,9 +233,7 @@ def default_env() -> Environment:
 
 def enable_globally() -> Environment:
     """Enters the default environment on this thread, until `disable_globally()`."""
-    if context.global_entry is None:
-        context.global_entry = len(context.environments)
-        default_env().__enter__()
+    default_env().enable_torch_modes()
     return default_env()
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
+import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +24,44 @@ class KeyStream:
     trace: Any
     """The program that the key is an input of. In any other, the key would be a frozen constant."""
     positions: dict[bytes, int] = dataclasses.field(default_factory=dict)
+
+    def current(self) -> jax.Array:
+        """The key itself until the first draw, and then one that no draw has used or will use."""
+        return (
+            jax.random.fold_in(self.key, np.uint32(2**31 + len(self.positions)))
+            if self.positions
+            else self.key
+        )
+
+
+class GeneratorKeys:
+    """Torch's CPU generator as a JAX key, which is too small to hold the generator's state itself."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, torch.Tensor] = {}
+        """The state at which each key was read, by the key's id and for as long as it lives."""
+        self._assigned: dict[bytes, jax.Array] = {}
+        """The latest key that seeded the generator, under the seed that comes first after it."""
+
+    def read(self) -> jax.Array:
+        if (key := self._assigned.get((seed := peek_seed()).tobytes())) is None:
+            key = key_from_seed(seed)
+            self._states[id(key)] = torch.get_rng_state()
+            weakref.finalize(key, self._states.pop, id(key))
+        return key
+
+    def assign(self, key: jax.Array) -> None:
+        if jax_core.staging_trace() is not None:
+            raise errors.StateError(
+                f"env.prng_key is assigned under jax.jit{errors.users_line()}\n"
+                "That would happen only once, while tracing. Use `with env.override_property(prng=key):`."
+            )
+        if id(key) in self._states:
+            torch.set_rng_state(self._states[id(key)])
+            return
+        # The generator reads only 32 bits of its seed.
+        torch.default_generator.manual_seed(zlib.crc32(np.asarray(jax.random.key_data(key)).tobytes()))
+        self._assigned = {peek_seed().tobytes(): key}
 
 
 def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:

@@ -190,7 +190,8 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
 def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = None) -> Function:
     """`jax.shard_map` for a torch function, which sees one shard of each argument.
 
-    Random draws differ between the shards of the arguments. Collectives are reached through `call_jax`.
+    Random draws differ between the shards of the arguments. `torch.distributed`'s functional collectives take a
+    mesh axis's name as their group.
 
     Example:
         jax_shard_map(torch.relu, {"mesh": mesh, "in_specs": P("data"), "out_specs": P("data")})(x)
@@ -234,3 +235,27 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
         return calls.call_ours(functools.partial(sharded, key, torch.is_grad_enabled()), *args)
 
     return _named_like(torch_function, wrapper)
+
+
+def wrap_jax_jit(
+    torch_function: Function, jax_jit_func: Function = jax.jit, kwargs_for_jax: Options = None
+) -> Function:
+    """A torch function under a JAX transformation, which gets `kwargs_for_jax`.
+
+    Example:
+        wrap_jax_jit(torch.dot, jax.vmap, {"in_axes": (0, None)})(matrix, vector)
+    """
+    own: dict[Any, Function] = {
+        jax.jit: jax_jit,
+        jax.checkpoint: gradient_checkpoint,
+        jax.shard_map: jax_shard_map,
+        jax.value_and_grad: jax_value_and_grad,
+    }
+    if jax_jit_func in own:
+        return own[jax_jit_func](torch_function, kwargs_for_jax)
+    return calls.torch_view(jax_jit_func(calls.jax_view(torch_function), **(kwargs_for_jax or {})))
+
+
+def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, **options: Any) -> Any:
+    """`jax.lax.fori_loop` over a torch function `body_fun(i, value)`, which is traced once."""
+    return calls.call_jax(jax.lax.fori_loop, lower, upper, body_fun, init_val, **options)
