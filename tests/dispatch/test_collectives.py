@@ -247,8 +247,8 @@ def test_process_groups(world):
 def test_plain_tensors_are_left_to_torch(world):
     code = permute_tensor.__code__
     with fb.default_env():
-        assert type(funcol.all_gather_tensor(RANKS, 0, world)) is funcol.AsyncCollectiveTensor
-        assert type(permute_tensor(RANKS, [0, 1, 2, 3], world)) is funcol.AsyncCollectiveTensor
+        assert type(funcol.all_gather_tensor(RANKS, 0, world).wait()) is torch.Tensor
+        assert type(permute_tensor(RANKS, [0, 1, 2, 3], world).wait()) is torch.Tensor
         with pytest.raises(RuntimeError, match="needs a shard_map"):
             funcol.all_reduce(RANKS.to("jax"), "sum", world)
     assert permute_tensor.__code__ is code and funcol.permute_tensor is permute_tensor
