@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -81,9 +82,11 @@ def verify(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Report:
             expected, expected_steps = case.run(lambda model: model, record=True)
         draws.replay_in(env)
         try:
-            with env:
+            with env, warnings.catch_warnings():
+                warnings.simplefilter("error", errors.NotTraced)
                 actual, _ = case.run(JittableModule)
-        except Exception as error:  # noqa: BLE001 - It is the finding.
+        except Exception as raised:  # noqa: BLE001 - It is the finding.
+            error: Any = raised.__cause__ if isinstance(raised, errors.NotTraced) else raised
             op = str(error.op) if isinstance(error, errors.MissingOperatorError) else None
             return Report(False, module=case.innermost(), op=op, error=error, notes=notes)
         differences = _differences(actual, expected)

@@ -53,9 +53,17 @@ def test_a_wrong_integer_is_found():
     assert fb.verify(model, x).ok
 
 
+def test_a_module_with_a_break_agrees():
+    assert fb.verify(network(Function(lambda x: x * x.max().item())), torch.randn(5, 3)).ok
+
+
 def test_a_module_that_cannot_be_compiled_is_reported():
-    report = fb.verify(network(Function(lambda x: x * x.max().item())), torch.randn(5, 3))
-    assert (report.ok, report.module, type(report.error)) == (False, "2", fb.TracedValueError)
+    def plain_only(x):
+        assert type(x) is torch.Tensor
+        return x
+
+    report = fb.verify(network(Function(plain_only)), torch.randn(5, 3))
+    assert (report.ok, report.module, type(report.error)) == (False, "2", AssertionError)
 
 
 def test_torchs_own_error_is_raised():

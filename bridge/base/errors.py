@@ -46,6 +46,10 @@ class AddressError(RuntimeError):
     """A kernel of another library asks where a tensor lies in memory."""
 
 
+class NotTraced(UserWarning):
+    """A compiled call ran as Python, since its trace raised the error that is this warning's cause."""
+
+
 class StateError(RuntimeError):
     """Traced code changes something whose new value could not leave the trace."""
 

@@ -38,6 +38,8 @@ class Cause(NamedTuple):
     message: str
     has_values: bool
     place: str
+    at_once: bool = False
+    """Torch makes this check in Python, so even on a GPU the call itself raises."""
 
     def exception(self, values: Sequence[Any]) -> Exception:
         return self.error((self.message.format(*values) if self.has_values else self.message) + self.place)

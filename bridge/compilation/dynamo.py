@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
-from flaxbridge.base import errors, moved, trees
+from flaxbridge.base import moved, trees
 from flaxbridge.base.compat import torch_autograd, torch_compiler
 from flaxbridge.compilation import graphs
 from flaxbridge.interop.transforms import compiler_options
@@ -198,15 +198,10 @@ def compile_function(
 ) -> graphs.Function:
     """`torch.compile` with this back end, also inside `with env:`, and with RNNs kept in the graph.
 
-    Dynamo can't follow tensors on the "jax" device. A call with one goes to `traced`, which makes one program of
-    it. Once Python has needed a value there, such calls run operator by operator.
+    Dynamo can't follow tensors on the "jax" device. A call with one goes to `traced`, as in mode "jax".
     """
     compiled = torch.compile(fn, backend=backend, options=jit_options or None)
-    whole, module, breaks = (
-        traced or Compiled(fn, jit_options=jit_options),
-        getattr(fn, "__self__", None),
-        list[Any](),
-    )
+    whole, module = traced or Compiled(fn, jit_options=jit_options), getattr(fn, "__self__", None)
 
     @functools.wraps(fn, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -216,15 +211,7 @@ def compile_function(
         if not any(isinstance(x, Tensor) for x in trees.flatten((first, args, kwargs), trees.is_tensor)[0]):
             with graphs.outside_environments(), torch_compiler.dynamo_captures_rnns():
                 return compiled(*args, **kwargs)
-        if not breaks:
-            try:
-                return whole(*args, **kwargs)
-            except errors.TracedValueError as error:
-                breaks.append(errors.break_at("Python needs the value of a tensor", error))
-        if context.observer is not None:
-            context.observer(breaks[0])
-        with context.environment:
-            return fn(*args, **kwargs)
+        return whole(*args, **kwargs)
 
     setattr(call, trace.COMPILED, True)
     return call

@@ -37,10 +37,11 @@ class Input:
 
     def was_written(self) -> bool:
         if self.tensor._layout[::3] != self.layout[::3]:
-            raise errors.StateError(
+            error = errors.StateError(
                 f"Traced code changed an argument of shape {self.layout.shape} and {self.layout.dtype} in "
                 "place to another shape or dtype. Use the operator's out-of-place form."
             )
+            raise eager.would_run(error, "changes an argument's shape or dtype")
         view = self.tensor._view
         return view.storage is not self.view.storage or view.storage.version != self.version
 

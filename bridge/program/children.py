@@ -75,7 +75,10 @@ class Children:
                 key: kept.get(key) or (x, self._prepare(x, total)) for key, x in own.items()
             }
         elif turn < self._turn:
-            self._calls[id(module)] = module, self._prepare(module, self._total or _weights(module))
+            self._calls[id(module)] = (
+                module,
+                self._prepare(module, self._total or max(_weights(module), 8 * MIN_WEIGHTS)),
+            )
 
     def _prepare(self, module: torch.nn.Module, total: int) -> Any:
         if (

@@ -59,6 +59,8 @@ class PythonCall(NamedTuple):
     """What keeps the modules that it calls compiled."""
     after: Callable[[], None] | None = None
     """To be called if the code has run through."""
+    guard: Guard | None = None
+    """While it holds, each call like this one runs as Python."""
 
     def run(self, args: Any, kwargs: Any) -> Any:
         watching = context.observer and context.observer(self)
@@ -197,7 +199,10 @@ class Compiled:
         history = self._histories.setdefault((key, request.varying is None), history) if key else history
         if stops and (reason := history.detour()) is not None:
             self._cache.count({history.cause: ""} if history.cause else {}, "could not reuse a program")
-            return self._in_python(reason, inputs, history.breaks)
+            lasts = history.breaks and request.varying is not None and not self._cache.under(key)
+            return self._in_python(reason, inputs, history.breaks)._replace(
+                guard=history.guard if lasts else None
+            )
         traced = request.trace()
         traced.reason = traced.reason or (history.recurring(traced.guard) if stops else None)
         if traced.reason is None:
@@ -265,11 +270,12 @@ class Compiled:
 
 def _report(error: Exception, note: Callable[[], None]) -> None:
     note()
-    warnings.warn(
+    warning = errors.NotTraced(
         f"A compiled function runs as Python, since tracing it raised {type(error).__name__}"
-        f"{errors.users_line(error)}\n{error}",
-        stacklevel=2,
+        f"{errors.users_line(error)}\n{error}"
     )
+    warning.__cause__ = error
+    warnings.warn(warning, stacklevel=2)
 
 
 def take_apart(arguments: Any, keeps_arrays: bool = False) -> tuple[list[Any], trees.Spec, tuple[int, ...]]:

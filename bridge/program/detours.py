@@ -115,7 +115,9 @@ class Forms:
             return False
         self._recent.append(form)
         is_common = self._recent.count(form) >= self._bar() and len(set(self._recent)) <= self._max_variety
-        if not self._awaited[form] and (anyway or is_common or len(self._compiled) < self._free):
+        # A third value of an argument is more likely a counter's than a flag's.
+        is_free = len(self._compiled) < self._free and list(self._compiled.values()).count(hash(shapes)) < 2
+        if not self._awaited[form] and (anyway or is_common or is_free):
             self._compiled[form] = hash(shapes)
             return True
         self._awaited.update([form] * torch_autograd.may_run_again())

@@ -93,12 +93,12 @@ class CompiledMethods:
             given = state.tensors()
             carried = {name: getattr(*state.owner_of(name), None) for name in sorted(self.carried)}
             call = self.compiled.prepare((method, given, carried, args, kwargs), {}, missed)
-            if isinstance(call, PythonCall):
-                if missed:
-                    self.repeats = Repeats()
-                return call._replace(fn=getattr(self.module, method)).run(args, kwargs)
+            if missed and isinstance(call, PythonCall):
+                self.repeats = Repeats()
             if not self.carried:
-                self.repeats.remember((method, args, kwargs), state, call.program)
+                self.repeats.remember((method, args, kwargs), state, getattr(call, "program", call))
+        if isinstance(call, PythonCall):
+            return call._replace(fn=getattr(self.module, method)).run(args, kwargs)
         result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})
         for name, tensor in tensors.items():
             state.assign(name, tensor)

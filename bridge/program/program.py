@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -56,6 +57,10 @@ class Program:
         if function.dependencies is not None:
             function.dependencies = [*function.dependencies, frozenset()][:count]
 
+    @functools.cached_property
+    def _waits(self) -> bool:
+        return bool(self.assumptions) or any(cause.at_once for cause in self.staged.causes)
+
     def operands(self, inputs: list[Any], device: torch.device | None) -> list[Any]:
         """The inputs of `function`."""
         return inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
@@ -96,7 +101,7 @@ class Program:
                 operands[i] = operands[i].clone()  # The node saves it.
             outputs = autograd.apply(self.function, operands, device)
         if self.staged.causes:
-            self._check(outputs, wait=transformed or not self.hits or bool(self.assumptions))
+            self._check(outputs, wait=transformed or not self.hits or self._waits)
         self.hits += 1
         return outputs
 

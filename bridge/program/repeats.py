@@ -43,7 +43,7 @@ class _Held:
 
 
 class _Known(NamedTuple):
-    program: Program
+    program: Program | compiled.PythonCall
     operands: Any
 
 
@@ -71,7 +71,9 @@ class Repeats:
         device = held.devices[kinds]
         return (spec, pattern, kinds, cache.settings(device)), inputs, device
 
-    def find(self, call: Any) -> tuple[compiled.Call, ModuleState, dict[str, torch.Tensor]] | None:
+    def find(
+        self, call: Any
+    ) -> tuple[compiled.Call | compiled.PythonCall, ModuleState, dict[str, torch.Tensor]] | None:
         """The call ready to run, with the module's state and tensors, if all is as for an earlier one."""
         held, programs = self._state
         if held is None or torch_autograd.needs_transformable_function() or not held.slots.holds():
@@ -80,14 +82,16 @@ class Repeats:
             key, inputs, device = self._key(held, call)
             for program, operands in programs.get(key, ()):
                 if (guard := program.guard) and guard.change() is None and (known := operands()) is not None:
+                    if isinstance(program, compiled.PythonCall):
+                        return program, held.state, held.named
                     guard.served = True
                     ready = compiled.Call(program, held.tensors + inputs + guard.lifted, device, known)
                     return ready, held.state, held.named
         return None
 
-    def remember(self, call: Any, state: ModuleState, program: Program) -> None:
+    def remember(self, call: Any, state: ModuleState, program: Program | compiled.PythonCall) -> None:
         # Until the program has run, an object among the arguments may hold the trace's tensors.
-        if program.changes_arguments or torch_autograd.needs_transformable_function():
+        if getattr(program, "changes_arguments", False) or torch_autograd.needs_transformable_function():
             return
         with torch_modes.no_torch_functions():
             guard, (held, programs) = program.guard, self._state

@@ -47,7 +47,7 @@ def branching(x):
 
 
 @pytest.mark.parametrize(
-    ("mode", "device", "programs"), [("jax", "cpu", 0), ("dynamo", "cpu", 2), ("dynamo", "jax", 0)]
+    ("mode", "device", "programs"), [("jax", "cpu", 1), ("dynamo", "cpu", 2), ("dynamo", "jax", 1)]
 )
 def test_a_break_has_its_place(mode, device, programs):
     torch.compiler.reset()
@@ -57,8 +57,7 @@ def test_a_break_has_its_place(mode, device, programs):
     ((file, line, reason),) = report.breaks
     assert (file, line, report.programs) == (__file__, inspect.getsourcelines(branching)[1] + 2, programs)
     assert reason and f"{file}:{line}" in str(report)
-    if mode == "dynamo":
-        assert_same([fast(moved), fast(-moved)], [branching(x), branching(-x)])
+    assert_same([fast(moved), fast(-moved)], [branching(x), branching(-x)])
 
 
 def test_torch_compile_takes_tensors_on_the_jax_device():

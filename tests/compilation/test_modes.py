@@ -138,13 +138,9 @@ class Reversed(torch.autograd.Function):
         return -2 * gradient
 
 
-def test_a_custom_backward_is_honoured_or_refused(mode):
+def test_a_custom_backward_is_honoured(mode):
     fast, x = compiled(lambda x: Reversed.apply(x * 3).sum(), mode), torch.ones(2, requires_grad=True)
-    if mode == "export":
-        with pytest.raises(NotImplementedError, match="ReversedBackward"):
-            fast(x)
-    else:
-        assert_same(torch.autograd.grad(fast(x), x)[0], torch.full((2,), -6.0))
+    assert_same(torch.autograd.grad(fast(x), x)[0], torch.full((2,), -6.0))
 
 
 class Coder(nn.Module):

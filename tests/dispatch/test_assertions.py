@@ -54,7 +54,7 @@ CHECKS = {
     "torch._assert(x.min() > 0, 'torch')": "^torch",
     "torch._check((x > 0).all().item(), lambda: 'lazy')": "^lazy",
     "torch._check_tensor_all(x > 0, lambda: 'all')": "^all",
-    "torch.distributions.Normal(x, x)": "Expected parameter",
+    "torch.distributions.Normal(x, x, validate_args=True)": "Expected parameter",
     "try: check(x)\nexcept (KeyError, TypeError): pass\nfinally: n = 0": "^inner",
     "with quiet(), torch.autocast('cpu'): check(x)": "^inner",
 }
@@ -74,7 +74,7 @@ BRANCHES = [
     "if x.min().item(): raise ValueError",
     "try: check(x)\nexcept (KeyError, ValueError): x = -x",
     "try: torch._assert(x.min() > 0, '')\nexcept AssertionError: x = -x",
-    "try: torch.distributions.Normal(x, x)\nexcept ValueError: x = -x",
+    "try: torch.distributions.Normal(x, x, validate_args=True)\nexcept ValueError: x = -x",
     "try: check(x)\nfinally:\n  if isinstance(sys.exception(), ValueError): return x",
     "with contextlib.suppress(ValueError): check(x)",
     "with forgiving(): check(x)",

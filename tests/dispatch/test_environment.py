@@ -129,7 +129,7 @@ def test_a_missing_operator_is_named_and_can_be_defined():
         with pytest.raises(
             fb.MissingOperatorError, match=r"override_op_definition\(torch.ops.flaxbridge_tests.double"
         ):
-            double(x)
+            jax.jit(jax_view(double))(jnp.ones(2))
         env.override_op_definition(
             torch.ops.flaxbridge_tests.double.default, lambda x: call_jax(jnp.add, x, x)
         )

@@ -160,3 +160,34 @@ def test_a_triton_kernel_is_a_break():
 
     fast, x = fb.compile(fn), torch.ones(8, device="cuda")
     assert fast(x).tolist() == [4] * 8 and len(fb.explain(fast, x).breaks) == 1
+
+
+class IntoBuffer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, g):
+        return torch.mul(2 * g, ctx.saved_tensors[0], out=torch.empty_like(g))
+
+
+def test_a_backward_method_with_out_compiles_and_has_no_second_derivative():
+    fn, x = (lambda x: IntoBuffer.apply(x * 3).sum()), torch.tensor([1.0, 2.0], requires_grad=True)
+    fast = fb.compile(fn, fb.CompileOptions(fullgraph=True))
+    assert torch.autograd.grad(fast(x), x)[0].tolist() == [18, 36]
+    for call in (fn, fast):
+        with pytest.raises(
+            RuntimeError, match=r"out=\.\.\. arguments don't support automatic differentiation"
+        ):
+            torch.autograd.grad(torch.autograd.grad(call(x), x, create_graph=True)[0].sum(), x)
+
+
+def test_a_kernel_in_a_backward_method_alone_is_a_break():
+    class Sine(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: scaled_sine(g, 3.0))
+
+    model, x = Net(Sine.apply), torch.randn(2, 3)
+    torch.testing.assert_close(step(fb.compile(copy.deepcopy(model)), x), step(model, x))

@@ -300,8 +300,16 @@ def test_grad_attributes_from_outside_are_refused():
     w = torch.ones(2, requires_grad=True)
     for fn in (lambda x: x.sum().backward(), lambda x: (w * x.detach()).sum().backward(), lambda x: x.grad):
         with pytest.raises(fb.StateError, match=r"\.grad.*\n.*\n.*torch.autograd.grad"):
-            fb.interop.jax_jit(fn)(w if "w" not in fn.__code__.co_freevars else w * 2)
+            fb.compile(fn, fb.CompileOptions(fullgraph=True))(
+                w if "w" not in fn.__code__.co_freevars else w * 2
+            )
     assert w.grad is None
+
+
+def test_a_compiled_call_that_uses_them_runs_as_python():
+    w = torch.ones(2, requires_grad=True)
+    fast = fb.compile(lambda x: ((w * x).sum().backward(), w.grad + 0)[1])
+    assert [fast(torch.full((2,), 3.0)).tolist() for _ in range(2)] == [[3, 3], [6, 6]]
 
 
 def test_backward_into_a_tensor_of_the_trace():

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base import errors, trees
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.tensor.context import context
@@ -17,11 +17,12 @@ from flaxbridge.tensor.tensor import Tensor
 def _check_local(tensor: torch.Tensor, action: str) -> None:
     older = not isinstance(tensor, Tensor) or tensor._view.storage.trace is None
     if older or any(id(tensor) in scope.arguments for scope in context.scopes()):
-        raise errors.StateError(
+        error = errors.StateError(
             f"Traced code {action} the .grad of a tensor from outside the trace{errors.users_line()}\n"
             "Inside a compiled function, take gradients with torch.autograd.grad or jax_value_and_grad, "
             "and pass them as arguments and results."
         )
+        raise eager.would_run(error, f"{action} the .grad of an older tensor")
 
 
 def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:

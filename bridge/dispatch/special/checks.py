@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
-from flaxbridge.base.failures import Check
+from flaxbridge.base.failures import Check, Outcome
 from flaxbridge.dispatch.devices import call_natively, involves_jax
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import assertions
@@ -33,7 +33,8 @@ def require(
 ) -> None:
     """Has the program raise unless `condition` holds. The integers `shown` fill the message's `{}`."""
     operands = map(value_of, (condition, *shown))
-    checks.report(checks.run(lambda holds, *rest: iter([Check(~holds, failure, rest, error)]), *operands))
+    found = checks.run(lambda holds, *rest: iter([Check(~holds, failure, rest, error)]), *operands)
+    checks.report(found and Outcome(found.code, tuple(x._replace(at_once=True) for x in found.causes)))
 
 
 def _truth(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -51,6 +52,8 @@ def _truth(func: Any, args: Args, kwargs: Kwargs) -> Any:
     while (caller.f_globals.get("__name__"), caller.f_code.co_name) in _ON_THE_WAY:
         caller = caller.f_back
     if not is_bool or (found := assertions.find(caller, name)) is None:
+        if is_bool and name == "__bool__":  # A program need only assume that it is not zero.
+            args = (args[0].bool(),)
         return call_natively(func, args, kwargs)
     compare: Any = {"equal": torch.eq, "allclose": torch.isclose}.get(name, torch.Tensor.bool)
     require(compare(*args, **kwargs).all() != found.raises_if, found.message, found.error)
