@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import torch
 
+from flaxbridge.base.compat import torch_flex
 from flaxbridge.base import versions
 from flaxbridge.base.compat import jax_core
 from flaxbridge.checkpoint.saving import save_alone
@@ -53,7 +54,8 @@ def save(
     module = unwrapped(module)
     if not isinstance(module, torch.export.ExportedProgram):
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-        module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
+        with torch_flex.CAPTURED_WITH_GRADIENTS:
+            module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     program = Program(module)
     # As NumPy arrays, since Orbax would restore JAX's only on the devices that they were saved from.
     weights = state_dict_to_pytree(

@@ -17,8 +17,9 @@ from typing import Any
 import jax
 import numpy as np
 import torch
+from torch.nn.attention.flex_attention import BlockMask
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import closures, dtypes
 
 IsLeaf = Callable[[Any], bool]
 
@@ -83,6 +84,8 @@ def split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
         return None, obj
     if cls in (dict, collections.OrderedDict):
         return tuple(obj), obj.values()
+    if cls is closures.Opened:
+        return obj.split()
     if isinstance(obj, (_OPAQUE, _ATOMS)):
         return None
     if cls not in _exposed and jax.tree_util.is_tree_node(cls):
@@ -101,6 +104,8 @@ def split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
     )
     # Hugging Face's outputs hold each entry twice, as an item and as an attribute.
     attributes = _attributes(obj)
+    if isinstance(obj, BlockMask):  # Each batch has a new one, whose mask_mod closes over that batch's tensors.
+        attributes["mask_mod"] = closures.opened(obj.mask_mod)
     mirrored = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
     own = {name: value for name, value in attributes.items() if name not in mirrored}
     return (tuple(items), tuple(own), mirrored), (*items.values(), *own.values())
@@ -126,6 +131,8 @@ def _is_plain_object(obj: Any) -> bool:
 def _join(cls: Any, context: Any, children: list[Any]) -> Any:
     if cls is tuple or cls is list:
         return cls(children)
+    if cls is closures.Opened:
+        return closures.join(context, children)
     if isinstance(context, jax.tree_util.PyTreeDef):
         return context.unflatten(children)
     if cls in (dict, collections.OrderedDict):

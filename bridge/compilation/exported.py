@@ -47,7 +47,7 @@ class _Closure(TorchFunctionMode):
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def swap(self, tensor: Any) -> Any:
-        if type(tensor) not in _REAL or tensor.is_meta:
+        if type(tensor) not in _REAL or tensor.is_meta or torch_autograd.func_unwrapped(tensor) is not tensor:
             return tensor  # No tensor, or one of export's own.
         if id(tensor) not in self.examples:
             with torch_modes.plain_torch():

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base.compat import torch_autocast, torch_modes
+from flaxbridge.base.compat import torch_autocast, torch_flex, torch_modes
 from flaxbridge.dispatch import functions, operators
 from flaxbridge.dispatch.environment import disable_temporarily
 from flaxbridge.dispatch.gradients import checkpointing
+from flaxbridge.dispatch.special import flex_attention
 from flaxbridge.tensor.context import context
 
 Function = Callable[..., Any]
@@ -20,7 +21,7 @@ Function = Callable[..., Any]
 @contextlib.contextmanager
 def outside_environments() -> Iterator[None]:
     """Takes our modes off torch's stacks as well, since Dynamo captures nothing under a dispatch mode."""
-    with disable_temporarily(), torch_modes.modes_removed(functions.MODE, operators.MODE):
+    with disable_temporarily(), torch_modes.modes_removed(functions.MODE, operators.MODE), torch_flex.CAPTURED_WITH_GRADIENTS:
         yield
 
 
@@ -35,9 +36,7 @@ def _while_loop(cond_fn: Function, body_fn: Function, carried: Sequence[Any], fi
 
 
 def _checkpoint(body: Function, *args: Any, **options: Any) -> Any:
-    if not context.tracing():
-        return torch.utils.checkpoint.checkpoint(lambda: body(*args), use_reentrant=False)
-    return checkpointing.recomputed(body, *args) if checkpointing.applies() else body(*args)
+    return checkpointing.where_differentiated(body, *args)
 
 
 def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> None:
@@ -46,6 +45,7 @@ def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> No
         torch.ops.higher_order.cond: _cond,
         torch.ops.higher_order.while_loop: _while_loop,
         torch.ops.higher_order.tag_activation_checkpoint: _checkpoint,
+        torch_flex.OPERATOR: flex_attention.captured,
         # Export drops a `contiguous()` that its own strides made needless, and attention's may differ here.
         torch.ops.aten.view.default: torch.ops.aten.reshape.default,
     }

@@ -17,7 +17,7 @@ from flaxbridge.base import mesh_axes, patching
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules, torch_ops
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import checkpointing, custom_gradients, function_alias, module_hooks
-from flaxbridge.dispatch.special import control_flow
+from flaxbridge.dispatch.special import control_flow, flex_attention
 from flaxbridge.ops.nn import batch_norm
 from flaxbridge.tensor import values
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
@@ -33,6 +33,7 @@ def _apply(undo: contextlib.ExitStack) -> None:
     replace(torch_autograd.CHECKPOINT_BODY, torch_autograd.CHECKPOINT_SLOT, checkpointing.checkpoint)
     for (owner, name), replacement in _WRAPPERS.items():
         replace(owner, name, _wrapping(getattr(owner, name), replacement))
+    flex_attention.patch(undo)
     if (bias_type := torch_modules.causal_bias_type()) is not None:
         replace(bias_type, "__new__", _wrapping(bias_type.__new__, _in_plain_torch))
 

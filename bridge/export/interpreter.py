@@ -10,7 +10,7 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_ops
-from flaxbridge.dispatch.special import control_flow
+from flaxbridge.dispatch.special import control_flow, flex_attention
 from flaxbridge.export.dimensions import Sizes
 from flaxbridge.tensor import symbols
 from flaxbridge.tensor.layout import MARKER, Layout
@@ -164,6 +164,8 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
+    "flat_apply": torch.ops.higher_order.flat_apply,  # How `create_block_mask` indexes.
+    "flex_attention": flex_attention.captured,
     "map_impl": lambda body, rows, others: _scan(body, [], rows, others),
     "wrap_with_set_grad_enabled": lambda enabled, *call: _within(torch.set_grad_enabled(enabled), *call),
     "wrap_with_autocast": _autocast,

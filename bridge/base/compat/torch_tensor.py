@@ -12,6 +12,7 @@ from flaxbridge.base.compat.torch_modes import no_torch_functions, plain_torch
 _C: Any = torch._C
 _Key = _C.DispatchKey
 make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
 parse_to: Any = _C._nn._parse_to
 set_data: Any = _C.TensorBase.data.__set__
 set_requires_grad: Any = _C.TensorBase.requires_grad.__set__

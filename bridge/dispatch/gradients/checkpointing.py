@@ -47,6 +47,13 @@ def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return recomputed(function, *args, **kwargs)
 
 
+def where_differentiated(function: Callable[..., Any], *args: Any) -> Any:
+    """`function(*args)` as a checkpoint of whichever framework takes its gradient."""
+    if not context.tracing():
+        return torch.utils.checkpoint.checkpoint(lambda: function(*args), use_reentrant=False)
+    return recomputed(function, *args) if applies() else function(*args)
+
+
 def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """`function(*args, **kwargs)`, whose activations the backward pass computes again."""
     outer, region, draws = context.region, Region(context.owning_trace()), randomness.can_draw()

@@ -150,3 +150,35 @@ def cpu_kernel(
         scores, -1, where=jnp.tril(jnp.ones(scores.shape[-2:], bool)) if causal else None
     )
     return result, jax.lax.stop_gradient(jnp.where(jnp.isneginf(totals), 0, totals))
+
+
+def in_a_band(
+    q: Array,
+    k: Array,
+    v: Array,
+    *,
+    band: tuple[int | None, int | None],
+    settings: AttentionSettings,
+    **options: Any,
+) -> Array:
+    """Attention in torch's layout, where query i sees key j only if `band[0] <= j - i <= band[1]`."""
+    from flaxbridge.kernels.attention import call, dispatcher
+
+    checked = call.make_call(*(x.swapaxes(1, 2) for x in (q, k, v)), **options)
+    lowest, highest = call.tight_band(*band, q.shape[2], k.shape[2])
+    return dispatcher.dispatch(
+        checked.replace(lowest=lowest, highest=highest),
+        settings.mesh,
+        "reference" if settings.use_flash_attention is False else None,
+        linear_memory=bool(settings.use_flash_attention),
+    ).swapaxes(1, 2)
+
+
+def segments(q_ids: Array, q_kept: Array, kv_ids: Array, kv_kept: Array) -> list[Array]:
+    """Segment ids of 32 bits, which are equal where the given ones are and both positions are kept."""
+    if q_ids.dtype.itemsize < 4:
+        q_ranks, kv_ranks = (x.astype(jnp.int32) + 2**16 for x in (q_ids, kv_ids))
+    else:
+        rank = jax.vmap(lambda ids: jnp.searchsorted(jnp.sort(ids), ids, method="scan_unrolled"))
+        q_ranks, kv_ranks = jnp.split(rank(jnp.concatenate([q_ids, kv_ids], 1)), [q_ids.shape[1]], 1)
+    return [jnp.where(q_kept, q_ranks, -1).astype(jnp.int32), jnp.where(kv_kept, kv_ranks, -2).astype(jnp.int32)]
