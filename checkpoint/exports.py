@@ -11,9 +11,8 @@ from typing import Any
 import jax
 import torch
 
-from flaxbridge.base.compat import torch_flex
 from flaxbridge.base import versions
-from flaxbridge.base.compat import jax_core
+from flaxbridge.base.compat import jax_core, torch_flex
 from flaxbridge.checkpoint.saving import save_alone
 from flaxbridge.checkpoint.state.state_dicts import pytree_to_state_dict, state_dict_to_pytree
 from flaxbridge.checkpoint.store import steps

@@ -31,7 +31,11 @@ class Opened:
             context, parts = None, [fn.func, fn.args, fn.keywords]
         else:
             context = _Definition(fn.__code__, id(fn.__globals__), fn.__globals__)
-            parts = [fn.__defaults__, fn.__kwdefaults__, *(cell.cell_contents for cell in fn.__closure__ or ())]
+            parts = [
+                fn.__defaults__,
+                fn.__kwdefaults__,
+                *(cell.cell_contents for cell in fn.__closure__ or ()),
+            ]
         return context, [opened(part, (*self.holders, fn)) for part in parts]
 
 
@@ -50,6 +54,8 @@ def opened(x: Any, holders: tuple[Any, ...] = ()) -> Any:
 def join(context: _Definition | None, parts: Sequence[Any]) -> Callable[..., Any]:
     if context is None:
         return functools.partial(parts[0], *parts[1], **parts[2])
-    fn = types.FunctionType(context.code, context.namespace, None, parts[0], tuple(map(types.CellType, parts[2:])))
+    fn = types.FunctionType(
+        context.code, context.namespace, None, parts[0], tuple(map(types.CellType, parts[2:]))
+    )
     fn.__kwdefaults__ = parts[1]
     return fn

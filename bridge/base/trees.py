@@ -104,7 +104,9 @@ def split(obj: Any) -> tuple[Any, Iterable[Any]] | None:
     )
     # Hugging Face's outputs hold each entry twice, as an item and as an attribute.
     attributes = _attributes(obj)
-    if isinstance(obj, BlockMask):  # Each batch has a new one, whose mask_mod closes over that batch's tensors.
+    if isinstance(
+        obj, BlockMask
+    ):  # Each batch has a new one, whose mask_mod closes over that batch's tensors.
         attributes["mask_mod"] = closures.opened(obj.mask_mod)
     mirrored = tuple(name for name, value in attributes.items() if name in items and items[name] is value)
     own = {name: value for name, value in attributes.items() if name not in mirrored}

@@ -13,7 +13,6 @@ from flaxbridge.dispatch import functions, operators
 from flaxbridge.dispatch.environment import disable_temporarily
 from flaxbridge.dispatch.gradients import checkpointing
 from flaxbridge.dispatch.special import flex_attention
-from flaxbridge.tensor.context import context
 
 Function = Callable[..., Any]
 
@@ -21,7 +20,11 @@ Function = Callable[..., Any]
 @contextlib.contextmanager
 def outside_environments() -> Iterator[None]:
     """Takes our modes off torch's stacks as well, since Dynamo captures nothing under a dispatch mode."""
-    with disable_temporarily(), torch_modes.modes_removed(functions.MODE, operators.MODE), torch_flex.CAPTURED_WITH_GRADIENTS:
+    with (
+        disable_temporarily(),
+        torch_modes.modes_removed(functions.MODE, operators.MODE),
+        torch_flex.CAPTURED_WITH_GRADIENTS,
+    ):
         yield
 
 
@@ -39,6 +42,16 @@ def _checkpoint(body: Function, *args: Any, **options: Any) -> Any:
     return checkpointing.where_differentiated(body, *args)
 
 
+def _flex_options(node: Any) -> dict[str, Any]:
+    """The kernel options of a `flex_attention`, with what only the graph around it shows."""
+    options, counts = dict(node.args[6]), torch_flex.Blocks.of(node.args[4]).partial[0]
+    if not any(user.users and user.args[1:] != (0,) for user in node.users):
+        options["OUTPUT_LOGSUMEXP"] = False  # On CUDA, torch asks for it for its own backward pass.
+    if counts.op != "placeholder" and "create_block_mask" not in (counts.stack_trace or ""):
+        options[torch_flex.BY_HAND] = True
+    return options
+
+
 def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> None:
     """Rewrites a graph that was captured on `device_type`, and those inside it, to run in a compiled call."""
     replacements = {
@@ -53,6 +66,8 @@ def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> No
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
                 node.target = replacements.get(node.target, node.target)
+                if node.target is flex_attention.captured:
+                    node.update_arg(6, _flex_options(node))
                 # In a trace for CUDA, "cpu" would mean CUDA too. Dynamo knows that this block does not.
                 if node.target is torch_autocast.enter_autocast and (device_type, node.args[0]) == (
                     "cuda",

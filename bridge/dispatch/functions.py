@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base import failures, wide
-from flaxbridge.base.compat import torch_modes, torch_modules, torch_ops, torch_tensor
+from flaxbridge.base.compat import torch_compiler, torch_modes, torch_modules, torch_ops, torch_tensor
 from flaxbridge.dispatch import calls, composites, devices, lowering, operators, patches
 from flaxbridge.dispatch.devices import call_natively, involves_jax, translate
 from flaxbridge.dispatch.gradients import custom_gradients, grad_attribute
@@ -24,6 +24,7 @@ from flaxbridge.tensor.tensor import Tensor, value_of
 
 
 class Mode(TorchFunctionMode):
+    @torch_compiler.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         if not context.environments or any(t not in _OWN_TYPES for t in types):
             return func(*args, **(kwargs or {}))

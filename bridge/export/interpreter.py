@@ -55,10 +55,9 @@ class Interpreter(torch.fx.Interpreter):
                 result = self._as_recorded(node, result)
             if symbols.active():
                 # Views and factories are lowered when they are read, which would blame a later operator.
-                for tensor in filter(
-                    trees.is_tensor, result if isinstance(result, list | tuple) else [result]
-                ):
-                    array_of(tensor)
+                for tensor in result if isinstance(result, list | tuple) else [result]:
+                    if isinstance(tensor, Tensor):
+                        array_of(tensor)
             self.sizes.collect_guards()
         except (ExportError, errors.MissingOperatorError):
             raise

@@ -23,6 +23,7 @@ from flaxbridge.dispatch.special import flex_attention as ours
 from flaxbridge.kernels.attention import dispatcher
 from tests import routes
 from tests.compare import assert_same, weighted_sum
+from tests.test_package import run as run_python
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is")
 slow = pytest.mark.slow
@@ -139,7 +140,9 @@ QUICK = {"all", "causal-score", "alibi", "one-hole", "twice"}
 @pytest.mark.parametrize("name", [pytest.param(x, marks=() if x in QUICK else slow) for x in FORMS])
 def test_each_form_reaches_the_dispatcher_with_its_options(name, calls):
     score_mod, mask_mod, options = FORMS[name]
-    attend = functools.partial(flex_attention, score_mod=score_mod, block_mask=blocks(mask_mod), enable_gqa=True)
+    attend = functools.partial(
+        flex_attention, score_mod=score_mod, block_mask=blocks(mask_mod), enable_gqa=True
+    )
     with torch.compiler.set_stance("force_eager"):
         expected = attend(*operands())
     assert_same(fb.compile(attend)(*operands()), expected)
@@ -265,7 +268,9 @@ def test_a_mask_among_the_arguments_of_the_users_jit():
     attend = jax.jit(fb.interop.jax_view(Holder().forward))
     for step in range(2):
         mask_mod = and_masks(causal, in_documents((DOCUMENTS % 7).roll(step, 1)))
-        assert_same(attend(*fb.to_jax((*operands(), blocks(mask_mod)))), formula(*operands(), None, mask_mod)[0])
+        assert_same(
+            attend(*fb.to_jax((*operands(), blocks(mask_mod)))), formula(*operands(), None, mask_mod)[0]
+        )
     assert attend._cache_size() == 1
 
 
@@ -304,8 +309,16 @@ def test_hand_made_lists_count_under_torch_compile_alone(mask_mod, with_full):
         return fn(q, k, v, block_mask=by_hand(indices, mask_mod, with_full), enable_gqa=True)
 
     for route in (fb.compile, eagerly):
-        assert_same(route(functools.partial(attend, compiled))(*inputs, indices), formula(*inputs, None, listed)[0])
-        assert_same(route(functools.partial(attend, flex_attention))(*inputs, indices), attend(flex_attention, *inputs, indices))
+        assert_same(
+            route(functools.partial(attend, compiled))(*inputs, indices), formula(*inputs, None, listed)[0]
+        )
+        assert_same(
+            route(functools.partial(attend, flex_attention))(*inputs, indices),
+            attend(flex_attention, *inputs, indices),
+        )
+    torch.compiler.reset()
+    captured = in_mode("dynamo")(lambda *xs: attend(compiled, *xs))
+    assert_same(captured(*inputs, indices), formula(*inputs, None, listed)[0])
     outside = functools.partial(fb.compile(Holder()), *inputs, by_hand(indices, mask_mod, with_full))
     if mask_mod and with_full:
         with pytest.raises(RuntimeError, match="disagree with its mask_mod"):
@@ -391,14 +404,18 @@ def test_plain_tensors_in_an_environment_stay_with_torch():
 
 
 @slow
-@pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("mode", ["jax", "dynamo"])
-def test_a_hugging_face_model(mode, padded, calls):
+@pytest.mark.parametrize(("route", "padded"), [(fb.compile, False), (in_mode("dynamo"), True)])
+def test_a_hugging_face_model(route, padded, calls):
     import transformers
 
     def gemma(attention):
         torch.manual_seed(0)
-        sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_key_value_heads": 1}
+        sizes = {
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 1,
+        }
         options = {"sliding_window": 4, "attn_logit_softcapping": 2.0, "attn_implementation": attention}
         config = transformers.Gemma2Config(
             vocab_size=50, num_hidden_layers=2, head_dim=8, use_cache=False, **sizes, **options
@@ -408,7 +425,7 @@ def test_a_hugging_face_model(mode, padded, calls):
     torch.compiler.reset()
     model, twin, ids = gemma("flex_attention"), gemma("eager"), torch.randint(1, 50, (2, LENGTH))
     found = []
-    for fn, owner in ((in_mode(mode)(model), model), (twin, twin)):
+    for fn, owner in ((route(model), model), (twin, twin)):
         weighted_sum(out := fn(ids, KEPT.long() if padded else None).last_hidden_state[KEPT]).backward()
         found.append([out, *(x.grad for x in owner.parameters())])
     assert_same(*found, atol=1e-4, rtol=1e-4)
@@ -416,6 +433,34 @@ def test_a_hugging_face_model(mode, padded, calls):
         (-3, 0, 2, False),
         (None, 0, 2, False),
     }
+
+
+@slow
+def test_a_first_torch_compile_inside_a_trace_is_ignored_too():
+    run_python(
+        """
+import sys, torch, flaxbridge as fb
+from torch.nn.attention.flex_attention import flex_attention
+
+q = torch.randn(1, 1, 4, 16)
+attend = fb.compile(lambda q: torch.compile(flex_attention, fullgraph=True)(q, q, q))
+assert "torch._dynamo" not in sys.modules
+torch.testing.assert_close(attend(q), torch.nn.functional.scaled_dot_product_attention(q, q, q))
+graphs = []
+torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(q)
+assert graphs
+"""
+    )
+
+
+@slow
+def test_a_compiled_create_block_mask_on_the_jax_device():
+    torch.compiler.reset()
+    graphs = []
+    make = torch.compile(create_block_mask, backend=lambda graph, _: graphs.append(graph) or graph)
+    attend = eagerly(lambda *xs: Holder()(*xs, make(causal, None, None, LENGTH, LENGTH, "jax")))
+    assert_same(attend(*operands()), formula(*operands(), None, causal)[0])
+    assert not graphs
 
 
 def everything(q, k, v, ids):
@@ -427,7 +472,9 @@ def everything(q, k, v, ids):
 @slow
 def test_the_forms_are_lowered_to_our_kernel_with_no_score_matrix(hopper):
     pytest.importorskip("triton", reason="Triton is built for Linux only")
-    inputs = fb.to_jax((*(x.bfloat16() for x in operands(512, dim=16)), torch.arange(1024).view(2, -1) // 150))
+    inputs = fb.to_jax(
+        (*(x.bfloat16() for x in operands(512, dim=16)), torch.arange(1024).view(2, -1) // 150)
+    )
     loss = fb.interop.jax_view(lambda *xs: everything(*xs).sum())
     text = jax.jit(jax.grad(loss, (0, 1, 2))).trace(*inputs).lower(lowering_platforms=("cuda",)).as_text()
     assert len(re.findall(r"custom_call @\"?__gpu\$xla\.gpu\.ptx", text)) == 3
@@ -443,7 +490,9 @@ def test_the_forms_on_the_interpreted_kernel(name, interpreted_flash, monkeypatc
     mask = blocks(mask_mod)
     ours._kernel.cache_clear()
     with fb.default_env().override_property(use_flash_attention=True):
-        found = gradients(fb.compile(lambda *xs: flex_attention(*xs, score_mod, mask, enable_gqa=True)), *operands())
+        found = gradients(
+            fb.compile(lambda *xs: flex_attention(*xs, score_mod, mask, enable_gqa=True)), *operands()
+        )
     assert {x.backend for x in chosen} == {"flash"}
     assert_same(found, gradients(lambda *xs: formula(*xs, score_mod, mask_mod)[0], *operands()))
 

@@ -32,14 +32,29 @@ def dynamo_captures_rnns() -> Any:
     return torch._dynamo.config.patch(allow_rnn=True)
 
 
-_FORCED_EAGER = patching.Shared(lambda undo: undo.enter_context(torch.compiler.set_stance("force_eager")))
+def _force_eager(undo: contextlib.ExitStack) -> None:
+    if "torch._dynamo" in sys.modules:
+        undo.enter_context(torch.compiler.set_stance("force_eager"))
+        return
+    # Setting the stance would import Dynamo, so it waits for the first `torch.compile`.
+    compile, waiting = torch.compile, [True]
+
+    @functools.wraps(compile)
+    def first(*args: Any, **kwargs: Any) -> Any:
+        if waiting and waiting.pop():
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        return compile(*args, **kwargs)
+
+    undo.callback(waiting.clear)
+    undo.enter_context(patching.replaced(torch, "compile", first))
+
+
+_FORCED_EAGER = patching.Shared(_force_eager)
 
 
 def compile_ignored() -> Any:
     """A context in which code under `torch.compile` runs as plain Python."""
-    if "torch._dynamo" not in sys.modules or _C._dynamo.eval_frame.get_eval_frame_callback():
-        return contextlib.nullcontext()
-    return _FORCED_EAGER
+    return contextlib.nullcontext() if compile_is_watching() else _FORCED_EAGER
 
 
 FRAME_CONVERTER = "torch._dynamo.convert_frame"

@@ -22,8 +22,8 @@ OPERATOR = torch.ops.higher_order.flex_attention
 # The last step of `create_block_mask`, and the constructor that it shares with hand-made masks.
 FROM_MASK_MOD = _MODULE, "_create_sparse_block_from_block_mask"
 FROM_LISTS = _MODULE.BlockMask, "from_kv_blocks"
-# A kernel option of ours, which torch ignores and keeps in its graphs.
-UNCOMPILED = "FLAXBRIDGE_UNCOMPILED"
+# Kernel options of ours, which torch ignores and keeps in its graphs.
+UNCOMPILED, BY_HAND = "FLAXBRIDGE_UNCOMPILED", "FLAXBRIDGE_BY_HAND"
 
 
 class Blocks(NamedTuple):
@@ -122,3 +122,10 @@ def under_torch_compile() -> bool:
 def captured_statistics_are_natural(options: dict[str, Any]) -> bool:
     """Whether a captured graph takes the operator's statistics for natural logarithms, rather than base 2."""
     return options.get("BACKEND") == "FLASH" and "stats_are_log2" in str(_CODE.co_consts)
+
+
+def indexing_by_tensors() -> Any:
+    """A block in which `x[i]` does not read a 0-d `i` as a Python number."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()

@@ -17,6 +17,7 @@ _C: Any = torch._C
 _Key = _C.DispatchKey
 no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
+no_dispatch_modes: Any = _disable_current_modes
 _LAZY_VALUE_KEYS = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
 
 
@@ -83,7 +84,7 @@ def modes_removed(*modes: Any) -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
     stacks = (
-        [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())],
+        function_modes(),
         [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
     )
     replace(*([mode for mode in stack if mode not in modes] for stack in stacks))
@@ -91,6 +92,10 @@ def modes_removed(*modes: Any) -> Iterator[None]:
         yield
     finally:
         replace(*stacks)
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
 
 def default_device() -> torch.device | None:

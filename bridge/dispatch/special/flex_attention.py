@@ -12,14 +12,13 @@ from typing import Any
 import torch
 
 from flaxbridge.base import patching, wide
-from flaxbridge.base.compat import jax_core, torch_compiler, torch_flex
-from flaxbridge.dispatch import autocast, calls, devices, lowering
+from flaxbridge.base.compat import jax_core, torch_compiler, torch_flex, torch_modes
+from flaxbridge.dispatch import autocast, devices, lowering, operators
 from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
-from flaxbridge.dispatch.special import control_flow, flex_blocks, flex_forms, flex_mods
+from flaxbridge.dispatch.special import control_flow, flex_blocks, flex_export, flex_forms, flex_mods
 from flaxbridge.dispatch.special.flex_mods import all_of, evaluate, reads
 from flaxbridge.ops.nn import attention
-from flaxbridge.ops.table import aten
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
 
@@ -32,8 +31,9 @@ LARGEST_DENSE, MOST_SCORES = 2**30, 2**25
 def patch(undo: contextlib.ExitStack) -> None:
     undo.enter_context(torch_flex.redirected(_entry))
     for (owner, name), by_hand in ((torch_flex.FROM_MASK_MOD, False), (torch_flex.FROM_LISTS, True)):
-        noting = functools.partial(flex_blocks.note_source, getattr(owner, name), by_hand=by_hand)
-        undo.enter_context(patching.replaced(owner, name, noting))
+        made = vars(owner)[name]
+        noting = flex_blocks.noting_source(getattr(made, "__func__", made), by_hand)
+        undo.enter_context(patching.replaced(owner, name, classmethod(noting) if by_hand else noting))
 
 
 def _entry(*arguments: Any) -> Any:
@@ -44,12 +44,19 @@ def _entry(*arguments: Any) -> Any:
 
 @torch_compiler.hidden_from_dynamo
 def _call(q: Any, k: Any, v: Any, score_mod: Any, mask: Any, *rest: Any) -> Any:
+    from flaxbridge.dispatch import functions  # It imports this file.
+
     *rest, options, aux = rest  # type: ignore[assignment]
     is_ours = bool(context.environments) and devices.involves_jax((q, k, v), {})
     if (is_ours or context.tracing()) and not torch_flex.under_torch_compile():
         options = {**(options or {}), torch_flex.UNCOMPILED: True}
     if not is_ours:
-        return torch_flex.original(q, k, v, score_mod, mask, *rest, options, return_aux=aux)
+        is_exported = context.tracing() and torch.compiler.is_exporting()
+        run = torch_flex.with_operator(flex_export.operator) if is_exported else torch_flex.original
+        with torch_modes.modes_removed(
+            functions.MODE, operators.MODE
+        ):  # Torch's operator refuses a mode it doesn't know.
+            return run(q, k, v, score_mod, mask, *rest, options, return_aux=aux)
     if context.tracing():  # A trace has one device, and torch compares those of its tensors.
         q, k, v = (x.to(MARKER) for x in (q, k, v))
     if mask is not None and mask.kv_num_blocks.device != MARKER:
@@ -80,7 +87,9 @@ def captured(
         return mod
 
     parts = (*blocks[:-1], closed(blocks[-1], of_mask))
-    if not context.tracing():  # Dynamo's graph runs as plain torch the first time that it may never be reused.
+    if (
+        not context.tracing()
+    ):  # Dynamo's graph runs as plain torch the first time that it may never be reused.
         return tuple(torch_flex.OPERATOR(q, k, v, score_mod, blocks, scale, options, of_scores, of_mask))
     out, *statistics = _attend(q, k, v, closed(score_mod, of_scores), parts, scale, options)
     unit = math.log(2) if torch_flex.captured_statistics_are_natural(options) else 1
@@ -102,7 +111,7 @@ def _attend(
         blocks, dtype = torch_flex.Blocks.of(parts), torch.promote_types(q.dtype, torch.float32)
         score, mask = flex_mods.record(score_mod, dtype), flex_mods.record(blocks.mask_mod)
         if torch_flex.UNCOMPILED not in options:
-            mask = flex_blocks.compiled_mask(blocks, mask, positions)
+            mask = flex_blocks.compiled_mask(blocks, mask, positions, torch_flex.BY_HAND in options)
         out = _on_kernel(q, k, v, score, mask, scale, positions)
         statistics = [q.new_empty(0, dtype=dtype)] * 2
         if out is None or options["OUTPUT_LOGSUMEXP"] or options["OUTPUT_MAX"]:
@@ -117,7 +126,12 @@ def _on_kernel(
 ) -> Tensor | None:
     score, terms = flex_forms.without_masking(score)
     form = flex_forms.scores_of(score)
-    if form is None or not q.dtype == k.dtype == v.dtype or k.shape[:3] != v.shape[:3] or 0 in (*q.shape, *v.shape):
+    if (
+        form is None
+        or not q.dtype == k.dtype == v.dtype
+        or k.shape[:3] != v.shape[:3]
+        or 0 in (*q.shape, *v.shape)
+    ):
         return None
     scale *= form.gain * (1 if form.inner is None else form.inner)
     if not (isinstance(scale, int | float) and 0 < scale < math.inf):
@@ -140,7 +154,10 @@ def _on_kernel(
         arrays = [
             x.flatten(1).expand(q.shape[0], side.shape[2])
             for ids, conditions, side in sides
-            for x in (evaluate(ids, positions), all_of([evaluate(y, positions).bool() for y in (zero == 0, *conditions)]))
+            for x in (
+                evaluate(ids, positions),
+                all_of([evaluate(y, positions).bool() for y in (zero == 0, *conditions)]),
+            )
         ]
         operands["q_segment_ids"], operands["kv_segment_ids"] = autograd.apply(_SEGMENTS, arrays)
     operands = {name: x for name, x in operands.items() if x is not None}
@@ -185,8 +202,14 @@ def _by_formula(
         scores = torch.where(evaluate(mask, here), evaluate(score, here, scores).expand_as(scores), -math.inf)
         is_empty = (scores == -math.inf).all(-1, keepdim=True)
         safe = scores.to(dtype).masked_fill(is_empty, 0)  # Or the gradient of an empty row would be NaN.
-        statistics = [x.masked_fill(is_empty[..., 0], -math.inf) for x in (safe.logsumexp(-1), safe.max(-1)[0])]
-        return statistics if v is None else [*statistics, safe.softmax(-1).masked_fill(is_empty, 0).to(q.dtype) @ v]
+        statistics = [
+            x.masked_fill(is_empty[..., 0], -math.inf) for x in (safe.logsumexp(-1), safe.max(-1)[0])
+        ]
+        return (
+            statistics
+            if v is None
+            else [*statistics, safe.softmax(-1).masked_fill(is_empty, 0).to(q.dtype) @ v]
+        )
 
     length, count = q.shape[2], math.prod(x.shape[0] for x in positions)
     if not isinstance(count, int) or count <= MOST_SCORES:

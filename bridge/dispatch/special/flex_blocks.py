@@ -17,6 +17,7 @@ from flaxbridge.base.compat.torch_flex import Blocks
 from flaxbridge.dispatch.special import flex_mods
 from flaxbridge.ops.table import aten
 from flaxbridge.tensor import values
+from flaxbridge.tensor.layout import MARKER
 from flaxbridge.tensor.tensor import Tensor, value_of
 
 # By its counts of partial blocks, the mask_mod from which a mask was made on the jax device, or None if by hand.
@@ -27,16 +28,19 @@ _DISAGREES = (
 )
 
 
-def note_source(original: Callable[..., Any], *args: Any, by_hand: bool, **kwargs: Any) -> Any:
-    mask = original(*args, **kwargs)
-    if not torch.compiler.is_compiling() and isinstance(mask.kv_num_blocks, Tensor):
-        _SOURCES[mask.kv_num_blocks] = None if by_hand else mask.mask_mod
-    return mask
+def noting_source(make: Callable[..., Any], by_hand: bool) -> Callable[..., Any]:
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        mask = make(*args, **kwargs)
+        if not torch.compiler.is_compiling() and isinstance(mask.kv_num_blocks, Tensor):
+            _SOURCES[mask.kv_num_blocks] = None if by_hand else mask.mask_mod
+        return mask
+
+    return noting
 
 
-def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor]) -> Any:
+def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor], by_hand: bool) -> Any:
     """The expression of what torch's compiled kernel lets a query see, given that of the mask_mod."""
-    source = _SOURCES.get(blocks.partial[0], ...)
+    source = None if by_hand else _SOURCES.get(blocks.partial[0], ...)
     if blocks.is_placeholder or source is blocks.mask_mod:
         return mask
     shape = [-(-x.shape[0] // size) for x, size in zip(positions[2:], blocks.size, strict=True)]
@@ -63,13 +67,16 @@ def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor]) 
 
 def _listed(counts: torch.Tensor, indices: torch.Tensor, shape: list[int]) -> torch.Tensor:
     """Whether each block is listed, as (batch or 1, heads or 1, rows, columns)."""
-    is_used = torch.arange(indices.shape[-1], device=indices.device) < counts[..., None]
+    counts, indices = counts.to(MARKER), indices.to(MARKER)
+    is_used = torch.arange(indices.shape[-1], device=MARKER) < counts[..., None]
     table = is_used.new_zeros((*indices.shape[:-1], shape[1] + 1))
     table = table.scatter(-1, torch.where(is_used, indices, shape[1]).clamp(max=shape[1]).long(), True)
     return table[(None,) * (4 - table.ndim)][:, :, : shape[0], :-1]
 
 
-def _agree(partial: Any, full: Any, seen: torch.Tensor, size: tuple[int, int], positions: Any) -> torch.Tensor:
+def _agree(
+    partial: Any, full: Any, seen: torch.Tensor, size: tuple[int, int], positions: Any
+) -> torch.Tensor:
     def anywhere(x: torch.Tensor) -> torch.Tensor:
         x = x.expand(-1, -1, positions[2].shape[0], positions[3].shape[0])
         x = F.pad(x, (0, -x.shape[3] % size[1], 0, -x.shape[2] % size[0]))

@@ -19,7 +19,10 @@ from flaxbridge.ops.table import aten
 from flaxbridge.tensor import values
 from flaxbridge.tensor.tensor import bridged, to_host, value_of
 
-_AND, _OR = {"bitwise_and", "logical_and", "and", "mul", "minimum"}, {"bitwise_or", "logical_or", "or", "maximum"}
+_AND, _OR = (
+    {"bitwise_and", "logical_and", "and", "mul", "minimum"},
+    {"bitwise_or", "logical_or", "or", "maximum"},
+)
 _NOT, _SAME = {"bitwise_not", "logical_not"}, {"clone", "alias", "to_copy", "view", "expand"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 # Positions with offsets and factors up to these can't overflow.
@@ -68,7 +71,9 @@ def _drift(x: Any, known: dict[Node, int | None]) -> int | None:
     So with 0, it is a function of the distance between the two and of known numbers.
     """
     if not isinstance(x, Node):
-        return None if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat) and _number(x) is None else 0
+        return (
+            None if isinstance(x, torch.Tensor | torch.SymInt | torch.SymFloat) and _number(x) is None else 0
+        )
     if x not in known:
         known[x] = _drift_of_node(x, known) if x.is_scalar and x.reads <= {QUERY, KEY} else None
     return known[x]
@@ -83,7 +88,11 @@ def _drift_of_node(node: Node, known: dict[Node, int | None]) -> int | None:
         return None
     if not any(drifts):
         tags = getattr(node.op, "tags", ())
-        return 0 if torch.Tag.pointwise in tags or node.name in {*_SAME, "rsub", "floor_divide", "masked_fill"} else None
+        return (
+            0
+            if torch.Tag.pointwise in tags or node.name in {*_SAME, "rsub", "floor_divide", "masked_fill"}
+            else None
+        )
     if node.name in _SAME:
         return drifts[0] if _is_exact(node) else None
     if not all(map(_is_exact, node.args)):
@@ -152,7 +161,9 @@ class Mask:
         with torch_modes.plain_torch():
             distance = torch.arange(1 - self.q_len, self.kv_len, device="cpu")
             inputs = {QUERY: (-distance).clamp(min=0), KEY: distance.clamp(min=0)}
-            at = lambda q, k: flex_mods.replay(term.as_expression(), {QUERY: q, KEY: k}, lambda x: to_host(bridged(x)))
+            at = lambda q, k: flex_mods.replay(
+                term.as_expression(), {QUERY: q, KEY: k}, lambda x: to_host(bridged(x))
+            )
             seen = distance[torch.vmap(at)(*inputs.values()).bool()].tolist()
         if not seen:
             return False
@@ -166,15 +177,25 @@ class Mask:
 
 def _conjuncts(term: Term) -> list[Term]:
     x, holds = term
-    if not isinstance(x, Node) or not x.args or any(getattr(y, "dtype", torch.bool) != torch.bool for y in (x, *x.args)):
+    if (
+        not isinstance(x, Node)
+        or not x.args
+        or any(getattr(y, "dtype", torch.bool) != torch.bool for y in (x, *x.args))
+    ):
         return []
     if x.name in _NOT:
         return [Term(x.args[0], not holds)]
-    operands = [y if isinstance(y, Node | torch.Tensor) else torch.tensor(y) for y in x.args] if x.name in _AND | _OR else x.args
+    operands = (
+        [y if isinstance(y, Node | torch.Tensor) else torch.tensor(y) for y in x.args]
+        if x.name in _AND | _OR
+        else x.args
+    )
     if x.name in (_AND if holds else _OR):
         return [Term(y, holds) for y in operands]
     if x.name in (_OR if holds else _AND):  # As `or_masks` starts with False.
-        return next(([Term(y, holds)] for y, z in (operands, operands[::-1]) if _number(z) is (not holds)), [])
+        return next(
+            ([Term(y, holds)] for y, z in (operands, operands[::-1]) if _number(z) is (not holds)), []
+        )
     if x.name == "where":
         for side, (kept, other) in ((True, x.args[1:]), (False, x.args[:0:-1])):
             if _number(other) is (not holds):
@@ -188,9 +209,16 @@ def _equal_sides(term: Term) -> tuple[Node, Node] | None:
     if x.name != ("eq" if holds else "ne"):
         return None
     sides = x.args
-    if isinstance(sides[0], Node) and sides[0].name == "sub" and not sides[0].kwargs and _number(sides[1]) == 0:
+    if (
+        isinstance(sides[0], Node)
+        and sides[0].name == "sub"
+        and not sides[0].kwargs
+        and _number(sides[1]) == 0
+    ):
         sides = sides[0].args
-    if not all(isinstance(y, Node) and y.dtype == sides[0].dtype and not dtypes.is_inexact(y.dtype) for y in sides):
+    if not all(
+        isinstance(y, Node) and y.dtype == sides[0].dtype and not dtypes.is_inexact(y.dtype) for y in sides
+    ):
         return None
     pairs = sides, sides[::-1]
     return next(((q, k) for q, k in pairs if q.reads <= {BATCH, QUERY} and k.reads <= {BATCH, KEY}), None)

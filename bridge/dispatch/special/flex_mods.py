@@ -128,7 +128,11 @@ def _record(op: Any, args: Args, kwargs: Kwargs) -> Any:
         nodes = [Node(_pick, (whole, i), {}, depends, x.dtype, not x.ndim) for i, x in enumerate(like)]
         points = [_point(node, x.shape, x.stride()) for node, x in zip(nodes, like, strict=True)]
     else:
-        node = Node(op, *operands, depends, like.dtype, not like.ndim) if depends else op(*operands[0], **operands[1])
+        node = (
+            Node(op, *operands, depends, like.dtype, not like.ndim)
+            if depends
+            else op(*operands[0], **operands[1])
+        )
         points = [_point(node, like.shape, like.stride())]
     for x in (args[0], *points) if schema.returns_alias and isinstance(args[0], Point) else ():
         x.is_shared = True
@@ -175,7 +179,9 @@ def replay(root: Any, inputs: Mapping[int, Any], leaf: Callable[[Any], Any] = la
         known.clear()  # `value` is a reference cycle, which would keep the tensors.
 
 
-def evaluate(root: Any, positions: Sequence[torch.Tensor], scores: torch.Tensor | None = None) -> torch.Tensor:
+def evaluate(
+    root: Any, positions: Sequence[torch.Tensor], scores: torch.Tensor | None = None
+) -> torch.Tensor:
     """The expression at all these positions, on four axes. One that it does not depend on has size 1.
 
     `scores` has all four axes, or none.
@@ -184,7 +190,10 @@ def evaluate(root: Any, positions: Sequence[torch.Tensor], scores: torch.Tensor 
     axes = [axis for axis in range(4) if axis in reads(root) or (is_dense and SCORE in reads(root))]
     fn: Any = lambda *inputs: replay(root, dict(enumerate(inputs)))  # noqa: E731
     for axis in reversed(axes):
-        fn = torch.vmap(fn, (*(0 if i == axis else None for i in range(4)), 0 if is_dense and SCORE in reads(root) else None))
+        fn = torch.vmap(
+            fn,
+            (*(0 if i == axis else None for i in range(4)), 0 if is_dense and SCORE in reads(root) else None),
+        )
     result: torch.Tensor = fn(*positions, scores)
     return result.reshape([x.shape[0] if axis in axes else 1 for axis, x in enumerate(positions)])
 

@@ -56,6 +56,10 @@ _IMPLICIT = {"__code__", "__defaults__", "__kwdefaults__", "__wrapped__", "__cal
 _IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", "backward", "setup_context"}
 
 
+def _is_combined_mask(x: Any) -> bool:
+    return _home(x) == "torch.nn.attention.flex_attention" and x.__name__ in ("and_mask", "or_mask")
+
+
 def _home(x: Any) -> str:
     """The module of a Python function, and "" for anything else."""
     return x.__globals__.get("__name__", "<code>") if type(x) is types.FunctionType else ""
@@ -243,7 +247,8 @@ class Search:
                 self.visit(base)
 
     def _open_special(self, x: Any, cls: type, place: Place | None, label: str) -> bool:
-        if _home(x) and not lines.is_library(_home(x)):
+        # The closures of `and_masks` and `or_masks` hold the user's functions, and are made anew for each batch.
+        if _home(x) and (not lines.is_library(_home(x)) or _is_combined_mask(x)):
             self._open(x, places.PARTS, label, by_name=True)
             self._open(x, places.ATTRIBUTES, f"{x.__name__}.{{}}", by_name=True)
         elif cls is types.MethodType or cls is functools.partial:

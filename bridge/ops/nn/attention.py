@@ -181,4 +181,7 @@ def segments(q_ids: Array, q_kept: Array, kv_ids: Array, kv_kept: Array) -> list
     else:
         rank = jax.vmap(lambda ids: jnp.searchsorted(jnp.sort(ids), ids, method="scan_unrolled"))
         q_ranks, kv_ranks = jnp.split(rank(jnp.concatenate([q_ids, kv_ids], 1)), [q_ids.shape[1]], 1)
-    return [jnp.where(q_kept, q_ranks, -1).astype(jnp.int32), jnp.where(kv_kept, kv_ranks, -2).astype(jnp.int32)]
+    return [
+        jnp.where(q_kept, q_ranks, -1).astype(jnp.int32),
+        jnp.where(kv_kept, kv_ranks, -2).astype(jnp.int32),
+    ]
