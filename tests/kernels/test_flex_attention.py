@@ -107,15 +107,27 @@ FORMS = {
     "offset": (None, lambda b, h, q, k: q.int() + 2 >= k.int(), {"highest": 2}),
     "window": (None, and_masks(causal, lambda b, h, q, k: k > q - 4), WINDOW),
     "window-in-place": (None, written_in_place, WINDOW),
-    "window-by-or": (None, or_masks(lambda b, h, q, k: q == k, lambda b, h, q, k: (q > k) & (q <= k + 3)), WINDOW),
+    "window-by-or": (
+        None,
+        or_masks(lambda b, h, q, k: q == k, lambda b, h, q, k: (q > k) & (q <= k + 3)),
+        WINDOW,
+    ),
     "two-sided": (None, lambda b, h, q, k: (q - k).abs() <= 2.5, {"lowest": -2, "highest": 2}),
     "documents": (None, in_documents(DOCUMENTS), SEGMENTS),
-    "de-morgan": (None, lambda b, h, q, k: ~((DOCUMENTS[b][k] != DOCUMENTS[b][q]) | (k > q)), SEGMENTS | {"highest": 0}),
+    "de-morgan": (
+        None,
+        lambda b, h, q, k: ~((DOCUMENTS[b][k] != DOCUMENTS[b][q]) | (k > q)),
+        SEGMENTS | {"highest": 0},
+    ),
     "chunks": (None, lambda b, h, q, k: q // 4 == k // 4, SEGMENTS),
     "padding": (None, lambda b, h, q, k: KEPT[b, q] & KEPT[b, k], SEGMENTS),
     "all": (capped, and_masks(written_in_place, in_documents(DOCUMENTS)), WINDOW | SEGMENTS | {"softcap": 2}),
     "cap-in-steps": (lambda s, *_: (s * 0.125).tanh().mul(3), None, {"softcap": 3}),
-    "causal-score": (lambda s, b, h, q, k: torch.where(q >= k, capped(s, b, h, q, k), -math.inf), None, {"highest": 0, "softcap": 2}),
+    "causal-score": (
+        lambda s, b, h, q, k: torch.where(q >= k, capped(s, b, h, q, k), -math.inf),
+        None,
+        {"highest": 0, "softcap": 2},
+    ),
     "filled-score": (lambda s, b, h, q, k: s.masked_fill(k > q, -math.inf), None, {"highest": 0}),
     "alibi": (lambda s, b, h, q, k: (s - SLOPES[h] * (q - k)) / 2, causal, {"highest": 0, "bias": True}),
     "table": (lambda s, b, h, q, k: s + TABLE[b][0][q][k] + TABLE[..., k][0, 0, q], None, {"bias": True}),
@@ -133,7 +145,7 @@ FORMS = {
     "twice": (lambda s, *_: s + s.tanh(), lambda b, h, q, k: q > k, None),
     "negated": (lambda s, *_: -s, None, None),
     "no-score": (lambda s, b, h, q, k: (q - k).float(), None, None),
-}  # fmt: skip
+}
 QUICK = {"all", "causal-score", "alibi", "one-hole", "twice"}
 
 
@@ -284,6 +296,15 @@ def test_captured_tensors_that_change_in_place(mode):
         assert_same(compiled(*operands()), formula(*operands(), None, mask.mask_mod)[0])
         ids.copy_(ids.roll(2, 1))
         width += 2
+
+
+@slow
+def test_a_held_mask_that_is_given_another_mask_mod():
+    mask = blocks(noop_mask)
+    compiled = fb.compile(lambda *xs: flex_attention(*xs, block_mask=mask, enable_gqa=True))
+    for offset in (0, 2):
+        mask.mask_mod = lambda b, h, q, k, offset=offset: q + offset >= k
+        assert_same(compiled(*operands()), formula(*operands(), None, mask.mask_mod)[0])
 
 
 def by_hand(indices, mask_mod, with_full):

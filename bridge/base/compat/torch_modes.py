@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from flaxbridge.base import versions
+from flaxbridge.base.compat import torch_compiler
 
 versions.require("torch")
 
@@ -43,6 +44,10 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # Torch's wrapper that hides the handler from Dynamo would import Dynamo and slow every operator.
         return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__torch_dispatch__ = torch_compiler.hidden_from_dynamo(cls.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager

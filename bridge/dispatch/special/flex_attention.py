@@ -17,7 +17,7 @@ from flaxbridge.dispatch import autocast, devices, lowering, operators
 from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.special import control_flow, flex_blocks, flex_export, flex_forms, flex_mods
-from flaxbridge.dispatch.special.flex_mods import all_of, evaluate, reads
+from flaxbridge.dispatch.special.flex_mods import evaluate, reads
 from flaxbridge.ops.nn import attention
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
@@ -102,7 +102,7 @@ def _attend(
     """Torch's operator. Its results are the output, and each row's log-sum-exp and maximum in base 2."""
     if k.shape[0] not in (1, q.shape[0]):
         raise RuntimeError(f"Bq and Bkv must broadcast. Got Bq={q.shape[0]} and Bkv={k.shape[0]}")
-    order = [*sorted(range(3), key=lambda axis: -q.stride(axis)), 3]
+    order = [*sorted(range(3), key=lambda axis: -q.stride()[axis]), 3]
     if torch.is_autocast_enabled("cpu"):
         (q, k, v), _ = autocast.cast((q, k, v), {}, torch.get_autocast_dtype("cpu"))
     k, v = (x.expand(q.shape[0], -1, -1, -1) for x in (k, v))
@@ -145,22 +145,18 @@ def _on_kernel(
         if isinstance(size, int) and size > LARGEST_DENSE:
             return None
 
-    operands = {"q": q, "k": k, "v": v, "mask": all_of([evaluate(x, positions).bool() for x in found.dense])}
+    operands = {"q": q, "k": k, "v": v}
+    if found.dense:
+        operands["mask"] = _all_of(found.dense, positions)
     if form.has_bias:
         operands["bias"] = evaluate(score, positions, q.new_zeros((), dtype=score.dtype))
     if found.segments or found.of_queries or found.of_keys:
-        zero = q.new_zeros((), dtype=torch.int8)
+        zero, arrays = q.new_zeros((), dtype=torch.int8), []
         sides = zip(found.segments or (zero, zero), (found.of_queries, found.of_keys), (q, k), strict=True)
-        arrays = [
-            x.flatten(1).expand(q.shape[0], side.shape[2])
-            for ids, conditions, side in sides
-            for x in (
-                evaluate(ids, positions),
-                all_of([evaluate(y, positions).bool() for y in (zero == 0, *conditions)]),
-            )
-        ]
+        for ids, conditions, side in sides:
+            parts = evaluate(ids, positions), _all_of([zero == 0, *conditions], positions)
+            arrays += [x.flatten(1).expand(q.shape[0], side.shape[2]) for x in parts]
         operands["q_segment_ids"], operands["kv_segment_ids"] = autograd.apply(_SEGMENTS, arrays)
-    operands = {name: x for name, x in operands.items() if x is not None}
     env, softcap = context.environment, None if form.inner is None else abs(form.gain)
     kernel = _kernel(
         tuple(operands),
@@ -172,6 +168,10 @@ def _on_kernel(
         settings=attention.AttentionSettings(env.mesh, env.use_flash_attention),
     )
     return autograd.apply(kernel, list(operands.values()))[0]
+
+
+def _all_of(conditions: list[Any], positions: list[Tensor]) -> Tensor:
+    return functools.reduce(torch.logical_and, (evaluate(x, positions).bool() for x in conditions))
 
 
 _SEGMENTS = JaxFunction(functools.partial(wide.keeping, attention.segments), {})

@@ -55,7 +55,7 @@ def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor], 
         return mask
 
     def listed(b: Any, h: Any, q: Any, k: Any) -> Any:
-        def at(table: torch.Tensor) -> Any:
+        def at(table: Any) -> Any:
             first = (i if size != 1 else 0 for i, size in zip((b, h), table.shape, strict=False))
             return table[(*first, q // blocks.size[0], k // blocks.size[1])]
 

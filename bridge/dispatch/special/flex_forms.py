@@ -158,13 +158,15 @@ class Mask:
         """Tries each distance on the host. It gives whether the term is a band and no more."""
         if not (isinstance(self.q_len, int) and isinstance(self.kv_len, int)):
             return False
+
+        def holds(q: torch.Tensor, k: torch.Tensor) -> Any:
+            return flex_mods.replay(term.as_expression(), {QUERY: q, KEY: k}, lambda x: to_host(bridged(x)))
+
         with torch_modes.plain_torch():
             distance = torch.arange(1 - self.q_len, self.kv_len, device="cpu")
-            inputs = {QUERY: (-distance).clamp(min=0), KEY: distance.clamp(min=0)}
-            at = lambda q, k: flex_mods.replay(
-                term.as_expression(), {QUERY: q, KEY: k}, lambda x: to_host(bridged(x))
-            )
-            seen = distance[torch.vmap(at)(*inputs.values()).bool()].tolist()
+            seen = distance[
+                torch.vmap(holds)((-distance).clamp(min=0), distance.clamp(min=0)).bool()
+            ].tolist()
         if not seen:
             return False
         lowest = seen[0] if self.lowest is None else max(self.lowest, seen[0])

@@ -6,7 +6,6 @@ The function runs once, on `Point`s. What it does with other tensors alone is or
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -48,7 +47,7 @@ class Point(torch.Tensor):
     """What a mod sees of a value at one position of the scores."""
 
     node: Node | torch.Tensor
-    is_shared = False
+    has_views = False
     __torch_function__ = torch_tensor.no_torch_function
 
     @classmethod
@@ -109,7 +108,7 @@ def _record(op: Any, args: Args, kwargs: Kwargs) -> Any:
     like = lowering.run_meta(op, args, kwargs)
     if schema.in_place or schema.outs:
         target, functional = args[0], signatures.functional_form(op)
-        if schema.outs or functional is None or getattr(target, "is_shared", True):
+        if schema.outs or functional is None or getattr(target, "has_views", True):
             raise RuntimeError(
                 f"In a score_mod or a mask_mod, {op} can't write to a captured tensor or to one that has "
                 "views. Use its out-of-place form."
@@ -135,7 +134,7 @@ def _record(op: Any, args: Args, kwargs: Kwargs) -> Any:
         )
         points = [_point(node, like.shape, like.stride())]
     for x in (args[0], *points) if schema.returns_alias and isinstance(args[0], Point) else ():
-        x.is_shared = True
+        x.has_views = True
     return points[0] if isinstance(like, torch.Tensor) else type(like)(points)
 
 
@@ -186,17 +185,10 @@ def evaluate(
 
     `scores` has all four axes, or none.
     """
-    is_dense = scores is not None and scores.ndim > 0
-    axes = [axis for axis in range(4) if axis in reads(root) or (is_dense and SCORE in reads(root))]
+    of_scores = 0 if scores is not None and scores.ndim and SCORE in reads(root) else None
+    axes = [axis for axis in range(4) if axis in reads(root) or of_scores is not None]
     fn: Any = lambda *inputs: replay(root, dict(enumerate(inputs)))  # noqa: E731
     for axis in reversed(axes):
-        fn = torch.vmap(
-            fn,
-            (*(0 if i == axis else None for i in range(4)), 0 if is_dense and SCORE in reads(root) else None),
-        )
+        fn = torch.vmap(fn, (*(0 if i == axis else None for i in range(4)), of_scores))
     result: torch.Tensor = fn(*positions, scores)
     return result.reshape([x.shape[0] if axis in axes else 1 for axis, x in enumerate(positions)])
-
-
-def all_of(terms: Sequence[torch.Tensor]) -> torch.Tensor | None:
-    return functools.reduce(torch.logical_and, terms) if terms else None

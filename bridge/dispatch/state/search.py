@@ -40,7 +40,8 @@ _RECORDS: tuple[str, ...] = (
     "unittest.mock",
     "torch.optim",
 )
-_RECORDS += ("torch.distributions", "torch.nn.utils", "torch.ao")
+_FLEX_ATTENTION = "torch.nn.attention.flex_attention"
+_RECORDS += ("torch.distributions", "torch.nn.utils", "torch.ao", _FLEX_ATTENTION)
 _CLOCKS = [x + unit for x in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 # What each function does, and whether results are the same without it.
 _OUTSIDE = {
@@ -57,7 +58,8 @@ _IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", 
 
 
 def _is_combined_mask(x: Any) -> bool:
-    return _home(x) == "torch.nn.attention.flex_attention" and x.__name__ in ("and_mask", "or_mask")
+    """Whether it is from `and_masks` or `or_masks`. It holds the user's functions, and each batch has a new one."""
+    return _home(x) == _FLEX_ATTENTION and x.__name__ in ("and_mask", "or_mask")
 
 
 def _home(x: Any) -> str:
@@ -247,11 +249,10 @@ class Search:
                 self.visit(base)
 
     def _open_special(self, x: Any, cls: type, place: Place | None, label: str) -> bool:
-        # The closures of `and_masks` and `or_masks` hold the user's functions, and are made anew for each batch.
-        if _home(x) and (not lines.is_library(_home(x)) or _is_combined_mask(x)):
+        if _home(x) and not lines.is_library(_home(x)):
             self._open(x, places.PARTS, label, by_name=True)
             self._open(x, places.ATTRIBUTES, f"{x.__name__}.{{}}", by_name=True)
-        elif cls is types.MethodType or cls is functools.partial:
+        elif cls is types.MethodType or cls is functools.partial or _is_combined_mask(x):
             self._open(x, places.PARTS, label)
         elif cls is types.CellType:
             name = next(iter(self.edges[id(x)].values()))[1]
