@@ -47,7 +47,8 @@ def _flex_options(node: Any) -> dict[str, Any]:
     options, counts = dict(node.args[6]), torch_flex.Blocks.of(node.args[4]).partial[0]
     if not any(user.users and user.args[1:] != (0,) for user in node.users):
         options["OUTPUT_LOGSUMEXP"] = False  # On CUDA, torch asks for it for its own backward pass.
-    if counts.op != "placeholder" and "create_block_mask" not in (counts.stack_trace or ""):
+    is_dynamos = "example_value" in counts.meta
+    if is_dynamos and counts.op != "placeholder" and "create_block_mask" not in (counts.stack_trace or ""):
         options[torch_flex.BY_HAND] = True
     return options
 

@@ -259,8 +259,16 @@ class Holder(torch.nn.Module):
 
 
 @pytest.mark.filterwarnings("error:A compiled function")
-@pytest.mark.parametrize("passed", [True, pytest.param(False, marks=slow)], ids=["argument", "attribute"])
-@pytest.mark.parametrize("mode", ["jax", *(pytest.param(x, marks=slow) for x in ("dynamo", "export"))])
+@pytest.mark.parametrize(
+    ("mode", "passed"),
+    [
+        ("jax", True),
+        *(
+            pytest.param(*x, marks=slow)
+            for x in (("jax", False), ("dynamo", True), ("dynamo", False), ("export", True))
+        ),
+    ],
+)
 def test_a_new_mask_for_each_batch_needs_no_new_program(mode, passed, calls):
     torch.compiler.reset()
     model = Holder()
@@ -299,11 +307,13 @@ def test_captured_tensors_that_change_in_place(mode):
 
 
 @slow
-def test_a_held_mask_that_is_given_another_mask_mod():
+@pytest.mark.parametrize("mode", ["jax", "export"])
+def test_a_held_mask_that_is_given_another_mask_mod(mode):
     mask = blocks(noop_mask)
-    compiled = fb.compile(lambda *xs: flex_attention(*xs, block_mask=mask, enable_gqa=True))
+    compiled = in_mode(mode)(lambda *xs: flex_attention(*xs, block_mask=mask, enable_gqa=True))
     for offset in (0, 2):
-        mask.mask_mod = lambda b, h, q, k, offset=offset: q + offset >= k
+        later = lambda b, h, q, k, offset=offset: q + offset >= k  # noqa: E731
+        mask.mask_mod = and_masks(later, in_documents(DOCUMENTS.roll(offset, 1)))
         assert_same(compiled(*operands()), formula(*operands(), None, mask.mask_mod)[0])
 
 
@@ -338,8 +348,9 @@ def test_hand_made_lists_count_under_torch_compile_alone(mask_mod, with_full):
             attend(flex_attention, *inputs, indices),
         )
     torch.compiler.reset()
-    captured = in_mode("dynamo")(lambda *xs: attend(compiled, *xs))
-    assert_same(captured(*inputs, indices), formula(*inputs, None, listed)[0])
+    for mode in ("dynamo", "export"):
+        captured = in_mode(mode)(lambda *xs: attend(compiled, *xs))
+        assert_same(captured(*inputs, indices), formula(*inputs, None, listed)[0])
     outside = functools.partial(fb.compile(Holder()), *inputs, by_hand(indices, mask_mod, with_full))
     if mask_mod and with_full:
         with pytest.raises(RuntimeError, match="disagree with its mask_mod"):

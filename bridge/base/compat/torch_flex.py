@@ -23,7 +23,7 @@ OPERATOR = torch.ops.higher_order.flex_attention
 FROM_MASK_MOD = _MODULE, "_create_sparse_block_from_block_mask"
 FROM_LISTS = _MODULE.BlockMask, "from_kv_blocks"
 # Kernel options of ours, which torch ignores and keeps in its graphs.
-UNCOMPILED, BY_HAND = "FLAXBRIDGE_UNCOMPILED", "FLAXBRIDGE_BY_HAND"
+IGNORES_LISTS, BY_HAND = "FLAXBRIDGE_IGNORES_LISTS", "FLAXBRIDGE_BY_HAND"
 
 
 class Blocks(NamedTuple):

@@ -49,7 +49,7 @@ def _call(q: Any, k: Any, v: Any, score_mod: Any, mask: Any, *rest: Any) -> Any:
     *rest, options, aux = rest  # type: ignore[assignment]
     is_ours = bool(context.environments) and devices.involves_jax((q, k, v), {})
     if (is_ours or context.tracing()) and not torch_flex.under_torch_compile():
-        options = {**(options or {}), torch_flex.UNCOMPILED: True}
+        options = {**(options or {}), torch_flex.IGNORES_LISTS: True}
     if not is_ours:
         is_exported = context.tracing() and torch.compiler.is_exporting()
         run = torch_flex.with_operator(flex_export.operator) if is_exported else torch_flex.original
@@ -110,8 +110,7 @@ def _attend(
         positions = [torch.arange(size, device=MARKER) for size in (*q.shape[:3], k.shape[2])]
         blocks, dtype = torch_flex.Blocks.of(parts), torch.promote_types(q.dtype, torch.float32)
         score, mask = flex_mods.record(score_mod, dtype), flex_mods.record(blocks.mask_mod)
-        if torch_flex.UNCOMPILED not in options:
-            mask = flex_blocks.compiled_mask(blocks, mask, positions, torch_flex.BY_HAND in options)
+        mask = flex_blocks.whole_mask(blocks, mask, positions, options)
         out = _on_kernel(q, k, v, score, mask, scale, positions)
         statistics = [q.new_empty(0, dtype=dtype)] * 2
         if out is None or options["OUTPUT_LOGSUMEXP"] or options["OUTPUT_MAX"]:

@@ -13,12 +13,13 @@ import torch
 import torch.nn.functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
-from flaxbridge.base.compat.torch_flex import Blocks
+from flaxbridge.base.compat.torch_flex import BY_HAND, IGNORES_LISTS, Blocks
+from flaxbridge.dispatch.devices import involves_jax
 from flaxbridge.dispatch.special import flex_mods
 from flaxbridge.ops.table import aten
 from flaxbridge.tensor import values
 from flaxbridge.tensor.layout import MARKER
-from flaxbridge.tensor.tensor import Tensor, value_of
+from flaxbridge.tensor.tensor import value_of
 
 # By its counts of partial blocks, the mask_mod from which a mask was made on the jax device, or None if by hand.
 _SOURCES = WeakIdKeyDictionary()
@@ -31,17 +32,23 @@ _DISAGREES = (
 def noting_source(make: Callable[..., Any], by_hand: bool) -> Callable[..., Any]:
     def noting(*args: Any, **kwargs: Any) -> Any:
         mask = make(*args, **kwargs)
-        if not torch.compiler.is_compiling() and isinstance(mask.kv_num_blocks, Tensor):
+        if not torch.compiler.is_dynamo_compiling() and involves_jax((mask.kv_num_blocks,), {}):
             _SOURCES[mask.kv_num_blocks] = None if by_hand else mask.mask_mod
         return mask
 
     return noting
 
 
-def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor], by_hand: bool) -> Any:
-    """The expression of what torch's compiled kernel lets a query see, given that of the mask_mod."""
-    source = None if by_hand else _SOURCES.get(blocks.partial[0], ...)
-    if blocks.is_placeholder or source is blocks.mask_mod:
+def source_options(blocks: Blocks) -> dict[str, bool]:
+    """The kernel options that say how the mask was made, if that was seen."""
+    source = _SOURCES.get(blocks.partial[0], ...)
+    return {IGNORES_LISTS: True} if source is blocks.mask_mod else {BY_HAND: True} if source is None else {}
+
+
+def whole_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
+    """The expression of what torch lets a query see, given that of the mask_mod."""
+    options = options | source_options(blocks)
+    if blocks.is_placeholder or IGNORES_LISTS in options:
         return mask
     shape = [-(-x.shape[0] // size) for x, size in zip(positions[2:], blocks.size, strict=True)]
     partial, full = (pair and _listed(*pair, shape) for pair in (blocks.partial, blocks.full))
@@ -49,7 +56,7 @@ def compiled_mask(blocks: Blocks, mask: Any, positions: Sequence[torch.Tensor], 
     if not isinstance(value_of(agrees), values.Tracer):
         if agrees:
             return mask
-    elif source is not None and full is not None and flex_mods.reads(mask):
+    elif BY_HAND not in options and full is not None and flex_mods.reads(mask):
         # It looks like the work of `create_block_mask`, for which the lists would cost a dense mask.
         aten._assert_async(agrees, _DISAGREES)
         return mask

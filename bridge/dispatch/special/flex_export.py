@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from flaxbridge.base.compat import torch_flex, torch_modes
 from flaxbridge.dispatch import signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.special import flex_blocks
 from flaxbridge.tensor.tensor import layout_of
 
 
@@ -64,7 +65,8 @@ def operator(
     positions = [torch.int64] * 4
     score_mod, of_scores = _lifted(score_mod, [q.dtype, *positions])
     mask_mod, of_mask = _lifted(blocks[-1], positions)
-    options = options | {"BACKEND": "AUTO"}  # So that the statistics are in base 2.
+    options = options | flex_blocks.source_options(torch_flex.Blocks.of(blocks))
+    options |= {"BACKEND": "AUTO"}  # So that the statistics are in base 2.
     return torch_flex.OPERATOR(
         q, k, v, score_mod, (*blocks[:-1], mask_mod), scale, options, of_scores, of_mask
     )
