@@ -50,6 +50,7 @@ nav:
       - torch-in-flax.md
       - training.md
       - compile.md
+      - dynamic.md
       - generation.md
       - attention.md
       - checkpoints.md

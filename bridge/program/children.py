@@ -17,7 +17,7 @@ from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 
 # With fewer weights, a compiled call costs more than it saves. The main parts of a small model get one all the same.
-MIN_WEIGHTS = 2**16
+MIN_WEIGHTS, _MAIN_PART = 2**16, 3
 
 
 class _Thread(threading.local):
@@ -59,6 +59,13 @@ class Children:
 
     def compiled(self) -> contextlib.AbstractContextManager[None]:
         self._turn += 1
+        # Watching slows every module's call, so with no child to compile it only looks now and then for a new one.
+        if (
+            id(self._parent) in self._calls
+            and self._turn % 256
+            and not any(x for _, x in self._calls.values())
+        ):
+            return using(None)
         return using((self, torch.is_grad_enabled()))
 
     def _meet(self, module: torch.nn.Module) -> None:
@@ -74,7 +81,7 @@ class Children:
             self._calls = kept | {
                 key: kept.get(key) or (x, self._prepare(x, total)) for key, x in own.items()
             }
-        elif turn < self._turn:
+        elif turn < self._turn:  # With no model around it, a small one is no main part.
             self._calls[id(module)] = (
                 module,
                 self._prepare(module, self._total or max(_weights(module), 8 * MIN_WEIGHTS)),
@@ -87,7 +94,7 @@ class Children:
             or not any(True for _ in module.children())
         ):
             return None
-        is_large = _weights(module) >= MIN_WEIGHTS or eighths(module, total)
+        is_large = _weights(module) >= MIN_WEIGHTS or eighths(module, total) >= _MAIN_PART
         return self._compile(module, total=total) if is_large else None
 
     def call_of(self, module: torch.nn.Module) -> Any:
