@@ -64,8 +64,9 @@ def _by_cuda_policy(op: Any, args: Args, kwargs: Kwargs) -> Any:
     elif schema.name in _IN_WIDEST:
         found = {x.dtype for x in signatures.tensors_in(args, kwargs) if is_eligible(x)}
         dtype = found.pop() if len(found) == 1 else dtype
-    args, kwargs = cast(args, kwargs, dtype)
-    return op(*args, **kwargs)
+    given, (args, kwargs) = args, cast(args, kwargs, dtype)
+    result = op(*args, **kwargs)
+    return result.to(given[0].dtype) if schema.name in ("roi_align", "deform_conv2d") else result
 
 
 def _as_cuda(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -54,6 +54,13 @@ def run_function(func: Any, args: Args, kwargs: Kwargs) -> Any:
     ):
         with env:
             return composites.run_override(func, override, args, kwargs)
+    if torch_ops.is_torchvisions(func) and context.is_differentiated():
+        # Older releases turn grad mode off in C++, which would look like the user's `no_grad`.
+        context.running.append(getattr(func, "overloadpacket", func))
+        try:
+            return call_natively(func, args, kwargs)
+        finally:
+            context.running.pop()
     return _HANDLERS.get(func, call_natively)(func, args, kwargs)
 
 

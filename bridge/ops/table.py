@@ -2,7 +2,7 @@
 
 An operator gets a JAX `lowering`, a `view`, or a `decomposition` into other torch operators. In-place
 and `out=` forms are derived from the functional form, and whatever is not here goes to torch's own
-decompositions.
+decompositions. Another library's operator is registered by its name, such as `"torchvision::nms"`.
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ SKIPPED: set[str] = set()
 
 def rule_for(op: Any) -> Rule:
     """An empty one if the table has none."""
-    return TABLE.get(op, Rule())
+    return TABLE.get(op) or TABLE.get(op.name(), Rule())
 
 
 def lowering(

@@ -20,7 +20,9 @@ enter_autocast: Any = torch.amp.autocast_mode._enter_autocast
 
 @functools.cache
 def _libraries(kernel: Callable[..., Any]) -> Any:
-    operators, others = (torch.library.Library(name, "IMPL", _KEY.name) for name in ("aten", "_"))
+    operators, vision, others = (
+        torch.library.Library(n, "IMPL", _KEY.name) for n in ("aten", "torchvision", "_")
+    )
     others.fallback(torch.library.fallthrough_kernel)
 
     def run(op: Any, *args: Any, **kwargs: Any) -> Any:
@@ -30,7 +32,10 @@ def _libraries(kernel: Callable[..., Any]) -> Any:
     for op in torch_ops.all_aten_overloads():
         if _C._dispatch_has_kernel_for_dispatch_key(op.name(), "AutocastCUDA"):
             operators.impl(op, functools.partial(run, op))
-    return operators, others
+    # A kernel may be registered before its operator is defined, so torchvision need not be imported yet.
+    for name in ("nms", "roi_align", "deform_conv2d"):
+        vision.impl(name, lambda *args, name=name: run(getattr(torch.ops.torchvision, name).default, *args))
+    return operators, vision, others
 
 
 def in_place_of_cuda(kernel: Callable[..., Any]) -> Any:

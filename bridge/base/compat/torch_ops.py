@@ -77,6 +77,11 @@ def is_overload(op: Any) -> bool:
     return isinstance(op, torch._ops.OpOverload)
 
 
+def is_torchvisions(func: Any) -> bool:
+    """Whether `func` is one of `torch.ops.torchvision`, or an overload of one."""
+    return getattr(func, "__module__", None) == "torch._ops.torchvision"
+
+
 def overloads(packet: Any) -> list[Any]:
     """The overloads that the dispatcher knows; a packet also lists TorchScript's own."""
     candidates = (getattr(packet, name) for name in packet.overloads())

@@ -18,6 +18,9 @@ from flaxbridge.ops.table import aten, lowering
 _BILINEAR, _NEAREST, _BICUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 
+# The positions along one axis that each point reads, with their weights.
+Taps = list[tuple[Array, Any]]
+
 
 def _bring_inside(place: Array, length: int, padding: int, align_corners: bool) -> Array:
     if padding == _ZEROS:
@@ -33,17 +36,37 @@ def _bring_inside(place: Array, length: int, padding: int, align_corners: bool) 
     return jnp.where(place > 0, jnp.where(place < length - 1, place, length - 1), 0)
 
 
-def _taps(grid: Array, length: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Array, Any]]:
-    """The positions along one axis that each point reads, with their weights."""
+def linear_taps(place: Array) -> Taps:
+    whole = jnp.floor(place)
+    part = place - whole
+    return [(whole, 1 - part), (whole + 1, part)]
+
+
+def interpolate(pixels: Array, axes: list[Taps], lengths: list[int]) -> Array:
+    """From (batch, pixels, channels) to (batch, points, channels). Outside the image all is zero."""
+    shape = axes[0][0][0].shape
+    total = jnp.zeros((*shape, pixels.shape[2]), pixels.dtype)
+    for corner in itertools.product(*axes):
+        index, inside, weight = (jnp.full(shape, v) for v in (0, True, 1.0))
+        for (position, share), length in zip(corner, lengths, strict=True):
+            inside &= (position >= 0) & (position < length)
+            index = index * length + jnp.where(inside, position, 0).astype(jnp.int32)
+            weight = weight * share
+        values = jnp.take_along_axis(pixels, index[..., None], 1, mode="clip")
+        total += jnp.where(inside[..., None], values, 0) * weight[..., None]
+    return total
+
+
+def _taps(grid: Array, length: int, mode: int, padding: int, align_corners: bool) -> Taps:
     place = (grid + 1) * ((length - 1) / 2) if align_corners else (grid + 1) * (length / 2) - 0.5
     if mode != _BICUBIC:
         place = _bring_inside(place, length, padding, align_corners)
     if mode == _NEAREST:
         return [(jnp.rint(place), 1)]
+    if mode == _BILINEAR:
+        return linear_taps(place)
     whole = jnp.floor(place)
     part = place - whole
-    if mode == _BILINEAR:
-        return [(whole, 1 - part), (whole + 1, part)]
     return [
         (_bring_inside(whole + offset, length, padding, align_corners), cubic_kernel(distance))
         for offset, distance in enumerate((part + 1, part, 1 - part, 2 - part), -1)
@@ -72,16 +95,7 @@ def grid_sample(x: Array, grid: Array, mode: int, padding: int, align_corners: b
     # Channels go last, so that a point reads one stretch of memory.
     pixels = widen(x).reshape(batch, channels, math.prod(lengths)).mT
     axes = [_taps(points[..., -1 - i], n, mode, padding, align_corners) for i, n in enumerate(lengths)]
-    total = jnp.zeros((*points.shape[:2], channels), pixels.dtype)
-    for corner in itertools.product(*axes):
-        index, inside, weight = (jnp.full(points.shape[:2], v) for v in (0, True, 1.0))
-        for (position, share), length in zip(corner, lengths, strict=True):
-            inside &= (position >= 0) & (position < length)
-            index = index * length + jnp.where(inside, position, 0).astype(jnp.int32)
-            weight = weight * share
-        values = jnp.take_along_axis(pixels, index[..., None], 1, mode="clip")
-        total += jnp.where(inside[..., None], values, 0) * weight[..., None]
-    return total.mT.reshape(batch, channels, *grid.shape[1:-1])
+    return interpolate(pixels, axes, lengths).mT.reshape(batch, channels, *grid.shape[1:-1])
 
 
 @lowering(
