@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from jax import Array, lax
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops import sizes
 from flaxbridge.ops.linalg.matmul import biased_product_dtype
+from flaxbridge.ops.nn.transposed_convolution import by_matmuls
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.shape.positions import broadcast
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -79,23 +79,6 @@ def _convolution_meta(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Te
     return y
 
 
-def _spread(x: Array, weight: Array, groups: int, *geometry: Ints) -> Array:
-    """A transposed convolution as torch does it: a product over the channels, then sums over the kernel."""
-    (batch, inputs, *lengths), (_, outputs, *kernel) = x.shape, weight.shape
-    y = jnp.einsum(
-        "ngi...,giok->kngo...",
-        x.reshape(batch, groups, inputs // groups, *lengths),
-        weight.reshape(groups, inputs // groups, outputs, math.prod(kernel)),
-    ).reshape(*kernel, batch, groups * outputs, *lengths)
-    for axis, (k, s, p, d, e) in enumerate(zip(kernel, *geometry, strict=True), -len(kernel)):
-        pads, taps = [(0, 0, 0)] * (y.ndim - 1), []
-        for t, tap in enumerate(jnp.unstack(y)):
-            pads[axis] = (d * t - p, d * (k - 1 - t) - p + e, s - 1)
-            taps.append(lax.pad(tap, jnp.zeros((), y.dtype), pads))
-        y = functools.reduce(jnp.add, taps)
-    return y
-
-
 def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Array:
     transposed, groups, rank = options[3], options[5], x.ndim - 2
     stride, padding, dilation, extra = (per_axis(options[i], rank) for i in (0, 1, 2, 4))
@@ -114,9 +97,10 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
             x, pads = lax.pad(x, jnp.zeros((), dtype), ends), [(0, 0)] * rank
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
     inputs, outputs, *kernel = weight.shape
-    if rank == 3 and jax_core.default_platform() == "cpu":
-        # XLA would multiply the zeros between the strides too, and is several times slower even with none.
-        return _spread(x, weight, groups, stride, padding, dilation, extra)
+    if jax_core.default_platform() == "cpu" and not sizes.symbolic(*x.shape, *weight.shape):
+        y = by_matmuls(x, weight, groups, stride, padding, dilation, extra)
+        if y is not None:
+            return y
     weight = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(1, 2)
     weight = lax.rev(weight.reshape(groups * outputs, inputs // groups, *kernel), range(2, x.ndim))
     pads = [
