@@ -1,7 +1,10 @@
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
 
+from flaxbridge.base.compat import jax_core
+from flaxbridge.ops.nn.convolution import convolution
 from tests.compare import assert_same_error
 from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import assert_like_torch, learned, on_jax
@@ -12,6 +15,29 @@ def test_grouped_dilated_transposed():
         return F.conv_transpose2d(x, weight, bias, (2, 3), (3, 0), (1, 2), 2, (2, 1))
 
     assert_like_torch(layer, learned(2, 4, 5, 3), learned(4, 3, 2, 3), learned(6))
+
+
+@pytest.mark.parametrize(
+    ("x", "weight", "options"),
+    [
+        pytest.param((2, 4, 5, 6), (4, 6, 4, 6), ((2, 3), (1, 4), (1, 0), 2), id="shifted input"),
+        pytest.param((2, 3, 9), (3, 1, 4), (2, 1, 0, 3), id="depthwise"),
+        pytest.param((2, 9, 3, 4), (9, 2, 3, 3), (2, 1, 1), id="joined products"),
+        pytest.param((2, 2, 3), (2, 3, 2), (5, 0, 4), id="stride beyond the kernel"),
+        pytest.param((1, 2, 3), (2, 2, 130), (1, 3), id="long kernel"),
+    ],
+)
+def test_each_way_to_a_transposed_convolution(x, weight, options):
+    layer = F.conv_transpose1d if len(x) == 3 else F.conv_transpose2d
+    assert_conforms(layer, learned(*x), learned(*weight), None, *options)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_only_the_cpu_avoids_xlas_transposed_convolution(platform, monkeypatch):
+    monkeypatch.setattr(jax_core, "default_platform", lambda: platform)
+    x, out = jax.ShapeDtypeStruct((2, 2, 4), "float32"), jax.ShapeDtypeStruct((2, 2, 10), "float32")
+    program = jax.make_jaxpr(lambda x: convolution(x, x, None, [2], [0], [1], True, [0], 1, out=out))(x)
+    assert ("conv_general_dilated" in str(program)) == (platform == "gpu")
 
 
 def test_time_first_convolution():

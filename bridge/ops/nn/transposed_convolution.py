@@ -24,7 +24,9 @@ _MAX_SHIFTS = 128
 
 def _padded(x: Array, pads: Sequence[tuple[int, int]]) -> Array:
     """Pads the last axes. A negative amount crops."""
-    return lax.pad(x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(pads)) + [(*pad, 0) for pad in pads])
+    return lax.pad(
+        x, jnp.zeros((), x.dtype), [(0, 0, 0)] * (x.ndim - len(pads)) + [(*pad, 0) for pad in pads]
+    )
 
 
 def _runs(size: int, stride: int, dilation: int) -> list[tuple[slice, int, int]]:
@@ -33,12 +35,19 @@ def _runs(size: int, stride: int, dilation: int) -> list[tuple[slice, int, int]]
     return [(slice(tap, tap + step), *divmod(tap * dilation, stride)) for tap in range(0, size, step)]
 
 
-def _shift_products(x: Array, weight: Array, runs: Sequence[Sequence[tuple[slice, int, int]]], stride: Ints) -> Array:
+def _shift_products(
+    x: Array, weight: Array, runs: Sequence[Sequence[tuple[slice, int, int]]], stride: Ints
+) -> Array:
     (groups, inputs, *points), terms = x.shape, []
-    for run in itertools.product(*runs):
-        taps, blocks, phases = zip(*run, strict=True)
-        part = weight[(..., *taps)]
-        y = part.reshape(groups, inputs, -1).mT @ x.reshape(groups, inputs, -1)
+    pieces = [tuple(zip(*run, strict=True)) for run in itertools.product(*runs)]
+    parts = [weight[(..., *taps)] for taps, _, _ in pieces]
+    matrices = [part.reshape(groups, inputs, -1).mT for part in parts]
+    x, heights = x.reshape(groups, inputs, -1), [matrix.shape[1] for matrix in matrices]
+    if max(heights) < inputs:  # Each product's gradient is as large as `x`, so thin ones are joined.
+        products = lax.split(jnp.concatenate(matrices, 1) @ x, heights, 1)
+    else:
+        products = [matrix @ x for matrix in matrices]
+    for (_, blocks, phases), part, y in zip(pieces, parts, products, strict=True):
         pads = [(phase, s - n - phase) for phase, s, n in zip(phases, stride, part.shape[3:], strict=True)]
         pads += [(0, 0), *((block, axis[-1][1] - block) for block, axis in zip(blocks, runs, strict=True))]
         terms.append(_padded(y.reshape(groups, *part.shape[2:], *points), pads))
@@ -49,7 +58,9 @@ def _shift_input(x: Array, weight: Array, shifts: Ints, stride: Ints) -> Array:
     """For a kernel that is a whole number of strides long."""
     (groups, inputs, outputs), rank = weight.shape[:3], len(stride)
     x = _padded(x, [(n - 1, n - 1) for n in shifts])
-    windows = [[slice(n - 1 - i, size - i) for i in range(n)] for n, size in zip(shifts, x.shape[3:], strict=True)]
+    windows = [
+        [slice(n - 1 - i, size - i) for i in range(n)] for n, size in zip(shifts, x.shape[3:], strict=True)
+    ]
     x = jnp.concatenate([x[(..., *window)] for window in itertools.product(*windows)], 1)
     weight = weight.reshape(groups, inputs, outputs, *itertools.chain(*zip(shifts, stride, strict=True)))
     weight = weight.transpose(0, 2, *range(4, 4 + 2 * rank, 2), *range(3, 3 + 2 * rank, 2), 1)

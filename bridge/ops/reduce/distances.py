@@ -47,7 +47,8 @@ def _slope(difference: Array, length: Array, p: float) -> Array:
     if p == 1:
         return jnp.sign(difference)
     if p == math.inf:
-        return jnp.where(jnp.abs(difference) == length, jnp.sign(difference), 0)
+        gap = jnp.abs(difference) - length
+        return jnp.where(jnp.isnan(gap), gap, jnp.where(gap == 0, jnp.sign(difference), 0))
     ratio = difference / jnp.where(length == 0, 1, length)
     return ratio if p == 2 else jnp.sign(ratio) * jnp.where(ratio == 0, 1, jnp.abs(ratio)) ** (p - 1)
 
