@@ -24,6 +24,7 @@ def test_grouped_dilated_transposed():
         pytest.param((2, 3, 9), (3, 1, 4), (2, 1, 0, 3), id="depthwise"),
         pytest.param((2, 9, 3, 4), (9, 2, 3, 3), (2, 1, 1), id="joined products"),
         pytest.param((2, 2, 3), (2, 3, 2), (5, 0, 4), id="stride beyond the kernel"),
+        pytest.param((2, 2, 2100), (2, 8, 64), (32, 3), id="one image at a time"),
         pytest.param((1, 2, 3), (2, 2, 130), (1, 3), id="long kernel"),
     ],
 )

@@ -65,7 +65,7 @@ def test_batched_nms(count):
 
 
 def test_nms_under_jit_names_the_line():
-    with pytest.raises(fb.TracedValueError, match="boxes.py|test_operators.py"):
+    with pytest.raises(fb.TracedValueError, match=r"(boxes|test_operators)\.py"):
         under_jit(lambda *xs: ops.nms(*xs, 0.5), boxes(3), torch.randn(3))
 
 

@@ -20,6 +20,8 @@ Ints = Sequence[int]
 _MOVE = 100
 # Each shift of the input is code of its own, which takes time to compile.
 _MAX_SHIFTS = 128
+# With more products than this for each image, the images take turns in the same memory.
+_HELD = 2**20
 
 
 def _padded(x: Array, pads: Sequence[tuple[int, int]]) -> Array:
@@ -77,6 +79,9 @@ def by_matmuls(
     shifts, inputs = list(map(len, runs)), x.shape[1] // groups
     if math.prod(shifts) > _MAX_SHIFTS or 0 in x.shape:
         return None
+    if batch > 1 and groups * outputs * math.prod(kernel + lengths) > _HELD:
+        options = groups, stride, padding, dilation, extra
+        return lax.map(lambda image: by_matmuls(image, weight, *options), x[:, None])[:, 0]
     x = jnp.moveaxis(x.reshape(batch, groups, inputs, *lengths), 0, 2)
     weight = weight.reshape(groups, inputs, outputs, *kernel)
     columns = inputs * math.prod(n * (length + n - 1) for n, length in zip(shifts, lengths, strict=True))

@@ -103,7 +103,7 @@ def euclidean_distances(a: Array, b: Array) -> Array:
 
 
 def _accumulate(combine: Any, term: Callable[..., Array], total: Array, unroll: int, *arrays: Array) -> Array:
-    """Combines `term` of each row of `arrays`. On the CPU, XLA vectorizes this several times better than a reduction."""
+    """Combines `term` of each row of `arrays`. On the CPU, this is several times faster than a reduction."""
 
     def add(total: Array, rows: Any) -> Array:
         return combine(total, functools.reduce(combine, map(term, *map(jnp.unstack, rows))))
