@@ -11,6 +11,7 @@ import jax
 import torch
 
 from flaxbridge.base import eager, errors, trees
+from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
@@ -308,6 +309,10 @@ class _Outputs:
         return len(self.values) - 1
 
     def _reach(self, start: Any) -> frozenset[int]:
-        ends = upstream([start], self.reached) & self.reached.keys()
+        nodes = upstream([start], self.reached)
+        if name := next(filter(None, map(torch_autograd.cpp_function_of, nodes - self.reached.keys())), None):
+            error = NotImplementedError(f"JAX can't follow {name}, an autograd function that is written in C++.")
+            raise eager.would_run(error, f"calls {name}, whose gradient is written in C++,")
+        ends = nodes & self.reached.keys()
         self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))
         return self.reached[start]

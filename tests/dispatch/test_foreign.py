@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import inspect
+import os
 
 import jax
 import numpy as np
@@ -130,19 +131,29 @@ def test_a_kernel_that_takes_addresses_is_a_break():
 
 
 @pytest.mark.slow
-def test_a_compiled_extension_is_a_break(tmp_path, env):
+def test_a_compiled_extension_is_a_break(tmp_path, env, monkeypatch):
+    import ninja
     from torch.utils.cpp_extension import load_inline
 
+    monkeypatch.setenv("PATH", ninja.BIN_DIR, prepend=os.pathsep)
     source = """torch::Tensor twice(torch::Tensor x) {
         auto out = torch::empty_like(x);
         for (int i = 0; i < x.numel(); i++) ((float*) out.data_ptr())[i] = 2 * ((float*) x.data_ptr())[i];
         return out;
-    }"""
-    extension = load_inline("twice", source, functions=["twice"], build_directory=str(tmp_path))
+    }
+    using namespace torch::autograd;
+    struct Reversed : Function<Reversed> {
+        static torch::Tensor forward(AutogradContext*, torch::Tensor x) { return x * 2; }
+        static variable_list backward(AutogradContext*, variable_list g) { return {-g[0]}; }
+    };
+    torch::Tensor reversed(torch::Tensor x) { return Reversed::apply(x); }"""
+    extension = load_inline("twice", source, functions=["twice", "reversed"], build_directory=str(tmp_path))
     fast, x = fb.compile(lambda x: extension.twice(x + 1)), torch.ones(3)
     assert fast(x).tolist() == [4, 4, 4] and len(fb.explain(fast, x).breaks) == 1
     with pytest.raises(RuntimeError, match="data pointer"):
         extension.twice(x.to("jax"))
+    fb.compile(lambda x: extension.reversed(x * 3))(x.requires_grad_()).sum().backward()
+    assert x.grad.tolist() == [-3, -3, -3]
 
 
 @pytest.mark.gpu

@@ -19,6 +19,12 @@ def has_users_backward(node: Any) -> bool:
     )
 
 
+def cpp_function_of(node: Any) -> str | None:
+    """The name of a node's custom function, if that is written in C++. Torchvision's have lowerings."""
+    name = node.name() if type(node).__name__ == "CppFunction" else ""
+    return name if "CppNode<" in name and "vision::" not in name else None
+
+
 def backward_keeps_graph() -> bool:
     return bool(_C._autograd._get_current_graph_task_keep_graph())
 
