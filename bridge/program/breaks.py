@@ -29,8 +29,8 @@ from flaxbridge.tensor.tensor import Tensor, array_of
 
 NEEDS_VALUE = "Python needs the value of a tensor"
 _MAX_READS, _MAX_ELEMENTS = 64, 1024
-# A float that takes more steps than this is a loss or the like, which will never come up again.
-_MAX_STEPS_TO_A_FLOAT = 64
+# A number that takes more steps than this is a loss, a count of boxes or the like, and won't come up again.
+_MAX_STEPS_TO_A_NUMBER = 64
 # The programs of one kind of call may cost this much, by what they assume: four paths, two counts, or one float.
 BUDGET, _COSTS = 4, {"b": 1, "i": 2, "u": 2}
 
@@ -98,7 +98,7 @@ class Reader:
         ):
             self._stop(place)
         with torch_modes.plain_torch(), jax_core.eagerly(), autograd.placing(self._device):
-            value = self._compute(tracer, place, None if kind in _COSTS else _MAX_STEPS_TO_A_FLOAT)
+            value = self._compute(tracer, place, None if kind == "b" else _MAX_STEPS_TO_A_NUMBER)
             check = functools.partial(_check, np.asarray(value))
         checks.report(wide.keeping(functools.partial(meshes.call, check), values.stop_gradient(tracer)))
         self.assumptions.append(Assumption(place, _COSTS.get(kind, BUDGET)))

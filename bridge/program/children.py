@@ -17,22 +17,45 @@ from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 
 # With fewer weights, a compiled call costs more than it saves. The main parts of a small model get one all the same.
-MIN_WEIGHTS, _MAIN_PART = 2**16, 3
+MIN_WEIGHTS, _MAIN_PART = 2**16, 3 / 8
 
 
 class _Thread(threading.local):
     active: tuple[Children, bool] | None = None
     """With the grad mode of its call."""
+    inside: tuple[int, ...] = ()
+    """The ids of the children that are running."""
+    wary = False
+    """The code around them runs as Python since its shapes are rare, so theirs may well be."""
 
 
 _thread = _Thread()
+
+
+@contextlib.contextmanager
+def _setting(**values: Any) -> Iterator[None]:
+    before = {name: getattr(_thread, name) for name in values}
+    vars(_thread).update(values)
+    try:
+        with _PATCH if values["active"] else contextlib.nullcontext():
+            yield
+    finally:
+        vars(_thread).update(before)
+
+
+def none_compiled() -> contextlib.AbstractContextManager[None]:
+    return _setting(active=None)
+
+
+def is_wary() -> bool:
+    return _thread.wary
 
 
 class _Call:
     """Stands where torch looks for what to call in place of a module's hooks and `forward`."""
 
     def __get__(self, module: Any, owner: type) -> Any:
-        if module is None or _thread.active is None or context.tracing():
+        if module is None or _thread.active is None or id(module) in _thread.inside or context.tracing():
             return None
         children, grad = _thread.active
         # A checkpoint runs its code again after the call, and must meet the same operators then.
@@ -47,26 +70,25 @@ _PATCH = patching.Shared(
 
 
 class Children:
-    def __init__(
-        self, parent: torch.nn.Module | None, compile: Callable[..., Any], total: int | None
-    ) -> None:
-        """`compile(module, total=...)` gives a child's `CompiledMethods`. The whole model has `total` weights."""
-        self._parent, self._compile, self._total = parent, compile, total
+    """All the modules below `parent`, and any others that outlast a call."""
+
+    def __init__(self, parent: torch.nn.Module | None, compile: Callable[..., Any]) -> None:
+        """`compile(module, children=..., share=...)` gives the `CompiledMethods` of a child."""
+        self._parent, self._compile, self._turn = parent, compile, 0
         self._calls: dict[int, tuple[torch.nn.Module, Any]] = {}
         self._others: dict[int, tuple[weakref.ref[torch.nn.Module], int]] = {}
         """The modules that are no part of the parent, with the turn in which they were first called."""
-        self._turn = 0
 
-    def compiled(self) -> contextlib.AbstractContextManager[None]:
-        self._turn += 1
+    def compiled(self, *, wary: bool = False) -> contextlib.AbstractContextManager[None]:
+        self._turn += not _thread.inside
         # Watching slows every module's call, so with no child to compile it only looks now and then for a new one.
         if (
             id(self._parent) in self._calls
             and self._turn % 256
             and not any(x for _, x in self._calls.values())
         ):
-            return using(None)
-        return using((self, torch.is_grad_enabled()))
+            return none_compiled()
+        return _setting(active=(self, torch.is_grad_enabled()), wary=wary)
 
     def _meet(self, module: torch.nn.Module) -> None:
         first, turn = self._others.get(id(module), (None, 0))
@@ -76,53 +98,39 @@ class Children:
             if id(module) not in own:  # It may have been made for this one call.
                 self._others[id(module)] = weakref.ref(module), self._turn
                 return
-            total = self._total or _weights(self._parent)
+            total = _weights(self._parent)
             kept = {key: x for key, x in self._calls.items() if key in own or key in self._others}
             self._calls = kept | {
                 key: kept.get(key) or (x, self._prepare(x, total)) for key, x in own.items()
             }
-        elif turn < self._turn:  # With no model around it, a small one is no main part.
-            self._calls[id(module)] = (
-                module,
-                self._prepare(module, self._total or max(_weights(module), 8 * MIN_WEIGHTS)),
-            )
+        elif turn < self._turn:
+            self._calls[id(module)] = module, self._prepare(module, None)
 
-    def _prepare(self, module: torch.nn.Module, total: int) -> Any:
+    def _prepare(self, module: torch.nn.Module, total: int | None) -> Any:
         if (
             module is self._parent
             or hasattr(module, trace.COMPILED)
             or not any(True for _ in module.children())
         ):
             return None
-        is_large = _weights(module) >= MIN_WEIGHTS or eighths(module, total) >= _MAIN_PART
-        return self._compile(module, total=total) if is_large else None
+        weights = _weights(module)
+        share = weights / total if total else 0
+        is_large = weights >= MIN_WEIGHTS or share >= _MAIN_PART
+        return self._compile(module, children=self, share=share) if is_large else None
 
     def call_of(self, module: torch.nn.Module) -> Any:
         if id(module) not in self._calls:
             self._meet(module)
-        compiled = self._calls.get(id(module), (None, None))[1]
-        return compiled and functools.partial(_run, compiled)
+        methods = self._calls.get(id(module), (None, None))[1]
+        if methods is None or methods.compiled.forms.is_hopeless(_thread.wary):
+            return None
+        return functools.partial(_run, methods)
 
 
 def _weights(module: Any) -> int:
     return sum(x.numel() for x in module.parameters() if not torch.nn.parameter.is_lazy(x))
 
 
-def eighths(module: torch.nn.Module, total: int) -> int:
-    """Its share of the model's weights."""
-    return 8 * _weights(module) // max(total, 1)
-
-
-def _run(compiled: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with using(None):
-        return compiled("__call__", *args, **kwargs)
-
-
-@contextlib.contextmanager
-def using(active: tuple[Children, bool] | None) -> Iterator[None]:
-    outer, _thread.active = _thread.active, active
-    try:
-        with _PATCH if active else contextlib.nullcontext():
-            yield
-    finally:
-        _thread.active = outer
+def _run(methods: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _setting(active=None, inside=(*_thread.inside, id(methods.module))):
+        return methods("__call__", *args, **kwargs)

@@ -19,7 +19,7 @@ from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.program import breaks, cache, detours, retained, reuse, trace
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
-from flaxbridge.program.children import Children, using
+from flaxbridge.program.children import Children, is_wary, none_compiled
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace
 from flaxbridge.program.program import Program
@@ -61,6 +61,7 @@ class PythonCall(NamedTuple):
     """To be called if the code has run through."""
     guard: Guard | None = None
     """While it holds, each call like this one runs as Python."""
+    has_rare_shapes: bool = False
 
     def run(self, args: Any, kwargs: Any) -> Any:
         watching = context.observer and context.observer(self)
@@ -70,7 +71,7 @@ class PythonCall(NamedTuple):
         with (
             context.environment if self.on_jax else contextlib.nullcontext(),
             watching or contextlib.nullcontext(),
-            self.children.compiled() if self.children else using(None),
+            self.children.compiled(wary=self.has_rare_shapes) if self.children else none_compiled(),
         ):
             result = self.fn(*given[0], **given[1])
         if self.after is not None:
@@ -95,7 +96,7 @@ class Compiled:
         only_traced: bool = False,
         fullgraph: bool = False,
         children: Children | None = None,
-        share: int | None = None,
+        share: float | None = None,
     ) -> None:
         """Arrays among the arguments and results become tensors, unless `keeps_arrays`.
 
@@ -110,7 +111,7 @@ class Compiled:
         self.donated = donated
         self.transform = transform
         self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, share is not None
-        self._cache, self._forms = cache.Cache(), detours.Forms(share)
+        self._cache, self.forms = cache.Cache(), detours.Forms(share)
         self._varying: set[Break] = set()
         self._executables = reuse.Executables()
         self._histories: dict[Hashable, detours.History] = {}
@@ -167,7 +168,7 @@ class Compiled:
             )
             program = self._trace(request, None if nested else key, args, kwargs)
         if stops and context.observer is not None:
-            context.observer(self._forms)
+            context.observer(self.forms)
         if isinstance(program, PythonCall):
             return program
         return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)
@@ -180,14 +181,15 @@ class Compiled:
     def _if_rare(self, request: Request, key: Any, args: Any, kwargs: Any) -> PythonCall | None:
         with torch_modes.no_torch_functions():
             shapes = tuple(x.shape for x in request.inputs)
-        is_known = self._forms.has_shapes(shapes)
+        is_known = self.forms.has_shapes(shapes)
         # On the "jax" device each operator would be compiled for new shapes, which takes longer than one program.
-        if self._forms.admits(shapes, request.spec, anyway=request.device is None and not is_known):
+        anyway = request.device is None and not is_known
+        if self.forms.admits(shapes, request.spec, anyway=anyway, wary=self.is_child and is_wary()):
             return None
         if not self.is_child:
             self._cache.pass_over(key, functools.partial(self.name_arguments, args, kwargs))
         call = self._in_python(f"its {'arguments' if is_known else 'shapes'} are rare", request.inputs)
-        return call if is_known else call._replace(children=None)
+        return call._replace(has_rare_shapes=not is_known)
 
     def _trace(self, request: Request, key: Any, args: Any, kwargs: Any) -> Program | PythonCall:
         inputs, stops = request.inputs, request.stops

@@ -90,13 +90,13 @@ class Forms:
     seconds, so that a run repeats.
     """
 
-    def __init__(self, share: int | None = None) -> None:
-        """A child of code that runs as Python has `share` eighths of the model's weights.
+    def __init__(self, share: float | None = None) -> None:
+        """A child of code that runs as Python has a `share` of the model's weights.
 
-        It may be one of many experts, whose shapes follow values. So the less it is, the more it must show.
+        It may be one of many experts, whose shapes follow values. So the smaller it is, the more it must show.
         """
-        self._free = _FREE_FORMS if share is None else min(_FREE_FORMS, share)
-        self._max_variety = _WINDOW if self._free == _FREE_FORMS else _MAX_VARIETY
+        self._free = _FREE_FORMS if share is None else min(_FREE_FORMS, int(8 * share))
+        self._is_varied = False
         self._compiled: dict[int, int] = {}
         """The hash of each form's shapes, by its own."""
         self._recent = collections.deque[int](maxlen=_WINDOW)
@@ -106,18 +106,23 @@ class Forms:
     def has_shapes(self, shapes: Hashable) -> bool:
         return hash(shapes) in self._compiled.values()
 
-    def admits(self, shapes: Hashable, rest: Hashable, *, anyway: bool) -> bool:
-        """For a call that no program serves."""
+    def is_hopeless(self, wary: bool) -> bool:
+        """Whether a child has had so many forms that asking costs more than it could gain."""
+        return self._is_varied and (wary or self._free < _FREE_FORMS)
+
+    def admits(self, shapes: Hashable, rest: Hashable, *, anyway: bool = False, wary: bool = False) -> bool:
+        """For a call that no program serves. If `wary`, even the first forms must be common."""
         if (form := hash((shapes, rest))) in self._compiled:
             return True
         if torch_autograd.in_backward() and form in self._recent:
             self._awaited -= collections.Counter([form])
             return False
         self._recent.append(form)
-        is_common = self._recent.count(form) >= self._bar() and len(set(self._recent)) <= self._max_variety
+        self._is_varied = len(set(self._recent)) > _MAX_VARIETY + 3 * len(self._compiled)
+        is_common = self._recent.count(form) >= self._bar()
         # A third value of an argument is more likely a counter's than a flag's.
         is_free = len(self._compiled) < self._free and list(self._compiled.values()).count(hash(shapes)) < 2
-        if not self._awaited[form] and (anyway or is_common or is_free):
+        if not self._awaited[form] and (anyway or is_common or (is_free and not wary)):
             self._compiled[form] = hash(shapes)
             return True
         self._awaited.update([form] * torch_autograd.may_run_again())

@@ -12,7 +12,7 @@ from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache
 from flaxbridge.program.breaks import Miss
-from flaxbridge.program.children import Children, eighths
+from flaxbridge.program.children import Children
 from flaxbridge.program.compiled import Call, Compiled, PythonCall
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.guards import Guard
@@ -22,12 +22,8 @@ from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
 
-def children_of(
-    parent: torch.nn.Module | None, jit_options: dict[str, Any], capture: Any = None, total: int | None = None
-) -> Children:
-    return Children(
-        parent, functools.partial(CompiledMethods, jit_options=jit_options, capture=capture), total
-    )
+def children_of(parent: torch.nn.Module | None, jit_options: dict[str, Any], capture: Any = None) -> Children:
+    return Children(parent, functools.partial(CompiledMethods, jit_options=jit_options, capture=capture))
 
 
 class CompiledMethods:
@@ -40,13 +36,14 @@ class CompiledMethods:
         capture: Any = None,
         *,
         fullgraph: bool = False,
-        total: int | None = None,
+        children: Children | None = None,
+        share: float | None = None,
     ) -> None:
-        """`capture` turns the function that would be traced into the one that is. `Children` gives `total`."""
+        """`capture` turns the function that would be traced into the one that is. The last two are a child's."""
         self.module, self.original = module, {name: id(x) for name, x in vars(module).items()}
         self.carried: set[str] = set()
         self.repeats = Repeats()
-        self.children = children_of(module, jit_options, capture, total)
+        self.children = children or children_of(module, jit_options, capture)
         self.compiled = Compiled(
             self.forward if capture is None else capture(self.forward),
             jit_options=jit_options,
@@ -54,7 +51,7 @@ class CompiledMethods:
             name_arguments=self._name_arguments,
             fullgraph=fullgraph,
             children=self.children,
-            share=None if total is None else eighths(module, total),
+            share=share,
         )
 
     def _name_arguments(self, call: Any, _: Any) -> dict[str, Any]:

@@ -31,7 +31,8 @@ def detector_losses(compile=fb.compile, kind=detection.FasterRCNN):
     """The number of boxes follows the data, so the heads' own code runs as Python around the compiled parts."""
     torch.manual_seed(0)
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None, norm_layer=torch.nn.BatchNorm2d)
-    model = compile(kind(backbone, num_classes=3, min_size=64, max_size=64))
+    # Every anchor is sampled, so that no random choice tells two runs apart.
+    model = compile(kind(backbone, num_classes=3, min_size=64, max_size=64, rpn_batch_size_per_image=4096))
     images, boxes = (
         list(torch.rand(2, 3, 64, 64)),
         torch.tensor([[4.0, 4, 40, 40], [20, 10, 60, 50], [0, 30, 30, 60]]),

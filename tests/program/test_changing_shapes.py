@@ -54,7 +54,7 @@ def test_every_bucket_gets_its_program_with_no_warning():
 )
 def test_a_long_run_has_few_programs(order, most):
     forms = Forms()
-    assert len({n for n in order(random.Random(0)) if forms.admits(n, None, anyway=False)}) <= most
+    assert len({n for n in order(random.Random(0)) if forms.admits(n, None)}) <= most
 
 
 @pytest.mark.filterwarnings("ignore:A compiled function ran as Python")
@@ -78,3 +78,23 @@ def test_on_the_jax_device_each_shape_is_compiled(env):
         for n in range(1, 6):
             fast(torch.ones(n).to("jax"))
     assert len(set(run)) == 5
+
+
+class Detector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = (nn.Sequential(nn.Linear(2, 2), nn.Tanh()) for _ in range(2))
+
+    def forward(self, images, boxes):
+        return self.body(images).sum() * self.head(boxes)
+
+
+@pytest.mark.filterwarnings("ignore:A compiled function ran as Python")
+def test_a_child_whose_shapes_are_steady_is_compiled_while_the_calls_are_rare():
+    model = Detector()
+    fast = fb.compile(model)
+    with programs_run() as run:
+        for n in range(1, 31):
+            given = torch.randn(4, 2), torch.randn(n, 2)
+            torch.testing.assert_close(fast(*given), model(*given))
+    assert (len(run), len(set(run))) == (28, 4)
