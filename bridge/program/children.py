@@ -13,6 +13,7 @@ import torch
 
 from flaxbridge.base import patching
 from flaxbridge.base.compat import torch_autograd, torch_modules
+from flaxbridge.base.errors import Break
 from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 
@@ -75,6 +76,8 @@ class Children:
     def __init__(self, parent: torch.nn.Module | None, compile: Callable[..., Any]) -> None:
         """`compile(module, children=..., share=...)` gives the `CompiledMethods` of a child."""
         self._parent, self._compile, self._turn = parent, compile, 0
+        self.varying: set[Break] = set()
+        """The breaks whose values keep changing. What the parent has found out, its children need not."""
         self._calls: dict[int, tuple[torch.nn.Module, Any]] = {}
         self._others: dict[int, tuple[weakref.ref[torch.nn.Module], int]] = {}
         """The modules that are no part of the parent, with the turn in which they were first called."""

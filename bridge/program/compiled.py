@@ -112,7 +112,7 @@ class Compiled:
         self.transform = transform
         self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, share is not None
         self._cache, self.forms = cache.Cache(), detours.Forms(share)
-        self._varying: set[Break] = set()
+        self._varying = children.varying if children else set[Break]()
         self._executables = reuse.Executables()
         self._histories: dict[Hashable, detours.History] = {}
 

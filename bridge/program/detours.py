@@ -18,8 +18,9 @@ from flaxbridge.program.program import Program
 
 _MAX_STRIKES, _MAX_PATIENCE = 4, 1024
 _FREE_MISSES, _HITS_PER_MISS, _HITS_PER_PATH = 16, 4, 256
-_FREE_FORMS, _SIGHTINGS, _FORMS_PER_DOUBLING = 3, 3, 8
-_WINDOW, _RAREST, _MAX_VARIETY = 256, 20, 8
+_FREE_FORMS, _FORMS_PER_DOUBLING, _MAX_COUNTED = 3, 8, 4096
+# How many calls earn a form its program, while few forms are waiting for one and while many are.
+_FEW, _CALLS_AMONG_FEW, _CALLS_AMONG_MANY = 12, 3, 64
 
 
 class History:
@@ -96,10 +97,9 @@ class Forms:
         It may be one of many experts, whose shapes follow values. So the smaller it is, the more it must show.
         """
         self._free = _FREE_FORMS if share is None else min(_FREE_FORMS, int(8 * share))
-        self._is_varied = False
         self._compiled: dict[int, int] = {}
         """The hash of each form's shapes, by its own."""
-        self._recent = collections.deque[int](maxlen=_WINDOW)
+        self._waiting = collections.Counter[int]()
         self._awaited = collections.Counter[int]()
         """The calls that ran as Python in a checkpoint. Their second run must save the same tensors."""
 
@@ -108,31 +108,35 @@ class Forms:
 
     def is_hopeless(self, wary: bool) -> bool:
         """Whether a child has had so many forms that asking costs more than it could gain."""
-        return self._is_varied and (wary or self._free < _FREE_FORMS)
+        return len(self._waiting) > _FEW and (wary or self._free < _FREE_FORMS)
 
     def admits(self, shapes: Hashable, rest: Hashable, *, anyway: bool = False, wary: bool = False) -> bool:
         """For a call that no program serves. If `wary`, even the first forms must be common."""
         if (form := hash((shapes, rest))) in self._compiled:
             return True
-        if torch_autograd.in_backward() and form in self._recent:
+        if torch_autograd.in_backward() and form in self._waiting:
             self._awaited -= collections.Counter([form])
             return False
-        self._recent.append(form)
-        self._is_varied = len(set(self._recent)) > _MAX_VARIETY + 3 * len(self._compiled)
-        is_common = self._recent.count(form) >= self._bar()
+        if len(self._waiting) >= _MAX_COUNTED:
+            self._waiting.clear()
+        self._waiting[form] += 1
         # A third value of an argument is more likely a counter's than a flag's.
         is_free = len(self._compiled) < self._free and list(self._compiled.values()).count(hash(shapes)) < 2
-        if not self._awaited[form] and (anyway or is_common or (is_free and not wary)):
+        if not self._awaited[form] and (
+            anyway or (is_free and not wary) or self._waiting[form] >= self._bar()
+        ):
             self._compiled[form] = hash(shapes)
+            del self._waiting[form]
             return True
         self._awaited.update([form] * torch_autograd.may_run_again())
         return False
 
     def _bar(self) -> int:
-        return max(_SIGHTINGS << len(self._compiled) // _FORMS_PER_DOUBLING, len(self._recent) // _RAREST)
+        calls = _CALLS_AMONG_FEW if len(self._waiting) <= _FEW else _CALLS_AMONG_MANY
+        return calls << len(self._compiled) // _FORMS_PER_DOUBLING
 
     def __str__(self) -> str:
         return (
-            f"{len(self._compiled)} compiled; after the first {self._free}, other shapes and numbers run as "
-            f"Python until {self._bar()} of the last {_WINDOW} such calls have had them"
+            f"{len(self._compiled)} compiled and {len(self._waiting)} waiting; after the first {self._free}, "
+            f"new shapes and numbers run as Python until {self._bar()} calls have had them"
         )

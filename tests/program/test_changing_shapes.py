@@ -45,12 +45,13 @@ def test_every_bucket_gets_its_program_with_no_warning():
 @pytest.mark.parametrize(
     ("order", "most"),
     [
-        (lambda draw: [draw.randrange(200) for _ in range(20_000)], 8),
-        (lambda draw: [round(draw.gauss(100, 20)) for _ in range(20_000)], 40),
+        (lambda draw: [draw.randrange(200) for _ in range(5_000)], 3),
+        (lambda draw: [max(draw.sample(range(200), 8)) for _ in range(1_000)], 3),
+        (lambda draw: [draw.randrange(200) for _ in range(100_000)], 32),
         (lambda draw: [n for n in range(200) for _ in range(30)], 32),
-        (lambda draw: list(range(200)) * 100, 3),
+        (lambda draw: list(range(10_000)) * 3, 3),
     ],
-    ids=["uniform", "normal", "sorted", "growing"],
+    ids=["uniform", "longest-of-a-batch", "long", "sorted", "growing"],
 )
 def test_a_long_run_has_few_programs(order, most):
     forms = Forms()
