@@ -18,7 +18,7 @@ from flaxbridge.compilation.modes import compile
 from flaxbridge.dispatch import operators
 from flaxbridge.program import graph, trace
 from flaxbridge.program.breaks import NEEDS_VALUE
-from flaxbridge.program.compiled import PythonCall
+from flaxbridge.program.calls import PythonCall
 from flaxbridge.program.detours import Forms
 from flaxbridge.program.program import Program
 from flaxbridge.tensor.context import context

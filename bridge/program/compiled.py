@@ -7,9 +7,8 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import torch
 
 from flaxbridge.base import errors, trees
@@ -17,66 +16,17 @@ from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, tor
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import jit_cache, refusal
-from flaxbridge.program import breaks, cache, detours, retained, reuse, trace
+from flaxbridge.program import breaks, cache, detours, reuse, trace
+from flaxbridge.program.calls import Call, PythonCall
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
-from flaxbridge.program.children import Children, is_wary, none_compiled
+from flaxbridge.program.children import Children, is_wary
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.launch import InPlace
 from flaxbridge.program.program import Program
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
-__all__ = ["Call", "Compiled", "Input", "PythonCall", "take_apart"]
-
-
-class Call(NamedTuple):
-    program: Program
-    inputs: list[Any]
-    device: torch.device | None
-    operands: Sequence[jax.Array] = ()
-    """The arrays of the first inputs, if they are at hand."""
-
-    def run(self, args: Any, kwargs: Any) -> Any:
-        guard: Any = self.program.guard
-        result, changed, kept, tracked = self.program.run(self.inputs, self.device, self.operands)
-        if tracked is not None and not context.tracing():
-            retained.watch(tracked, guard.feeds)
-        if changed is not None:
-            trees.update_in_place((args, kwargs), changed)
-        if kept is not None:
-            guard.effects.replay(kept)
-        return result
-
-
-class PythonCall(NamedTuple):
-    """A call that runs operator by operator, as it would without compiling."""
-
-    reason: str
-    fn: Callable[..., Any]
-    on_jax: bool
-    breaks: Sequence[Break] = ()
-    children: Children | None = None
-    """What keeps the modules that it calls compiled."""
-    after: Callable[[], None] | None = None
-    """To be called if the code has run through."""
-    guard: Guard | None = None
-    """While it holds, each call like this one runs as Python."""
-    has_rare_shapes: bool = False
-
-    def run(self, args: Any, kwargs: Any) -> Any:
-        watching = context.observer and context.observer(self)
-        given = args, kwargs
-        if any(map(trees.is_torch_compatible_array, trees.flatten(given)[0])):
-            given = trees.map_leaves(as_tensor, given, trees.is_array)
-        with (
-            context.environment if self.on_jax else contextlib.nullcontext(),
-            watching or contextlib.nullcontext(),
-            self.children.compiled(wary=self.has_rare_shapes) if self.children else none_compiled(),
-        ):
-            result = self.fn(*given[0], **given[1])
-        if self.after is not None:
-            self.after()
-        return result
+__all__ = ["Compiled", "Input", "take_apart"]
 
 
 class Compiled:
@@ -149,29 +99,25 @@ class Compiled:
         if missed and breaks.may_assume():
             guesses = [x for x in self._cache.under(key) if x.assumptions]
             if detours.keeps_missing(guesses, needs_another=program is None) or missed[-1] not in guesses:
-                self._varying.update(x.place for x in missed[-1].assumptions)
-                self._cache.keep(key, [x for x in self._cache.under(key) if x not in guesses])
+                self._stop_assuming(key, missed[-1])
                 program = None
         if program is None:
             varying = self._varying if stops and breaks.may_assume() else None
-            request = Request(
-                self.fn,
-                spec,
-                pattern,
-                inputs,
-                device,
-                self.guard,
-                self.keeps_arrays,
-                stops,
-                varying,
-                self.fullgraph,
-            )
+            options = self.guard, self.keeps_arrays, stops, varying, self.fullgraph
+            request = Request(self.fn, spec, pattern, inputs, device, *options)
             program = self._trace(request, None if nested else key, args, kwargs)
         if stops and context.observer is not None:
             context.observer(self.forms)
         if isinstance(program, PythonCall):
+            # Python draws other numbers. A second chance at each miss would make the usual path too likely.
+            if missed and missed[-1].staged.draws and breaks.may_assume():
+                self._stop_assuming(key, missed[-1])
             return program
         return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)
+
+    def _stop_assuming(self, key: Hashable, missed: Program) -> None:
+        self._varying.update(x.place for x in missed.assumptions)
+        self._cache.keep(key, [x for x in self._cache.under(key) if not x.assumptions])
 
     def _in_python(self, reason: str, inputs: list[Any], met: Sequence[Break] = ()) -> PythonCall:
         # A gradient that is kept inside the call may be of a tensor inside a child.

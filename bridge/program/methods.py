@@ -12,8 +12,9 @@ from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.dispatch.state import refusal
 from flaxbridge.program import cache
 from flaxbridge.program.breaks import Miss
+from flaxbridge.program.calls import Call, PythonCall
 from flaxbridge.program.children import Children
-from flaxbridge.program.compiled import Call, Compiled, PythonCall
+from flaxbridge.program.compiled import Compiled
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.program import Program
@@ -93,7 +94,9 @@ class CompiledMethods:
             if missed and isinstance(call, PythonCall):
                 self.repeats = Repeats()
             if not self.carried:
-                self.repeats.remember((method, args, kwargs), state, getattr(call, "program", call))
+                self.repeats.remember(
+                    (method, args, kwargs), state, call.program if isinstance(call, Call) else call
+                )
         if isinstance(call, PythonCall):
             return call._replace(fn=getattr(self.module, method)).run(args, kwargs)
         result, tensors, attributes = call.run((method, given, carried, args, kwargs), {})

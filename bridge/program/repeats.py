@@ -14,6 +14,7 @@ import torch
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical, signature, watch_tensors
 from flaxbridge.program import cache, compiled, trace
+from flaxbridge.program.calls import Call, PythonCall
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.program.program import Program
 
@@ -43,7 +44,7 @@ class _Held:
 
 
 class _Known(NamedTuple):
-    program: Program | compiled.PythonCall
+    program: Program | PythonCall
     operands: Any
 
 
@@ -71,9 +72,7 @@ class Repeats:
         device = held.devices[kinds]
         return (spec, pattern, kinds, cache.settings(device)), inputs, device
 
-    def find(
-        self, call: Any
-    ) -> tuple[compiled.Call | compiled.PythonCall, ModuleState, dict[str, torch.Tensor]] | None:
+    def find(self, call: Any) -> tuple[Call | PythonCall, ModuleState, dict[str, torch.Tensor]] | None:
         """The call ready to run, with the module's state and tensors, if all is as for an earlier one."""
         held, programs = self._state
         if held is None or torch_autograd.needs_transformable_function() or not held.slots.holds():
@@ -82,14 +81,14 @@ class Repeats:
             key, inputs, device = self._key(held, call)
             for program, operands in programs.get(key, ()):
                 if (guard := program.guard) and guard.change() is None and (known := operands()) is not None:
-                    if isinstance(program, compiled.PythonCall):
+                    if isinstance(program, PythonCall):
                         return program, held.state, held.named
                     guard.served = True
-                    ready = compiled.Call(program, held.tensors + inputs + guard.lifted, device, known)
+                    ready = Call(program, held.tensors + inputs + guard.lifted, device, known)
                     return ready, held.state, held.named
         return None
 
-    def remember(self, call: Any, state: ModuleState, program: Program | compiled.PythonCall) -> None:
+    def remember(self, call: Any, state: ModuleState, program: Program | PythonCall) -> None:
         # Until the program has run, an object among the arguments may hold the trace's tensors.
         if getattr(program, "changes_arguments", False) or torch_autograd.needs_transformable_function():
             return

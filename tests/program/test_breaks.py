@@ -158,6 +158,18 @@ def test_a_random_branch_keeps_its_odds():
     assert 865 < taken < 935 and len(run) == 1000
 
 
+def test_a_random_branch_that_needs_python_keeps_its_odds(capsys):
+    def fn(x):
+        if torch.rand(()) < 0.1:
+            print("rare")
+        return x
+
+    fast = fb.compile(fn)
+    for _ in range(1000):
+        fast(torch.zeros(()))
+    assert 65 < capsys.readouterr().out.count("rare") < 135
+
+
 def test_many_reads_that_never_change_stay_one_program():
     def layer_drop(x):
         for _ in range(24):
