@@ -134,6 +134,7 @@ MEMBERS = {
         "functional_call(method_or_name, params, buffers, /, *args, **kwargs)",
         "jax_call(params, buffers, *args, rng=None, training=None, method='forward', **kwargs)",
         "jax_state()",
+        "jittable_call(method_name, /, *args, **kwargs)",
         "load_jax_state(params, buffers=None)",
         "make_jitted(key)",
     ],

@@ -54,6 +54,7 @@ def test_a_wrapper_offers_the_attributes_of_its_module():
     wrapper = interop.JittableModule(model)
     assert wrapper.width == 3 and wrapper.head is model.head
     torch.testing.assert_close(wrapper.logits(x), model.logits(x))
+    torch.testing.assert_close(wrapper.jittable_call("logits", x), model.logits(x))
     assert copy.deepcopy(wrapper).head is not model.head
     wrapper.make_jitted("logits")
     wrapper.head = wrapper.extra = other = nn.Identity()

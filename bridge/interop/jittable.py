@@ -111,6 +111,10 @@ class JittableModule(torch.nn.Module):
         if passing.is_instance(self):
             passing.compile_method(self, key)
 
+    def jittable_call(self, method_name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """A compiled call of any of the module's methods."""
+        return self._flaxbridge_compiled.calls(method_name, *args, **kwargs)
+
     def _assign_state(self, tensors: Mapping[str, Any]) -> None:
         state = ModuleState(self._flaxbridge_compiled.model)
         with context.environment:

@@ -287,3 +287,12 @@ def test_a_backward_that_would_sum_twice_is_refused():
     assert_same(on_ranks(inside, in_specs=specs)(x, w), shared(w.sum(0)))
     with pytest.raises(NotImplementedError, match="JAX may have done already"):
         on_ranks(lambda x, w: ToAllRanks.apply(x) * w, in_specs=specs)(x, w).sum().backward()
+
+
+def test_a_forward_that_sums_is_refused_without_check_vma():
+    class FromAllRanks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: funcol.all_reduce(x, "sum", "x"))
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    with pytest.raises(NotImplementedError, match="Leave check_vma on"):
+        on_ranks(FromAllRanks.apply, out_specs=P(), check_vma=False)(torch.ones(4, 2, requires_grad=True))

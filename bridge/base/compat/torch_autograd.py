@@ -38,13 +38,16 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+def in_custom_forward() -> bool:
+    """The `forward` of an `autograd.Function` runs with forward-mode gradients off."""
+    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def may_run_again() -> bool:
     """Whether this may be the first or the second run of checkpointed code, which must do the same both times."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
     in_checkpoint = hooks is not None and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
-    # The reentrant kind is a custom function, whose forward method runs with forward-mode gradients off.
-    in_function = not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-    return in_checkpoint or in_function or in_backward()
+    return in_checkpoint or in_custom_forward() or in_backward()  # The reentrant kind is a custom function.
 
 
 @contextlib.contextmanager

@@ -16,8 +16,8 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from flaxbridge.base import mesh_axes, patching, wide
-from flaxbridge.base.compat import jax_core, torch_collectives, torch_ops
+from flaxbridge.base import eager, mesh_axes, patching, wide
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_collectives, torch_ops
 from flaxbridge.dispatch import devices, signatures
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.signatures import Args, Kwargs
@@ -59,7 +59,7 @@ def _count(axes: Axes) -> int:
 
 def _axes_for(group: Any) -> Axes:
     if not (manual := _manual_axes()):
-        raise RuntimeError(_NO_SHARD_MAP)
+        raise eager.would_run(RuntimeError(_NO_SHARD_MAP), "calls a collective")
     if isinstance(group, _Group):
         return group.axes
     if all(name in manual for name in mesh_axes.axes_of(group)) and group is not None:
@@ -148,6 +148,15 @@ autograd.NODES.append(_Linear)
 
 
 def _linear(move: Move, back: Move, axes: Axes, x: torch.Tensor) -> torch.Tensor:
+    if (
+        torch_autograd.in_custom_forward()
+        and context.may_differentiate()
+        and not jax_core.tracks_varying_axes()
+    ):
+        raise NotImplementedError(
+            "With check_vma=False, JAX would scale the gradient of a custom autograd.Function that has a collective "
+            "in its forward. Leave check_vma on, or call the collective without that function."
+        )
     return _Linear.apply(move, back, axes, x, context.blocks_gradient())
 
 
