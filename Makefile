@@ -15,7 +15,7 @@ BIN := $(VENV)/bin
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(strip $(TORCH) $(JAX) $(FLOORS))' | cksum))
 
-.PHONY: demo test slow vision lint installed-copy typecheck docs notebooks package conformance crashes models exports distributed benchmark
+.PHONY: demo test slow vision-environment vision lint installed-copy typecheck docs notebooks package conformance crashes models exports distributed benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/python examples/digits.py
@@ -27,9 +27,11 @@ slow: $(INSTALLED)
 	$(BIN)/python -m pytest -q -n $(WORKERS) -m slow $(TESTS)
 
 # Torchvision's operators only load beside the very build of torch that they were compiled for, so pip picks both.
-vision:
+vision-environment:
 	test -x build/vision/bin/python || $(PYTHON) -m venv build/vision
 	build/vision/bin/python -m pip install -q -e '.[examples,dev,vision]'
+
+vision: vision-environment
 	build/vision/bin/python -m pytest -q -n $(WORKERS) tests/vision $(TESTS)
 
 lint: $(INSTALLED)
@@ -72,9 +74,10 @@ crashes: $(INSTALLED)
 	unshare -rm sh -c 'mount -t tmpfs -o size=16m small build/crashes/full && \
 		$(BIN)/python -m tests.checkpoint.programs.crashes fill build/crashes/full'
 
-models: $(INSTALLED)
-	$(BIN)/python -m tests.models.table --workers $(WORKERS)
-	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/generation
+# RESUME=1 keeps the results that an interrupted sweep left in build/models.
+models: vision-environment
+	build/vision/bin/python -m tests.models.table --workers $(WORKERS) $(if $(RESUME),--resume)
+	FLAXBRIDGE_FULL=1 build/vision/bin/python -m pytest -q -n $(WORKERS) tests/generation
 
 exports: $(INSTALLED)
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/export
