@@ -10,7 +10,7 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_ops
-from flaxbridge.dispatch.special import control_flow
+from flaxbridge.dispatch.special import control_flow, flex_attention
 from flaxbridge.export.dimensions import Sizes
 from flaxbridge.tensor import symbols
 from flaxbridge.tensor.layout import MARKER, Layout
@@ -55,10 +55,9 @@ class Interpreter(torch.fx.Interpreter):
                 result = self._as_recorded(node, result)
             if symbols.active():
                 # Views and factories are lowered when they are read, which would blame a later operator.
-                for tensor in filter(
-                    trees.is_tensor, result if isinstance(result, list | tuple) else [result]
-                ):
-                    array_of(tensor)
+                for tensor in result if isinstance(result, list | tuple) else [result]:
+                    if isinstance(tensor, Tensor):
+                        array_of(tensor)
             self.sizes.collect_guards()
         except (ExportError, errors.MissingOperatorError):
             raise
@@ -164,6 +163,8 @@ _HIGHER_ORDER: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while_loop": _while_loop,
     "scan": _scan,
+    "flat_apply": torch.ops.higher_order.flat_apply,  # How `create_block_mask` indexes.
+    "flex_attention": flex_attention.captured,
     "map_impl": lambda body, rows, others: _scan(body, [], rows, others),
     "wrap_with_set_grad_enabled": lambda enabled, *call: _within(torch.set_grad_enabled(enabled), *call),
     "wrap_with_autocast": _autocast,

@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from flaxbridge.base import versions
+from flaxbridge.base.compat import torch_compiler
 
 versions.require("torch")
 
@@ -17,6 +18,7 @@ _C: Any = torch._C
 _Key = _C.DispatchKey
 no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
+no_dispatch_modes: Any = _disable_current_modes
 _LAZY_VALUE_KEYS = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
 
 
@@ -42,6 +44,10 @@ class DispatchMode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         # Torch's wrapper that hides the handler from Dynamo would import Dynamo and slow every operator.
         return False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__torch_dispatch__ = torch_compiler.hidden_from_dynamo(cls.__torch_dispatch__)  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
@@ -83,7 +89,7 @@ def modes_removed(*modes: Any) -> Iterator[None]:
             _C._push_on_torch_dispatch_stack(mode)
 
     stacks = (
-        [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())],
+        function_modes(),
         [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
     )
     replace(*([mode for mode in stack if mode not in modes] for stack in stacks))
@@ -91,6 +97,10 @@ def modes_removed(*modes: Any) -> Iterator[None]:
         yield
     finally:
         replace(*stacks)
+
+
+def function_modes() -> list[Any]:
+    return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
 
 
 def default_device() -> torch.device | None:
