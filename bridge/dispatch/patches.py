@@ -20,6 +20,7 @@ from flaxbridge.dispatch.gradients import checkpointing, custom_gradients, funct
 from flaxbridge.dispatch.special import control_flow, flex_attention, selection
 from flaxbridge.ops.nn import batch_norm
 from flaxbridge.tensor import values
+from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 
 
@@ -98,6 +99,19 @@ def _sync_batch_norm_forward(original: Any, module: Any, input: torch.Tensor) ->
     return result
 
 
+def _convert(original: Any, module: torch.nn.Module, fn: Any, recurse: bool = True) -> Any:
+    """Even if `module.to(...)` changes no weight, torch sets each anew and reads its `.grad`. A trace can't."""
+    with torch.no_grad():
+        is_idle = context.tracing() and all(
+            fn(x) is x for x in (*module.parameters(False), *module.buffers(False))
+        )
+    if not is_idle:
+        return original(module, fn, recurse)
+    for child in module.children() if recurse else ():
+        getattr(child, torch_modules.CONVERT[1])(fn)
+    return module
+
+
 def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not control_flow.runs_on_jax(args, kwargs):
         return original(script, *args, **kwargs)
@@ -116,6 +130,7 @@ def _in_plain_torch(original: Any, *args: Any, **kwargs: Any) -> Any:
 _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     torch_modules.CAUSAL_MASK_DETECTOR: _detect_causal_mask,
     torch_modules.BATCH_NORM_FORWARD: _batch_norm_forward,
+    torch_modules.CONVERT: _convert,
     (torch.nn.SyncBatchNorm, "forward"): _sync_batch_norm_forward,
     (BackwardHook, "setup_input_hook"): module_hooks.on_inputs,
     (BackwardHook, "setup_output_hook"): module_hooks.on_outputs,

@@ -29,6 +29,8 @@ def unoptimised(script: Any) -> Iterator[None]:
 CAUSAL_MASK_DETECTOR = torch.nn.modules.transformer, "_detect_is_causal_mask"
 BatchNormBase: Any = torch.nn.modules.batchnorm._BatchNorm
 BATCH_NORM_FORWARD = BatchNormBase, "forward"
+# What `to`, `float` and the like call, with a function that converts one tensor.
+CONVERT = torch.nn.Module, "_apply"
 # The forward pre-hooks that compute a weight, and ignore the input.
 WEIGHT_HOOKS = prune.BasePruningMethod, SpectralNorm, WeightNorm
 LEGACY_BACKWARD_HOOK = torch.nn.Module, "_get_backward_hooks"

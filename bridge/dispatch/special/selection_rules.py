@@ -24,6 +24,7 @@ _SIZES = (
     "The size of tensor a ({}) must match the size of tensor b ({}) along the dimension that a mask selects"
 )
 _BATCH = "Expected input batch_size ({}) to match target batch_size ({})."
+_TARGETS = "The target_lengths of ctc_loss add up to {}, but a mask selects {} targets."
 
 
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -325,6 +326,20 @@ def _loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return each if reduction == "none" else each.mean() if reduction == "mean" else each.sum()
 
 
+def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Targets that a mask has joined end to end are padded again, to a row for each sample."""
+    if func is not F.ctc_loss or [id(x) for x in selection.among((args, kwargs))] != [id(args[1])]:
+        return NotImplemented
+    log_probs, part = args[0], part_of(args[1])
+    if log_probs.ndim != 3 or part.data.ndim != 1 or not (size := len(part.data)):
+        return NotImplemented
+    lengths = torch.as_tensor(args[3], device=part.data.device).flatten().long()
+    require(lengths.sum() == part.rows.count, _TARGETS, RuntimeError, (lengths.sum(), part.rows.count))
+    places = (lengths.cumsum(0) - lengths)[:, None] + torch.arange(size, device=lengths.device)
+    targets = selection.take(part.packed(size), 0, places.clamp(0, size - 1).flatten()).view_as(places)
+    return func(log_probs, targets, *args[2:], **kwargs)
+
+
 # With how many of their first arguments have rows.
 _ROW_LOSSES = dict.fromkeys(("cosine_embedding_loss", "triplet_margin_loss"), 3) | dict.fromkeys(
     (
@@ -354,9 +369,9 @@ _NAMES: dict[str, Rule] = {
     "mse_loss l1_loss smooth_l1_loss huber_loss kl_div poisson_nll_loss soft_margin_loss hinge_embedding_loss "
     f"margin_ranking_loss {' '.join({**_ROW_LOSSES, **_STRICT_LOSSES})}": _loss,
     f"mean var std logsumexp {' '.join((*_NEUTRAL, *_NORMS, *_EXTREMES))}": _reduce,
-    "dtype device ndim requires_grad is_cuda dim is_floating_point is_complex new_zeros new_ones new_full": (
-        _ignoring_sizes
-    ),
+    "ctc_loss": _ctc_loss,
+    "dtype device layout is_sparse ndim requires_grad is_cuda dim is_floating_point is_complex new_zeros "
+    "new_ones new_full": _ignoring_sizes,
     "to type type_as float double half bfloat16 long int bool cpu contiguous detach zeros_like ones_like "
     "full_like": _converted,
     "size": _size,
