@@ -311,7 +311,9 @@ class _Outputs:
     def _reach(self, start: Any) -> frozenset[int]:
         nodes = upstream([start], self.reached)
         if name := next(filter(None, map(torch_autograd.cpp_function_of, nodes - self.reached.keys())), None):
-            error = NotImplementedError(f"JAX can't follow {name}, an autograd function that is written in C++.")
+            error = NotImplementedError(
+                f"JAX can't follow {name}, an autograd function that is written in C++."
+            )
             raise eager.would_run(error, f"calls {name}, whose gradient is written in C++,")
         ends = nodes & self.reached.keys()
         self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))

@@ -97,10 +97,9 @@ def without_noise(model):
 
 
 def with_no_zero_weights(model):
-    """A weight that starts at zero would hide the gradients of all that comes before it."""
+    """A weight that starts at zero hides the gradients of what comes before it, and makes a router's scores tie."""
     for weight in model.parameters():
-        if not weight.any():
-            torch.nn.init.normal_(weight, std=0.05)
+        weight.data += (weight == 0) * torch.randn_like(weight) / 20
     return model
 
 

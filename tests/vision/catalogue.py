@@ -131,7 +131,7 @@ VISION = dict(
             models.MobileNetV2, width_mult=0.25, inverted_residual_setting=[[1, 16, 1, 1], [2, 24, 2, 2]]
         ),
         _torchvision(models.ShuffleNetV2, [1, 2, 1], [8] * 5, shape=(4, 3, 64, 64)),
-        _torchvision(models.DenseNet, 4, (2, 1), 8, memory_efficient=True),
+        _torchvision(models.DenseNet, 4, (2, 1), 8),
         _torchvision(models.MaxVit, (32, 32), 8, 4, [8], [1], 4, 0.0),
         ("DeepLabV3", _segmenter(_deeplab, "x")),
         (
