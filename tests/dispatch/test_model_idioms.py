@@ -75,3 +75,16 @@ def test_a_selections_layout_needs_no_size():
 
     x = torch.randn(5)
     assert_same(fb.compile(total, WHOLE)(x), total(x))
+
+
+def test_a_hook_is_noticed_on_a_module_that_reflects_on_itself():
+    class Reflecting(nn.Module):
+        def forward(self, x):
+            return x * vars(self).get("scale", 2)
+
+    model, x = Reflecting(), torch.randn(3)
+    jm = fb.JittableModule(nn.Sequential(model))
+    call, array = jax.jit(lambda x: jm.jax_call({}, {}, x)[0]), fb.default_env().t2j_copy(x)
+    assert_same(call(array), model(x))
+    model.register_forward_hook(lambda module, args, result: result + 1)
+    assert_same(call(array), model(x))

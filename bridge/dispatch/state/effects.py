@@ -18,7 +18,7 @@ import torch
 
 from flaxbridge.base import trees
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import places
+from flaxbridge.dispatch.state import jit_cache, places
 from flaxbridge.dispatch.state.lines import Line
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
@@ -105,7 +105,11 @@ def _changes_of(reads: Reads, place: Place) -> Iterator[Change]:
             type(x) not in (torch.Tensor, torch.nn.Parameter) and not _is_concrete(x) for x in tensors
         )
         named = place.names is None or uses & {"store", "increment"} or reads.reflected
-        if key in torch_modules.DERIVED_ATTRIBUTES or str(key).startswith("__"):
+        if (
+            key in torch_modules.DERIVED_ATTRIBUTES
+            or str(key).startswith("__")
+            or jit_cache.is_reporting(new)
+        ):
             continue
         if not traced and (tensors or not named):  # Another thread's doing, or a cached property's.
             before.update({key: new} if old is ABSENT else {})

@@ -265,6 +265,11 @@ def _report(module: Module) -> None:
         _WATCHER.dirty.add(key)
 
 
+def is_reporting(x: Any) -> bool:
+    """Whether `x` is a method that the watcher has put on a class, which it does while that class is traced."""
+    return type(x) is types.FunctionType and x.__globals__ is globals()
+
+
 def _reporting(cls: Any, name: str) -> Callable[..., Any]:
     own = vars(cls).get(name)
 
