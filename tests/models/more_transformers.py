@@ -178,6 +178,7 @@ MORE_TRANSFORMERS = {
         | {
             "num_queries": 3,
             "num_denoising": 0,
+            "initializer_range": 0.3,  # With less, the scores that choose its queries tie.
             "num_feature_levels": 2,
             "encoder_hidden_dim": 16,
             "encoder_in_channels": [8, 16],

@@ -17,7 +17,7 @@ import tests.conftest  # noqa: F401 - Sets XLA's flags before JAX starts.
 # isort: split
 import transformers
 
-from flaxbridge.base.errors import TracedValueError
+from flaxbridge.base.errors import StateError, TracedValueError
 from tests.models.catalogue import ARCHITECTURES, PRETRAINED
 from tests.models.checks import GRADIENT_BOUND, OUTPUT_BOUND, STEPS, compiled, errors
 from tests.models.diffusion import DIFFUSION
@@ -33,7 +33,7 @@ BOUNDS = OUTPUT_BOUND, GRADIENT_BOUND, OUTPUT_BOUND
 LIBRARIES = "torch", "jax", "transformers", "diffusers", "timm", "torchvision", "torch_geometric"
 PAGE = """# Models
 
-{passed} of {total} models match plain torch in every check below. None is edited. {small} are built small, with
+{passed} of {total} models match plain torch in each figure below. None is edited. {small} are built small, with
 random weights, and the {pretrained} with a publisher's name are pretrained. All run in float32, and those that take
 a mask get a padded batch.
 
@@ -44,8 +44,9 @@ a mask get a padded batch.
   stochastic depth, layer drop and other noise are set to 0, and weights that start at zero are made random.
 - **Runs as** says how the last of those calls ran. A break is a place where Python reads a tensor's value.
 {ways}
-- **Jit** is eval mode under `jax.jit` with `jax.grad`. A model whose Python code needs a tensor's value raises
-  `TracedValueError` there. Its cell says "compile", and is for `fb.compile(model)` in eval mode.
+- **Jit** is eval mode under `jax.jit` with `jax.grad`. A model whose Python code needs a tensor's value, or
+  changes the model, is refused there with an error. Its cell says "compile", and is for `fb.compile(model)` in
+  eval mode.
 - **Eager** is eval mode on the "jax" device with `backward()`. It compiles each operator by itself, which is slow, so
   it is not run for the models with a dash.
 
@@ -63,7 +64,7 @@ def measure(case, column):
     if column != "training":
         try:
             return {"errors": errors(case, column)}
-        except TracedValueError as error:
+        except (TracedValueError, StateError) as error:
             if column != "jit":
                 raise
             refusal = str(error)
