@@ -35,11 +35,18 @@ _MAX_SIGNATURES = 1024
 _functions: dict[Hashable, JaxFunction] = {}
 
 
+def _overload(packet: Any, args: Args, kwargs: Kwargs) -> Any:
+    # Torch prints the arguments for each overload that does not fit, which must be no break.
+    reader, context.reader = context.reader, None
+    try:
+        with torch_modes.no_torch_functions():
+            return torch_ops.resolve_overload(packet, args, kwargs)
+    finally:
+        context.reader = reader
+
+
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
-    with torch_modes.no_torch_functions():
-        op = (
-            func if torch_ops.is_overload(func) else torch_ops.resolve_overload(FUNCTIONS[func], args, kwargs)
-        )
+    op = func if torch_ops.is_overload(func) else _overload(FUNCTIONS[func], args, kwargs)
     args, kwargs = signatures.bind(op, args, kwargs)
     if (decomposition := TABLE[op].decomposition) is not None:
         with context.environment:

@@ -302,6 +302,13 @@ def test_what_only_plain_tensors_can_do_runs_as_python_with_one_warning():
         torch.testing.assert_close(fast(x), x + 1)
 
 
+def test_the_lengths_of_ctc_loss_are_no_break():
+    def loss(scores, lengths):
+        return F.ctc_loss(scores.log_softmax(-1), torch.ones(1, 2, dtype=torch.long), lengths, lengths // 2)
+
+    assert not fb.explain(loss, torch.randn(4, 1, 3), torch.tensor([4])).breaks
+
+
 def test_a_sparse_argument_runs_as_python():
     adjacency, x = torch.eye(3).to_sparse(), torch.randn(3, 2)
     torch.testing.assert_close(fb.compile(torch.sparse.mm)(adjacency, x), x)
