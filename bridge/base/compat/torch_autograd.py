@@ -38,11 +38,6 @@ def in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
-def in_custom_forward() -> bool:
-    """The `forward` of an `autograd.Function` runs with forward-mode gradients off."""
-    return not (_C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
-
-
 def may_run_again() -> bool:
     """Whether this may be the first or the second run of checkpointed code, which must do the same both times."""
     hooks = _C._autograd._top_saved_tensors_default_hooks(False)
