@@ -1,4 +1,5 @@
 import os
+import zlib
 
 # Tests compile thousands of tiny programs, so compile time is all that counts. Four host devices make meshes.
 os.environ.setdefault(
@@ -14,6 +15,17 @@ import torch
 
 from tests.conformance.known_failures import ON_GPU, ON_OLD_JAX
 from tests.small_modules import tied_pair
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The quick suite takes a sampled test's first case, and a fifth of the others."""
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu"):
+            if item.function in seen and zlib.crc32(item.name.encode()) % 5:
+                item.add_marker(pytest.mark.slow)
+            seen.add(item.function)
 
 
 def pytest_runtest_setup(item):

@@ -72,6 +72,7 @@ def test_resnet50_outputs_and_running_statistics_in_training(resnet):
     assert_each_within(1e-4, buffers, dict(model.named_buffers()))
 
 
+@pytest.mark.slow
 def test_resnet50_gradients_in_float64(resnet, accuracy_mode):
     model, inputs = resnet
     inputs["pixel_values"] = inputs["pixel_values"].double()
@@ -80,6 +81,7 @@ def test_resnet50_gradients_in_float64(resnet, accuracy_mode):
     assert_each_within(1e-6, grads, gradients_of(model))
 
 
+@pytest.mark.slow
 def test_the_finetuning_example_puts_better_weights_into_the_torch_model(tmp_path):
     text, output = tmp_path / "my notes.txt", tmp_path / "tuned"
     text.write_text(TEXT * 3, encoding="utf-16")

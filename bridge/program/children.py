@@ -62,7 +62,8 @@ class _Call:
         # A checkpoint runs its code again after the call, and must meet the same operators then.
         if grad != torch.is_grad_enabled() or torch_autograd.has_saved_tensor_hooks():
             return None
-        return children.call_of(module)
+        # Under `torch.func` a program gives zeros where torch gives no gradient.
+        return None if torch_autograd.needs_transformable_function() else children.call_of(module)
 
 
 _PATCH = patching.Shared(

@@ -6,6 +6,7 @@ import sys
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 
 from flaxbridge.checkpoint import load_checkpoint
 from tests.checkpoint.programs.several_processes import WHOLE
@@ -35,6 +36,7 @@ def test_training_resumed_in_a_new_process_matches_an_unbroken_run(tmp_path):
     run("resumed", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_save_from_two_processes_loads_there_here_and_in_plain_orbax(tmp_path):
     run("several_processes", tmp_path)
     assert os.listdir(tmp_path / "run") == ["2"]

@@ -89,6 +89,7 @@ def check_training(mode, name, device="cpu"):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled
 def test_training_then_inference_give_torchs_results_in_one_program_each(mode, name, programs):
     model, fast, x = check_training(mode, name)
     with torch.no_grad():

@@ -158,6 +158,7 @@ def cases():
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("mode", ["default", "accuracy"] if FULL else ["default"])
 @pytest.mark.parametrize(("name", "way"), list(cases()))
+@pytest.mark.sampled
 def test_module_matches_torch(name, way, mode):
     info = MODULES[name]
     with numeric_mode(mode):

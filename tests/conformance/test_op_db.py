@@ -36,6 +36,7 @@ def slice_of_entries():
 
 
 @pytest.mark.parametrize(("name", "dtype", "mode"), list(slice_of_entries()))
+@pytest.mark.sampled
 def test_entry_matches_torch(name, dtype, mode):
     keys = [Key(name, dtype, mode, check) for check in CHECKS[:-1]]
     outcomes = {key: checks.run_check(*key, SAMPLES_AN_ENTRY) for key in keys}

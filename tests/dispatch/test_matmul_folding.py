@@ -32,6 +32,7 @@ PRODUCTS = {
 
 @pytest.mark.parametrize("case", PRODUCTS)
 @pytest.mark.parametrize("trained", [False, True], ids=["frozen", "trained"])
+@pytest.mark.sampled
 def test_values_gradients_and_layout(case, trained, env):
     x, w = torch.randn(BATCH, requires_grad=True), torch.randn(MATRIX, requires_grad=trained)
     assert_conforms(PRODUCTS[case], x, w)

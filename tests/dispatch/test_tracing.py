@@ -172,6 +172,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.sampled
 def test_values_and_gradients_are_torchs(name):
     check_gradients(PROGRAMS[name], torch.randn(2, 3))
 

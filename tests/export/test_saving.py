@@ -57,6 +57,7 @@ def bert():
     return model, inputs, ({0: Dim("batch"), 1: Dim("length", max=512)},) * 2
 
 
+@pytest.mark.slow
 def test_resnet_and_bert_run_without_torch_at_three_sizes(tmp_path):
     expected = {}
     for build in resnet, bert:

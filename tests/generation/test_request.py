@@ -59,6 +59,7 @@ def traces(monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_padded_batch_gives_torchs_tokens(kind):
     model = build(kind)
     inputs = prompts(7, 3, 5, left=not model.config.is_encoder_decoder)
@@ -67,6 +68,7 @@ def test_a_padded_batch_gives_torchs_tokens(kind):
         check(model, inputs, max_new_tokens=6, decoder_input_ids=torch.randint(3, VOCABULARY, (3, 4)))
 
 
+@pytest.mark.slow
 def test_many_prompts_share_few_programs(traces):
     model, compilations = build("llama"), []
 
@@ -103,6 +105,7 @@ def test_options_and_the_models_own_generation_config(llama):
     assert not torch.equal(tokens, llama.generate(**inputs, max_new_tokens=20))
 
 
+@pytest.mark.slow
 def test_sampling_follows_the_seed_and_the_models_distribution(llama, traces):
     ids, options = prompts(4)["input_ids"], {"do_sample": True, "top_k": 4, "num_return_sequences": 2048}
 
@@ -136,6 +139,7 @@ def test_new_weights_are_used_and_the_model_is_not_kept_alive(traces):
     assert weak() is None
 
 
+@pytest.mark.slow
 def test_both_kinds_of_generate_on_the_jax_device(llama, env):
     inputs = prompts(4, 2)
     expected, model = llama.generate(**inputs, max_new_tokens=2), copy.deepcopy(llama).to("jax")
@@ -212,6 +216,7 @@ def test_transformers_is_imported_only_by_a_call():
         ("google-t5/t5-small", hf.AutoModelForSeq2SeqLM, "right"),
     ],
 )
+@pytest.mark.slow
 def test_pretrained_models_give_torchs_tokens(name, head, side):
     model, tokenizer = head.from_pretrained(name), hf.AutoTokenizer.from_pretrained(name, padding_side=side)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token

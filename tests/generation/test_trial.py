@@ -42,6 +42,7 @@ def with_hook(hook):
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.slow
 def test_bidirectional_attention_gives_torchs_tokens_from_one_program(attention, trials):
     model = bidirectional("llama", attn_implementation=attention)
     for lengths in ((9, 9), (20, 4), (32, 31)):
@@ -51,6 +52,7 @@ def test_bidirectional_attention_gives_torchs_tokens_from_one_program(attention,
         fb.generate(model, **prompts(9, 9), max_new_tokens=10, use_cache=False)
 
 
+@pytest.mark.slow
 def test_block_sparse_attention_gets_its_own_sizes(trials):
     model = big_bird()
     for _ in range(2):
@@ -70,10 +72,12 @@ def test_block_sparse_attention_gets_its_own_sizes(trials):
     ],
     ids=["the prompt", "the batch", "the batch of long prompts", "a threshold"],
 )
+@pytest.mark.sampled
 def test_a_layer_that_reads_a_padded_size(hook, lengths):
     check(with_hook(hook), prompts(*lengths), max_new_tokens=8)
 
 
+@pytest.mark.slow
 def test_a_change_to_the_model_brings_a_new_trial(trials):
     model, inputs = build("llama"), prompts(9)
     check(model, inputs, max_new_tokens=8)
@@ -90,6 +94,7 @@ def test_a_layer_that_reads_the_size_of_the_cache_is_refused(dtype):
         fb.generate(model, **prompts(9), max_new_tokens=20)
 
 
+@pytest.mark.slow
 def test_a_window_that_only_the_cache_keeps():
     model = bidirectional("mistral", sliding_window=16)
     with pytest.raises(NotImplementedError, match="sliding window"):
@@ -97,6 +102,7 @@ def test_a_window_that_only_the_cache_keeps():
     check(model, prompts(9), max_new_tokens=7)
 
 
+@pytest.mark.slow
 def test_a_row_with_nothing_to_attend_to():
     model, inputs = build("llama"), prompts(5, 0)
     check(model, inputs, max_new_tokens=8)

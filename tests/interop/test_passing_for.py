@@ -101,6 +101,7 @@ def test_lora_trains_and_is_saved(tmp_path):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.slow
 def test_hugging_faces_trainer(tmp_path, bf16):
     def train(model, folder):
         options = {

@@ -279,6 +279,7 @@ def test_donating_the_state_leaves_the_module_usable(env, device):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("device", ["cpu", "jax"])
+@pytest.mark.sampled
 def test_a_step_frees_its_arrays_without_the_cycle_collector(env, device, compiled):
     flax_layer = fb.FlaxNNModule(env, linen.Dense(8), (torch.ones(8),))
     model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 8), flax_layer, nn.BatchNorm1d(8)).to(device)

@@ -36,6 +36,7 @@ def on(backends):
 
 @on(ALL)
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled
 def test_values_and_gradients(backend, case):
     sizes, options, refusing = CASES[case]
     if backend.name in refusing:
@@ -66,6 +67,7 @@ def test_values_and_gradients(backend, case):
     ],
     indirect=["backend"],
 )
+@pytest.mark.sampled
 def test_dtypes_with_a_float32_bias(backend, dtype):
     jax.config.update("jax_enable_x64", dtype == "float64")
     jax.config.update("jax_default_matmul_precision", "highest" if dtype == "float32" else None)
@@ -104,6 +106,7 @@ def test_empty_axes(backend, sizes):
 
 
 @on(WITH_BIAS)
+@pytest.mark.sampled
 def test_gradients_per_example_under_vmap(backend):
     """The mapped axis is not the first, and the shared k, v and bias each get one gradient an example."""
     _, k, v = operands(backend.dtype)
@@ -115,6 +118,7 @@ def test_gradients_per_example_under_vmap(backend):
 
 
 @on(ALL)
+@pytest.mark.sampled
 def test_gradient_through_vmap_scan_and_remat(backend):
     q, k, v = inputs = operands(backend.dtype)
 
@@ -144,6 +148,7 @@ def test_forward_mode(backend):
 
 @on(ALL)
 @pytest.mark.parametrize("order", ["reverse_of_reverse", "forward_of_reverse", "reverse_of_forward"])
+@pytest.mark.sampled
 def test_second_derivatives(backend, order):
     q, k, v = operands(backend.dtype, batch=1, heads=1)
     step, weights = normal(8, *q.shape, dtype=q.dtype), cotangent(q, k, v)
@@ -166,6 +171,7 @@ def test_second_derivatives(backend, order):
 
 @on([name for name in WITH_BIAS if name in ON_CPU])
 @pytest.mark.parametrize("jacobian", [jax.jacfwd, jax.jacrev])
+@pytest.mark.sampled
 def test_jacobians(backend, jacobian):
     q, k, v = operands(backend.dtype, q_len=2, heads=1, dim=2)
     got = jax.jit(jacobian(lambda k: attention(q, k, v, bias=0.5, **backend.options)))(k)
@@ -223,6 +229,7 @@ HIDING = {
 
 @on(["blockwise", "flash_on_cpu", "flash"])
 @pytest.mark.parametrize("name", HIDING)
+@pytest.mark.sampled
 def test_hidden_blocks_are_skipped(backend, name):
     """A block that is computed multiplies by weights of 0, which lets a NaN through."""
     length = 64 if backend.name == "blockwise" else 512

@@ -70,6 +70,7 @@ def launches(text):
     return re.findall(r"custom_call @\"?__gpu\$xla\.gpu\.ptx.*", text)
 
 
+@pytest.mark.slow
 def test_every_option_at_once_compiles_to_three_kernels_for_the_matrix_units(hopper):
     def attend(q, k, v, bias):
         ids = jnp.zeros((2, 1000), jnp.int32)
@@ -84,6 +85,7 @@ def test_every_option_at_once_compiles_to_three_kernels_for_the_matrix_units(hop
 
 
 @pytest.mark.parametrize(("axes", "part"), [(("data", "model"), "1x64x2x32"), (("data", "seq"), "1x32x4x32")])
+@pytest.mark.slow
 def test_each_device_of_a_mesh_runs_the_kernel_on_its_part(hopper, axes, part):
     mesh, x = make_mesh(AxisType.Explicit, **dict.fromkeys(axes, 2)), shaped(2, 64, 4, 32)
     options = {"mask": np.tri(64, dtype=bool), "mesh": mesh, "backend": "ring" if "seq" in axes else "flash"}
@@ -108,6 +110,7 @@ def test_tiles_shrink_to_fit_a_smaller_gpu(monkeypatch):
     [(2, P("a", None, "b")), (1, P(None, None, ("a", "b"))), (4, P(("a", "b")))],
     ids=["grouped", "one_kv_head", "batch"],
 )
+@pytest.mark.slow
 def test_the_compiler_can_split_the_kernel(hopper, kv_heads, spec, monkeypatch):
     """Under `jit`, Auto axes don't show in the trace. On the CPU the blockwise code is each device's kernel."""
     mesh = make_mesh(AxisType.Auto, a=2, b=2)

@@ -40,6 +40,7 @@ def results(name, causal, tensors):
     [((1, 20, 16, 32), "cpu"), *(pytest.param(shape, "cuda", marks=pytest.mark.gpu) for shape in BOUNDS)],
     ids=str,
 )
+@pytest.mark.sampled
 def test_against_flax_and_float64(shape, device, causal):
     bound, drawn = BOUNDS[shape], torch.randn(4, *shape, device=device)
     bf16, fp16 = list(drawn.bfloat16()), list(drawn.half())

@@ -16,6 +16,7 @@ BACKENDS = pytest.mark.parametrize("backend", ["reference", "blockwise", "cudnn_
 
 @AXIS_TYPES
 @BACKENDS
+@pytest.mark.sampled
 def test_batch_and_heads_with_a_shared_bias(backend, axis_type):
     mesh = make_mesh(axis_type, data=2, model=2)
     inputs = sharded(operands(backend.dtype, kv_heads=2), mesh, P("data", None, "model"))
@@ -72,6 +73,7 @@ def test_dropout_does_not_depend_on_the_mesh(axis_type):
 
 @BACKENDS
 @pytest.mark.parametrize("manual", [{"data"}, {"data", "model"}], ids=["partly", "wholly"])
+@pytest.mark.sampled
 def test_inside_the_callers_shard_map(backend, manual):
     mesh = make_mesh(AxisType.Auto, data=2, model=2)
     inputs = [*operands(backend.dtype), normal(4, 24, 24)]

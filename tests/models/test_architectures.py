@@ -18,6 +18,7 @@ JITTED = ["gemma2", "mixtral", "mamba", "bert", "t5", "swin", "detr", "whisper",
 @pytest.mark.parametrize(
     ("name", "way"), [*((name, "jit") for name in JITTED), ("llama", "eager"), ("vit", "eager")]
 )
+@pytest.mark.sampled
 def test_outputs_and_gradients_are_torchs(name, way):
     output_error, gradient_error = errors(ARCHITECTURES[name], way)
     assert output_error < OUTPUT_BOUND and gradient_error < GRADIENT_BOUND

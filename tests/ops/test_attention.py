@@ -25,6 +25,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled
 def test_values_and_gradients(case):
     shapes, options = CASES[case]
     check_gradients(lambda *tensors: attend(*tensors, **options), *map(torch.randn, shapes))

@@ -30,6 +30,7 @@ def test_values_at_extremes(name):
 
 
 @pytest.mark.parametrize("name", ["i0", "i0e", "i1", "i1e"])
+@pytest.mark.sampled
 def test_gradients_at_zero(name):
     assert_same_gradients(getattr(torch.special, name), KINKS[1:-1])
 

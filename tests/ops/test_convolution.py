@@ -28,6 +28,7 @@ def test_grouped_dilated_transposed():
         pytest.param((1, 2, 3), (2, 2, 130), (1, 3), id="long kernel"),
     ],
 )
+@pytest.mark.sampled
 def test_each_way_to_a_transposed_convolution(x, weight, options):
     layer = F.conv_transpose1d if len(x) == 3 else F.conv_transpose2d
     assert_conforms(layer, learned(*x), learned(*weight), None, *options)

@@ -9,6 +9,7 @@ from tests.ops.layer_checks import assert_like_torch, learned
 @pytest.mark.parametrize("mode", ["bilinear", "nearest", "bicubic"])
 @pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
 @pytest.mark.parametrize("align_corners", [False, True])
+@pytest.mark.sampled
 def test_points_on_pixels_and_borders(mode, padding, align_corners):
     places = torch.tensor([-3, -1.5, -1, -0.75, 0, 0.25, 0.75, 1, 1.5])
     grid = torch.cartesian_prod(places, places).reshape(1, 9, 9, 2).requires_grad_()

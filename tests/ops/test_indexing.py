@@ -22,6 +22,7 @@ def put(x, indices, values, accumulate=False):
 
 
 @pytest.mark.parametrize("indices", [[ROWS, None, COLUMNS], [None, ROWS, COLUMNS], [None, torch.tensor(-1)]])
+@pytest.mark.slow
 def test_indices_apart_and_together(indices):
     x = leaf(2, 3, 4)
     assert_conforms(torch.ops.aten.index, x, indices)
@@ -32,6 +33,7 @@ def test_indices_apart_and_together(indices):
 
 @pytest.mark.parametrize("accumulate", [False, True])
 @pytest.mark.parametrize("shape", [(), (4,), (5, 1, 4), (3, 4), (5, 3, 1)])
+@pytest.mark.sampled
 def test_writing_through_a_mask_works_under_jit(shape, accumulate):
     assert_conforms(put, leaf(5, 2, 3, 4), [None, MASK], leaf(*shape), accumulate)
 

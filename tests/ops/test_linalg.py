@@ -50,6 +50,7 @@ def test_only_one_triangle_is_read(fn):
 
 @named(det=linalg.det, logdet=lambda a: linalg.slogdet(a)[1], solve=lambda a: linalg.solve(a, a[0]))
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.sampled
 def test_gradients_do_not_depend_on_strides(fn, transposed):
     assert_same_gradients(lambda a: fn(a.mT if transposed else a), torch.randn(4, 4, dtype=torch.float64))
 
@@ -93,6 +94,7 @@ def test_unpacking_pivots_out_of_range():
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128])
 @pytest.mark.parametrize("shape", [(3, 3), (2, 3, 5), (1, 4), (0, 2)])
+@pytest.mark.sampled
 def test_qr_gradients_of_square_and_wide_matrices(shape, dtype):
     a = torch.randn(shape, dtype=dtype)
     assert_same_gradients(lambda a: torch.cat(linalg.qr(a), -1), a)
@@ -105,6 +107,7 @@ def test_the_qr_gradient_does_not_suffer_from_a_small_last_pivot():
 
 @pytest.mark.parametrize("shape", [(1000, 3), (3, 1000)], ids=["tall", "wide"])
 @named(pinv=linalg.pinv, lstsq=lambda a: linalg.lstsq(a, a[:, :2]).solution)
+@pytest.mark.sampled
 def test_a_pseudoinverse_gradient_needs_no_square_of_the_long_side(fn, shape):
     a = torch.randn(shape, dtype=torch.float64)
     gradient = jax.grad(fb.interop.jax_view(lambda a: fn(a).sum()))
@@ -119,6 +122,7 @@ def test_a_pseudoinverse_gradient_needs_no_square_of_the_long_side(fn, shape):
     pinv=lambda x: linalg.pinv(x + x.T, hermitian=True),
     householder_product=lambda x: linalg.householder_product(x, x[0]),
 )
+@pytest.mark.sampled
 def test_functions_that_magnify_rounding(fn, mode):
     assert_conforms(fn, (2 * torch.randn(6, 6)).requires_grad_(), mode=mode)
 
@@ -159,6 +163,7 @@ def test_least_squares_with_a_gradient_gives_torchs_fields(driver, autocast, env
     lstsq=lambda x: linalg.lstsq(x, x.sin()).solution,
     householder_product=lambda x: linalg.householder_product(x, x[0] / 2),
 )
+@pytest.mark.sampled
 def test_torchs_transforms(fn, transform):
     with jax.enable_x64(False):
         assert_same_values(transform(fn), torch.eye(4, 3) + torch.rand(4, 3) / 4)

@@ -68,6 +68,7 @@ needs_linear_cross_entropy = pytest.mark.skipif(
 @needs_linear_cross_entropy
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.sampled
 def test_chunked_linear_cross_entropy(reduction, dtype):
     x, matrix, bias = (torch.randn(shape, dtype=dtype, requires_grad=True) for shape in ((7, 4), (5, 4), 5))
     assert_conforms(

@@ -29,6 +29,7 @@ def test_padded(name):
 
 
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.slow
 def test_packed(name):
     call, weights = functional(LAYERS[name](bidirectional=True))
     lengths = torch.tensor([2, 5, 3])

@@ -97,6 +97,7 @@ def step(model, x):
     "middle",
     [branch, item, as_list, masked, nonzero, experts, until_small, through_numpy, in_a_checkpoint, caught],
 )
+@pytest.mark.sampled
 def test_values_gradients_and_buffers_follow_torch(middle, device):
     model, batches = Net(middle).double(), [x.double() for x in inputs(3)]
     with fb.default_env():

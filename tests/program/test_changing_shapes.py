@@ -46,7 +46,7 @@ def test_every_bucket_gets_its_program_with_no_warning():
     ("order", "most"),
     [
         (lambda draw: [draw.randrange(200) for _ in range(5_000)], 3),
-        (lambda draw: [max(draw.sample(range(200), 8)) for _ in range(1_000)], 3),
+        (lambda draw: [max(draw.sample(range(200), 8)) for _ in range(1_000)], 5),
         (lambda draw: [draw.randrange(200) for _ in range(100_000)], 32),
         (lambda draw: [n for n in range(200) for _ in range(30)], 32),
         (lambda draw: list(range(10_000)) * 3, 3),

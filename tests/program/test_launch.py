@@ -156,6 +156,7 @@ def test_a_flax_parameter_that_the_loss_does_not_use_gets_none(device, env):
 
 @pytest.mark.parametrize("device", ["cpu", "jax"])
 @pytest.mark.parametrize("kind", ["torch", "flax"])
+@pytest.mark.sampled
 def test_programs_go_with_their_module(kind, device, env):
     def count():
         gc.collect()

@@ -39,6 +39,7 @@ def write_both_ways(take):
 
 
 @pytest.mark.parametrize("name", VIEWS)
+@pytest.mark.sampled
 def test_base_and_view_agree_in_values_and_gradients(name):
     check_gradients(write_both_ways(VIEWS[name]), torch.randn(3, 4))
 
@@ -75,6 +76,7 @@ def random_program(seed, base):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_random_programs_of_views_and_writes(seed):
     env, base = fb.default_env(), torch.arange(24.0).reshape(2, 3, 4)
     expected = random_program(seed, base.clone())

@@ -80,4 +80,4 @@ def test_layers_that_differ_are_refused():
     with pytest.raises(ValueError, match=r"Block\.gain differs"):
         fb.JittableModule(ScannedModule([Block(gain=1.0), Block(gain=2.0)]))(x)
     with pytest.raises(TypeError, match=r"first argument.*\(2, 4\).*\(2, 5\)"):
-        fb.JittableModule(ScannedModule([nn.Linear(4, 5)]))(x)
+        fb.compile(ScannedModule([nn.Linear(4, 5)]), fb.CompileOptions(fullgraph=True))(x)

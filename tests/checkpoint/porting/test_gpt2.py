@@ -57,6 +57,7 @@ def distilgpt2():
 
 
 @pytest.mark.parametrize("load", [tiny, pytest.param(distilgpt2, marks=pytest.mark.pretrained)])
+@pytest.mark.slow
 def test_the_same_logits_and_the_same_bits_back(load):
     model = load()
     ids = torch.randint(model.config.vocab_size, (2, 9))
