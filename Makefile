@@ -12,6 +12,13 @@ TORCH_REQUIREMENT := $(if $(filter 2.% 3.%,$(TORCH)),torch==$(TORCH),$(TORCH))
 FLOORS := $(if $(OLDEST),$(shell sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml \
 	| sed 's/\[[a-z]*\]//' | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/'))
 BIN := $(VENV)/bin
+# The libraries of examples/libraries need newer releases than our floors.
+EXTRAS := examples,dev
+ifdef OLDEST
+override TESTS += --ignore tests/test_libraries.py
+else
+EXTRAS := $(EXTRAS),libraries
+endif
 # Named after the requirements, so that asking for others installs them.
 INSTALLED := $(VENV)/installed-$(firstword $(shell echo '$(strip $(TORCH) $(JAX) $(FLOORS))' | cksum))
 
@@ -29,7 +36,7 @@ slow: $(INSTALLED)
 # Torchvision's operators only load beside the very build of torch that they were compiled for, so pip picks both.
 vision-environment:
 	test -x build/vision/bin/python || $(PYTHON) -m venv build/vision
-	build/vision/bin/python -m pip install -q -e '.[examples,dev,vision]'
+	build/vision/bin/python -m pip install -q -e '.[examples,dev,libraries,vision]'
 
 vision: vision-environment
 	build/vision/bin/python -m pytest -q -n $(WORKERS) tests/vision $(TESTS)
@@ -94,7 +101,7 @@ $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "flaxbridge needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	printf '%s\n' $(FLOORS) >$(VENV)/floors.txt
-	$(BIN)/python -m pip install -c $(VENV)/floors.txt '$(TORCH_REQUIREMENT)' '$(JAX)' 'setuptools>=77' -e '.[examples,dev]'
+	$(BIN)/python -m pip install -c $(VENV)/floors.txt '$(TORCH_REQUIREMENT)' '$(JAX)' 'setuptools>=77' -e '.[$(EXTRAS)]'
 	rm -f $(VENV)/installed-*
 	touch $@
 
