@@ -62,7 +62,7 @@ def _compile_module(module: torch.nn.Module, options: CompileOptions) -> Jittabl
     link.maker, link.options = compile, options
     if options.mode == "dynamo" and not options.fullgraph:
         link.calls = dynamo.DynamoMethods(module, jit_options)
-    else:
+    elif options.mode == "export" or options.fullgraph:
         capture = through_export if options.mode == "export" else None
         link.calls = CompiledMethods(module, jit_options, capture, fullgraph=options.fullgraph)
     if hasattr(module, "params"):  # The module's own methods may read it.

@@ -71,9 +71,9 @@ def draw_seed(generator: torch.Generator | None = None) -> np.ndarray:
         return torch.randint(2**32, (2,), generator=generator, device=device).cpu().numpy().astype(np.uint32)
 
 
-def peek_seed() -> np.ndarray:
-    """What `draw_seed()` would give next."""
-    return draw_seed(torch.default_generator.clone_state())
+def peek_seed(device: torch.device | None = None) -> np.ndarray:
+    """The next seed of the device's generator. That does not move, since another thread may be using it."""
+    return draw_seed(generator_for(device).clone_state())
 
 
 def key_from_seed(seed: Any) -> jax.Array:
@@ -119,11 +119,9 @@ def generator_for(device: torch.device | None) -> torch.Generator:
 
 
 def upcoming_seed(device: torch.device | None) -> Any:
-    """What `next_seed` would give. No generator moves, since another thread may be using it."""
-    generator = generator_for(device).clone_state()
-    if context.keys is not None:
-        return _named(context.keys, draw_seed(generator))
-    return draw_seed(generator)
+    """What `next_seed` would give."""
+    seed = peek_seed(device)
+    return seed if context.keys is None else _named(context.keys, seed)
 
 
 def next_key(generator: torch.Generator | None = None) -> jax.Array:

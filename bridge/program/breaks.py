@@ -38,7 +38,9 @@ BUDGET, _COSTS = 4, {"b": 1, "i": 2, "u": 2}
 class Miss(Exception):
     """The program assumed a value that this call does not have. The call has had no effect."""
 
-    program: Any
+    def __init__(self, *args: Any, program: Any = None) -> None:
+        super().__init__(*args)
+        self.program = program
 
 
 class Assumption(NamedTuple):
@@ -121,7 +123,7 @@ class Reader:
 
 
 def _check(assumed: np.ndarray, x: jax.Array) -> failures.Outcome | None:
-    if assumed.dtype.kind not in _COSTS:  # As bits, so that NaN equals itself and the zeros differ.
+    if assumed.dtype.kind not in "biu":  # As bits, so that NaN equals itself and the zeros differ.
         bits = np.dtype(f"uint{8 * assumed.itemsize}")
         assumed, x = assumed.view(bits), jax.lax.bitcast_convert_type(x, bits)
     return failures.outcome_of([failures.Check(x != assumed, "", error=Miss)], "")

@@ -61,10 +61,6 @@ class Program:
     def _waits(self) -> bool:
         return bool(self.assumptions) or any(cause.at_once for cause in self.staged.causes)
 
-    def operands(self, inputs: list[Any], device: torch.device | None) -> list[Any]:
-        """The inputs of `function`."""
-        return inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
-
     def launch(self, inputs: list[Any], device: torch.device | None) -> Launch:
         if self._launch is None:
             operands = inputs + [randomness.seed_like(device)] * self.staged.draws
@@ -91,7 +87,7 @@ class Program:
     def _outputs(self, inputs: list[Any], device: torch.device | None, known: Sequence[Any]) -> list[Any]:
         transformed = context.tracing() or torch_autograd.needs_transformable_function()
         with torch_modes.no_torch_functions():
-            operands = self.operands(inputs, device)
+            operands = inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
             if self.writes and not torch_autograd.in_func_transform():
                 _check_unshared({i for i, _ in self.writes}, inputs)
             if not transformed:
@@ -106,15 +102,15 @@ class Program:
         return outputs
 
     def _try(self, inputs: list[Any], device: torch.device | None, known: Sequence[Any]) -> list[Any]:
+        if not may_assume():
+            raise Miss(program=self)
         # With other random numbers for the next attempt, the likely path would become more likely still.
         generator = randomness.generator_for(device)
         state = generator.get_state() if self.staged.draws else None
         try:
-            if not may_assume():
-                raise Miss
             return self._outputs(inputs, device, known)
         except Miss as miss:
-            miss.program, self.misses = self, self.misses + may_assume()
+            miss.program, self.misses = self, self.misses + 1
             if state is not None:
                 generator.set_state(state)
             raise
