@@ -132,7 +132,6 @@ def in_torch(model: Any, batch: Batch, compile: Callable[[Any], Any] | None = No
     """The usual torch loop, with `model = compile(model)` as its one changed line."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.backends.cudnn.benchmark = True
-    torch.set_float32_matmul_precision("high")
     model, batch = model.to(device), {name: x.to(device) for name, x in batch.items()}
     if "pixel_values" in batch and compile is not fb.compile:
         model.to(memory_format=torch.channels_last)

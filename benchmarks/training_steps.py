@@ -59,6 +59,7 @@ def first_step_in_parts(make_step: Callable[[], Step]) -> dict[str, float]:
 
 def measure(workload: str, peer: str, options: argparse.Namespace) -> dict[str, Any]:
     torch.manual_seed(0)
+    torch.set_float32_matmul_precision("high")  # Autocast leaves the experts' matmuls in float32.
     model, batch = WORKLOADS[workload].build(options.tiny)
     wait_for_turn()
     start_device(peer)
@@ -115,7 +116,7 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
     gaps = [abs(a - b) for r in reports.values() for a, b in zip(r["losses"], first["losses"], strict=True)]
     met = {f"the losses agree to {workload.loss_gap}": all(gap < workload.loss_gap for gap in gaps)}
     for peer in ("flaxbridge", "fb.compile"):
-        if name != "resnet" and (kernels := reports.get(peer, {}).get("kernels")):
+        if name not in ("resnet", "convnext", "lstm") and (kernels := reports.get(peer, {}).get("kernels")):
             met[f"{peer}'s attention is fused"] = by_kind(kernels)["attention"] > 0
     if warm := reports.get("flaxbridge", {}).get("warm"):
         total = sum(warm.values())

@@ -1,8 +1,8 @@
-"""The models that `training_steps.py` times: Hugging Face's, unedited, with random weights and one random batch."""
+"""The models that `training_steps.py` times, unedited, with random weights and one random batch."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -23,6 +23,10 @@ class Workload:
     gib: float
     bound: float = 1.05
     loss_gap: float = 0.02
+
+
+class _Output(NamedTuple):
+    loss: torch.Tensor
 
 
 def _text(model: Any, batch: int, length: int, tiny: bool) -> tuple[Any, Batch]:
@@ -60,6 +64,18 @@ def llama(tiny: bool) -> tuple[Any, Batch]:
     return _text(transformers.LlamaForCausalLM(config), 4, 2048, tiny)
 
 
+def experts(tiny: bool) -> tuple[Any, Batch]:
+    sizes = {"vocab_size": 32000, "hidden_size": 1024, "num_hidden_layers": 8, "moe_intermediate_size": 512}
+    sizes |= {
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    }
+    config = transformers.Qwen3MoeConfig(use_cache=False, head_dim=64, **sizes | _small(tiny))
+    return _text(transformers.Qwen3MoeForCausalLM(config), 4, 2048, tiny)
+
+
 def bert(tiny: bool) -> tuple[Any, Batch]:
     model, batch = _text(transformers.BertForMaskedLM(transformers.BertConfig(**_small(tiny))), 64, 512, tiny)
     rows, length = batch["labels"].shape
@@ -79,6 +95,37 @@ def resnet(tiny: bool) -> tuple[Any, Batch]:
     return _images(transformers.ResNetForImageClassification(config), tiny)
 
 
+class _Classifier(torch.nn.Module):
+    def __init__(self, net: torch.nn.Module) -> None:
+        super().__init__()
+        self.net = net
+
+    def forward(self, pixel_values: torch.Tensor, labels: torch.Tensor) -> Any:
+        return _Output(torch.nn.functional.cross_entropy(self.net(pixel_values), labels))
+
+
+def convnext(tiny: bool) -> tuple[Any, Batch]:
+    import timm
+
+    return _images(_Classifier(timm.create_model("convnext_atto" if tiny else "convnext_tiny")), tiny)
+
+
+class _LanguageModel(torch.nn.Module):
+    def __init__(self, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(vocabulary, width), torch.nn.Linear(width, vocabulary)
+        self.lstm = torch.nn.LSTM(width, width, 2, batch_first=True)
+
+    def forward(self, tokens: torch.Tensor, labels: torch.Tensor) -> Any:
+        logits = self.head(self.lstm(self.embedding(tokens))[0])
+        return _Output(torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten()))
+
+
+def lstm(tiny: bool) -> tuple[Any, Batch]:
+    tokens, labels = torch.randint(32000, (2, 2, 16) if tiny else (2, 64, 256))
+    return _LanguageModel(32000, 32 if tiny else 1024), {"tokens": tokens, "labels": labels}
+
+
 WORKLOADS = {
     "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 16, bound=1.0),
     "gpt2-dropout": Workload(
@@ -86,7 +133,10 @@ WORKLOADS = {
     ),
     "gpt2-checkpointed": Workload("GPT-2 with gradient checkpointing", checkpointed_gpt2, 12),
     "llama": Workload("Llama 1B, 4 x 2048", llama, 46),
+    "experts": Workload("Qwen3-MoE 0.5B, 4 x 2048", experts, 20, bound=1.0),
     "bert": Workload("BERT-base, 64 x 512, padded", bert, 22, loss_gap=0.1),
     "vit": Workload("ViT-B/16, batch 128", vit, 15, loss_gap=0.05),
-    "resnet": Workload("ResNet-50, batch 128", resnet, 12, loss_gap=0.05),
+    "resnet": Workload("ResNet-50, batch 128", resnet, 12, bound=1.0, loss_gap=0.05),
+    "convnext": Workload("ConvNeXt-T, batch 128", convnext, 14, bound=1.0, loss_gap=0.05),
+    "lstm": Workload("LSTM, 2 x 1024, 64 x 256", lstm, 10, bound=1.0),
 }
