@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from flaxbridge.base import errors, trees
 from flaxbridge.base.errors import Break
 from flaxbridge.compilation.modes import compile
-from flaxbridge.dispatch import operators
+from flaxbridge.dispatch import names, operators
 from flaxbridge.program import graph, trace
 from flaxbridge.program.breaks import NEEDS_VALUE
 from flaxbridge.program.calls import PythonCall
@@ -73,7 +73,7 @@ class Explanation:
             self.python = self.python or (
                 (why := guard.side_effect or moving) and f"{why}, unless only to set up"
             )
-        self.operators.update(x.params.get("name") or x.primitive.name for x in jaxpr.eqns)
+        self.operators.update(names.operator_of(x)[0] for x in jaxpr.eqns)
         scopes = {str(x.source_info.name_stack) for x in graph.equations(jaxpr)}
         self.kernels = sorted({*self.kernels, *re.findall(r"kernel:(\w+)", " ".join(scopes))})
         passes = program.launch(inputs, device).passes

@@ -16,6 +16,7 @@ from flaxbridge.dispatch import autocast, lowering, randomness, signatures
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
+from flaxbridge.dispatch.special import repeated_heads
 from flaxbridge.ops.nn.attention import AttentionSettings
 from flaxbridge.ops.table import COMPOSITES, TABLE, aten
 from flaxbridge.tensor import meshes
@@ -59,6 +60,9 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
             np.asarray(x.tolist()) if n == "batch_sizes" else x for n, x in zip(names, args, strict=True)
         )
         given = dict(zip(names, args, strict=True))
+        copies = (
+            repeated_heads.count(*args[:3]) if op.overloadpacket is aten.scaled_dot_product_attention else 1
+        )
         if torch.is_autocast_enabled("cpu"):
             args, kwargs = autocast.cast(args, kwargs, torch.get_autocast_dtype("cpu"))
         inputs: list[Any] = list(signatures.tensors_in(args, kwargs))
@@ -68,23 +72,29 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     env, precision = context.environment, lowering.precision_of(rule.precision)
     settings = AttentionSettings(env.mesh, env.use_flash_attention)
 
-    def on_arrays(*operands: jax.Array) -> list[jax.Array]:
+    def on_arrays(*operands: jax.Array, **changed: Any) -> list[jax.Array]:
         positional, keywords = template.fill(operands)
         extras = {"key": lambda: operands[-1], "settings": settings}
         keywords |= {name: value for name, value in extras.items() if name in rule.keywords}
         with lowering.precision_context(precision, operands):
-            return jax.tree.leaves(rule.fn(*positional, **keywords))
+            return jax.tree.leaves(rule.fn(*positional, **keywords | changed))
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         # Attention splits itself over a mesh, for which it must see the operands' shardings.
         fn = on_arrays if "settings" in rule.keywords else functools.partial(meshes.call, on_arrays)
         return wide.keeping(fn, *operands)
 
-    lowered.__name__ = lowered.__qualname__ = torch_ops.schema(op).name
-    signature = op, trees.flatten((args, kwargs))[1], settings, precision, jax_core.trace_settings()
+    def grouped(q: jax.Array, k: jax.Array, v: jax.Array, *rest: jax.Array) -> list[jax.Array]:
+        k, v = (repeated_heads.distinct(x, copies) for x in (k, v))
+        return wide.keeping(functools.partial(on_arrays, enable_gqa=True), q, k, v, *rest)
+
+    for fn in (lowered, grouped):
+        fn.__name__ = fn.__qualname__ = torch_ops.schema(op).name
+    signature = op, copies, trees.flatten((args, kwargs))[1], settings, precision, jax_core.trace_settings()
     if len(_functions) >= _MAX_SIGNATURES:
         _functions.clear()
-    results = autograd.apply(_functions.setdefault(signature, JaxFunction(lowered, {})), inputs)
+    function = JaxFunction(lowered, {}, shortcut=grouped if copies > 1 else None)
+    results = autograd.apply(_functions.setdefault(signature, function), inputs)
     if op.overloadpacket is aten.gru:
         # Autocast lowers only its products, which are then mixed with the state in the state's dtype.
         results = [x.to(torch.promote_types(x.dtype, given["hx"].dtype)) for x in results]

@@ -18,8 +18,9 @@ import torch
 from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
 from flaxbridge.base.failures import Checks
-from flaxbridge.dispatch import constants, determinism, randomness, signatures, widths
+from flaxbridge.dispatch import constants, determinism, names, randomness, signatures, widths
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
+from flaxbridge.dispatch.special import repeated_heads
 from flaxbridge.dispatch.state import lines
 from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
@@ -76,11 +77,11 @@ def precision_context(precision: str, operands: Sequence[Any]) -> contextlib.Abs
 
 def lowering_arguments(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
     """The bound arguments that the lowering asked for."""
-    names = (a.name for a in torch_ops.schema(op).positional)
+    given = (a.name for a in torch_ops.schema(op).positional)
     if symbols.active():
         args = tuple(x if i in _scalar_slots(op) else symbols.for_jax(x) for i, x in enumerate(args))
     return (
-        tuple(value for name, value in zip(names, args, strict=True) if name != "generator"),
+        tuple(value for name, value in zip(given, args, strict=True) if name != "generator"),
         {
             k: v
             for k, v in kwargs.items()
@@ -159,6 +160,7 @@ def _make_plan(
     structs = [layout and layout.struct() for layout in computed]
     template = Template.of(*lowering_arguments(op, rule, args, kwargs))
     takes_key = "key" in rule.keywords
+    strides = [layout_of(x).strides for x in signatures.tensors_in(args, kwargs)]
 
     def on_arrays(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = template.fill(operands)
@@ -170,6 +172,8 @@ def _make_plan(
             keywords["key"] = operands[-1]
         if "out" in rule.keywords:
             keywords["out"] = tuple(structs) if container else structs[0]
+        if "strides" in rule.keywords:
+            keywords["strides"] = strides
         with precision_context(precision, operands):
             results = rule.fn(*positional, **keywords)
         pairs = zip(results or () if container else [results], structs, strict=True)
@@ -178,7 +182,7 @@ def _make_plan(
     def lowered(*operands: jax.Array) -> list[jax.Array]:
         return call(functools.partial(meshes.call, on_arrays), *operands)
 
-    lowered.__name__ = lowered.__qualname__ = torch_ops.schema(op).name
+    lowered.__name__ = lowered.__qualname__ = names.name_for(op, (*args, *kwargs.values()))
     return _Plan(layouts, container, lowered, template, computed != layouts)
 
 
@@ -236,6 +240,8 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
         results = list(map(checks.note_fit, results)) if plan.finds_positions else results
     remaining = iter(results)
     wrapped = [layout and from_value(next(remaining), layout) for layout in plan.layouts]
+    if op is aten.clone.default and context.tracing():
+        repeated_heads.note_copy(args[0], wrapped[0])
     return (plan.container(wrapped) if wrapped else None) if plan.container else wrapped[0]
 
 

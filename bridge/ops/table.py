@@ -90,10 +90,11 @@ def lowering(
     argument of the schema (defaults filled in; `int[2]` given one value is repeated), tensors as arrays
     and all else static. A `Tensor` argument of a binary operator may be a Python number. Keyword-only
     arguments come by name, except that `dtype`, `layout`, `device`, `pin_memory`, `memory_format` and
-    `non_blocking` come only if the function names them, and `generator` never does. Two more keywords
+    `non_blocking` come only if the function names them, and `generator` never does. Three more keywords
     are passed to a function that names them:
 
     - `out`: the result's `jax.ShapeDtypeStruct` (a tuple of them for several), from torch's meta kernel;
+    - `strides`: those of each tensor argument, which hint at how its array is stored;
     - `key`: a fresh random key.
 
     Results are cast to the meta kernel's dtypes and must have its shapes; where it gives None, the

@@ -19,7 +19,7 @@ from scipy.sparse import csgraph, csr_array
 from flaxbridge.base import wide
 from flaxbridge.dispatch.gradients.jax_function import pull_back
 from flaxbridge.program.graph import VIEWS, Graph, Makers, Step, equations
-from flaxbridge.program.rewrite import rewrite
+from flaxbridge.program.rewrite.backward import rewrite
 
 _CHEAP = VIEWS | {
     *(

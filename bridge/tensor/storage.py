@@ -25,7 +25,7 @@ from flaxbridge.tensor.values import Value
 class Storage:
     """The cell that a tensor shares with its views."""
 
-    __slots__ = ("host_memory", "layout", "read_only", "trace", "value", "version")
+    __slots__ = ("host_memory", "layout", "read_only", "repeats", "trace", "value", "version")
 
     def __init__(self, value: Value, layout: Layout) -> None:
         self.value = value
@@ -33,6 +33,8 @@ class Storage:
         self.version = 0
         self.read_only = False
         self.host_memory: weakref.ref[Any] | None = None
+        self.repeats: tuple[tuple[int, int], ...] = ()
+        """The stride and size of each dimension along which the first value only repeats itself."""
         self.trace = None
         if (trace := context.owning_trace()) is not None:
             self.trace = weakref.ref(trace)

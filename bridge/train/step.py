@@ -208,9 +208,11 @@ class _Step:
         buffers, args, label = trees.unflatten(spec, others)
         watched = {i: Input(x) for i, x in enumerate(trees.flatten(buffers)[0]) if isinstance(x, Tensor)}
 
-        loss_of: Callable[..., Any] = self._loss
-        if self._remat_policy is not None:
-            loss_of = transforms.gradient_checkpoint(loss_of, {"policy": self._remat_policy})
+        # As a program of its own, the loss is rewritten before it is differentiated.
+        remat = functools.partial(jax.checkpoint, policy=self._remat_policy)
+        loss_of: Callable[..., Any] = Compiled(
+            self._loss, transform=remat if self._remat_policy else lambda fn: fn
+        )
         reached: set[states.Path] = set()
         loss_of = participation.noting_gradients(loss_of, reached)
         loss, gradients = transforms.jax_value_and_grad(loss_of)(tensors, buffers, args, label)

@@ -6,8 +6,9 @@ import jax
 import numpy as np
 import pytest
 
+from flaxbridge.kernels import nvidia
 from flaxbridge.kernels.attention import dispatcher
-from flaxbridge.kernels.attention.backends import blockwise, fused, nvidia, tpu
+from flaxbridge.kernels.attention.backends import blockwise, fused, tpu
 
 # JAX caches a trace by its function, so the patched back ends are functions of their own.
 _PATCHED = {
@@ -31,11 +32,27 @@ def hopper(monkeypatch):
 
 
 @pytest.fixture
-def interpreted_flash(hopper, monkeypatch):
-    """Run our kernel's own source on the CPU, in the smallest tiles that keep a test quick."""
+def interpreted(hopper, monkeypatch):
+    """Run our Triton programs' own source on the CPU."""
     pytest.importorskip("triton", minversion="3.7", reason="the interpreter of Triton 3.6 fails on NumPy 2.4")
-    from flaxbridge.kernels.attention.flash import passes, spec
     from tests.kernels import interpreter
+
+    interpreter.install(monkeypatch)
+
+
+@pytest.fixture
+def kernel(request):
+    """The name of a back end of the kernels other than attention. "triton_on_cpu" is interpreted."""
+    if request.param == "triton_on_cpu":
+        request.getfixturevalue("interpreted")
+    with jax.default_matmul_precision("highest"):
+        yield request.param.removesuffix("_on_cpu")
+
+
+@pytest.fixture
+def interpreted_flash(interpreted, monkeypatch):
+    """In the smallest tiles that keep a test quick."""
+    from flaxbridge.kernels.attention.flash import passes, spec
 
     def small(program, call):
         rows, columns = (
@@ -43,7 +60,6 @@ def interpreted_flash(hopper, monkeypatch):
         )
         return spec.Tiling(rows, columns * (2 if program == "query_gradient" else 1), 4, 2)
 
-    interpreter.install(monkeypatch)
     monkeypatch.setattr(passes, "choose_tiling", small)
     on_platform = fused.both_passes
     monkeypatch.setattr(fused, "both_passes", lambda _, *a, **k: on_platform("cpu", *a, **k))

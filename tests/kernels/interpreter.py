@@ -1,4 +1,4 @@
-"""Runs the flash kernel's programs on the CPU, in Triton's interpreter, where a GPU would launch them."""
+"""Runs our Triton programs on the CPU, in Triton's interpreter, where a GPU would launch them."""
 
 import threading
 
@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction, _patch_lang
 
-from flaxbridge.kernels.attention.flash import launch as launcher
+from flaxbridge.kernels import launch as launcher
 
 # The interpreter patches Triton's modules while it runs, and each device of a mesh calls from its own thread.
 _ONE_AT_A_TIME = threading.Lock()
@@ -29,7 +29,7 @@ def install(monkeypatch):
     monkeypatch.setattr(launcher, "launch", launch)
 
 
-def launch(program, spec, tiling, copies, capability, inputs, outputs, updated=None):
+def launch(program, spec, schedule, copies, capability, inputs, outputs, updated=None):
     def run(*arrays):
         given = [torch.from_numpy(np.array(x, np.int8 if x.dtype == bool else None)) for x in arrays]
         # NaN shows any element that a program fails to write.

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from flaxbridge.kernels import attention, explain
+from flaxbridge.kernels import attention, explain, nvidia
 from flaxbridge.kernels.attention import scores
-from flaxbridge.kernels.attention.backends import cudnn, nvidia
+from flaxbridge.kernels.attention.backends import cudnn
 from flaxbridge.kernels.attention.call import make_call
 from tests.kernels.cases import CASES
 from tests.kernels.oracle import assert_close, both_passes, expected, normal, operands

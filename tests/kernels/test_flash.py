@@ -9,9 +9,8 @@ import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.kernels import attention, explain
-from flaxbridge.kernels.attention import flash, scores
-from flaxbridge.kernels.attention.backends import nvidia
+from flaxbridge.kernels import attention, explain, nvidia
+from flaxbridge.kernels.attention import scores
 from flaxbridge.kernels.attention.call import make_call
 from flaxbridge.kernels.attention.flash.block_mask import list_visits
 from flaxbridge.kernels.attention.flash.spec import Tiling
@@ -61,7 +60,7 @@ def test_refusals(hopper, x, reason):
 
 
 def test_without_triton_the_refusal_says_how_to_get_it(hopper, monkeypatch):
-    monkeypatch.setattr(flash, "_triton_version", lambda: ())
+    monkeypatch.setattr(nvidia, "_triton_version", lambda: ())
     with pytest.raises(ValueError, match="pip install triton"):
         attention(*operands(), backend="flash")
 

@@ -13,7 +13,7 @@ versions.require("jax")  # First, since an older release may lack what is import
 
 # ruff: noqa: E402
 import jax
-from jax._src import config, core, xla_bridge
+from jax._src import config, core, dispatch, xla_bridge
 from jax._src.interpreters import partial_eval
 from jax._src.lib import _jax, xla_client
 
@@ -167,6 +167,12 @@ def without_unused(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def equation_for(fn: Any, operands: list[Any], old: Any) -> Any:
+    """A call of `jax.jit(fn)` on these variables of a jaxpr, which gives the results of the equation `old`."""
+    (equation,) = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in operands)).eqns
+    return equation.replace(invars=operands, outvars=old.outvars, source_info=old.source_info)
+
+
 def outside_gradients(x: Any) -> Any:
     """The value that a tracer of a finished `jax.grad` stands for. Anything else stays as it is."""
     while isinstance(x, core.Tracer) and x._trace is not current_trace() and "primal" in dir(type(x)):
@@ -237,6 +243,17 @@ def lowering_target(context: Any) -> tuple[bool, int]:
     module = context.module_context
     is_foreign = module.lowering_parameters.for_export or module.get_backend(optional=True) is None
     return is_foreign, getattr(module.axis_context, "num_devices", 1)
+
+
+def lowering_device(context: Any) -> Any:
+    """A device of the kind that a primitive is lowered for, or None if the program is to run elsewhere."""
+    return None if lowering_target(context)[0] else context.module_context.get_backend().local_devices()[0]
+
+
+# Runs a primitive outside any trace, as a program of its own.
+apply_primitive: Any = dispatch.apply_primitive
+# Lets a primitive's lowering use `custom_partitioning`.
+lower_with_devices: Any = dispatch.prim_requires_devices_during_lowering.add
 
 
 def with_wide_sizes(context: Any) -> Any:

@@ -32,6 +32,8 @@ class JaxFunction:
     """The inputs of which `dependencies` knows nothing. Under `torch.func` they may get a gradient all the same."""
     twice_differentiable: bool = True
     """False saves keeping the inputs alive for as long as the results."""
+    shortcut: Callable[..., Sequence[Any]] | None = None
+    """Runs in place of `fn` in a trace, where the inputs' origin makes the two equal. Torch's own graph keeps `fn`."""
     _derived: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     def _cached(self, key: Any, make: Callable[[], Any]) -> Any:
@@ -43,7 +45,7 @@ class JaxFunction:
         return fn if self.jit_options is None else jit(fn, **self.jit_options)
 
     def forward(self, *inputs: Any) -> Sequence[Any]:
-        return self._cached("forward", lambda: self._jitted(self.fn))(*inputs)
+        return self._cached("forward", lambda: self._jitted(self.shortcut or self.fn))(*inputs)
 
     def wanted(self, inputs: Sequence[Any]) -> Mask:
         """Which inputs torch wants a gradient for, and some result's gradient reaches."""

@@ -19,6 +19,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from flaxbridge.kernels.attention.call import Call
+from flaxbridge.kernels.primitives import varying_like, widen
 
 # forward(call) gives the output and the softmax's statistics.
 Forward = Callable[[Call], tuple[Array, Any]]
@@ -82,31 +83,10 @@ def derived_like(kernel: Callable[..., Any], equivalent: Callable[..., Any]) -> 
     @wrapped.defjvp
     def wrapped_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
         results = wrapped(*primals)
-        moved = jax.jvp(lambda *args: equivalent(*jax.tree.map(_widen, args)), primals, tangents)[1]
+        moved = jax.jvp(lambda *args: equivalent(*jax.tree.map(widen, args)), primals, tangents)[1]
         return results, jax.tree.map(lambda tangent, result: tangent.astype(result.dtype), moved, results)
 
     return wrapped
-
-
-def varying_like(arrays: Any, others: Any) -> Any:
-    """Inside `shard_map`, mark each of `arrays` as varying over every axis that one of `others` does."""
-
-    def varying(array: Array) -> frozenset[Any]:
-        return jax.typeof(array).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(others)))
-
-    def mark(array: Array) -> Array:
-        missing = tuple(axes - varying(array))
-        # Its gradient is a sum, in float32: XLA's CPU compiler aborts on a bfloat16 one in a partly manual mesh.
-        return jax.lax.pcast(_widen(array), missing, to="varying").astype(array.dtype) if missing else array
-
-    return jax.tree.map(mark, arrays)
-
-
-def _widen(array: Array) -> Array:
-    is_float = jnp.issubdtype(array.dtype, jnp.floating)
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32)) if is_float else array
 
 
 # Its operands are `count` saved arrays, the output first, and then the directions in which it is linear.

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
-from jax import Array, lax
+from jax import Array
 
 from flaxbridge.base import dtypes
 from flaxbridge.base.compat import jax_core
+from flaxbridge.kernels import grouped
 from flaxbridge.ops.promotion import cast, math_dtype, widen
 from flaxbridge.ops.shape.positions import broadcast
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -202,35 +202,15 @@ def _grouped_meta(a: Any, b: Any, offsets: Any, bias: Any, out_dtype: Any) -> to
 
 
 @lowering(aten._grouped_mm, meta=_grouped_meta, precision="matmul")
-def grouped_mm(a: Array, b: Array, offsets: Array | None, bias: None, out_dtype: Any) -> Array:
+def grouped_mm(
+    a: Array, b: Array, offsets: Array | None, bias: None, out_dtype: Any, *, strides: Any
+) -> Array:
     if offsets is None:
         return jnp.matmul(a, b)
-    sizes = jnp.diff(offsets, prepend=0).astype(jnp.int32)
-    if b.ndim == 3:
-        return lax.ragged_dot(a, b, sizes)
+    if a.ndim == b.ndim:
+        return grouped.by_sums(a.T, b, offsets)
     if a.ndim == 3:
-        return lax.ragged_dot(b.T, a.mT, sizes).T
-    return _grouped_along_the_sum(jax.default_matmul_precision.value, a, b, sizes)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _grouped_along_the_sum(precision: Any, a: Array, b: Array, sizes: Array) -> Array:
-    return lax.ragged_dot_general(
-        a, b, sizes, lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], []), precision
-    )
-
-
-def _masked_product(precision: Any, a: Array, b: Array, sizes: Array) -> Array:
-    place, ends = jnp.arange(b.shape[0]), sizes.cumsum()[:, None]
-    inside = (place >= ends - sizes[:, None]) & (place < ends)
-    return jnp.matmul(
-        jnp.where(inside[:, None], a, 0), jnp.where(inside[..., None], b, 0), precision=precision
-    )
-
-
-# JAX has no gradient for this form of the ragged product.
-@_grouped_along_the_sum.defjvp
-def _grouped_tangent(precision: Any, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (a, b, sizes), (da, db, _) = primals, tangents
-    tangent = _masked_product(precision, da, b, sizes) + _masked_product(precision, a, db, sizes)
-    return _grouped_along_the_sum(precision, a, b, sizes), tangent
+        return grouped.by_rows(b.T, a, offsets, transposed=True).T
+    # Models store `(experts, out, in)` and pass a transposed view. Turned back, it needs no copy.
+    transposed = isinstance(strides[1][1], int) and strides[1][1] == 1
+    return grouped.by_rows(a, b.mT if transposed else b, offsets, transposed=transposed)

@@ -11,6 +11,7 @@ import torch
 from jax import Array, lax
 
 from flaxbridge.base.failures import Check, Checks, outside
+from flaxbridge.kernels import cross_entropy
 from flaxbridge.ops.linalg.matmul import biased_product_dtype, matmul
 from flaxbridge.ops.pointwise.elementwise import with_tangent_of
 from flaxbridge.ops.promotion import cast, math_dtype, widen
@@ -69,16 +70,40 @@ def _nll_meta(op: Any) -> Callable[..., Any]:
     return meta
 
 
-def _weighted_nll(x: Array, target: Array, weight: Array | None, ignore_index: int) -> tuple[Array, Array]:
-    """Each sample's loss and weight."""
+def _shares(target: Array, weight: Array | None, ignore_index: int, dtype: Any) -> tuple[Array, Array, Array]:
+    """Each sample's class, whether it counts, and its weight."""
     target = target.astype(jnp.promote_types(target.dtype, jnp.int32))
-    target = target.reshape(()) if x.ndim == 1 else target
     limits = jnp.iinfo(target.dtype)
     counted = target != ignore_index if limits.min <= ignore_index <= limits.max else target == target
     target = jnp.where(counted, target, 0)
-    losses = -_pick(widen(x), target, min(1, x.ndim - 1))
-    weights = jnp.ones_like(losses) if weight is None else lax.stop_gradient(widen(weight)).ravel()[target]
-    return jnp.where(counted, losses * weights, 0), jnp.where(counted, weights, 0)
+    weights = (
+        jnp.ones_like(target, dtype) if weight is None else lax.stop_gradient(widen(weight)).ravel()[target]
+    )
+    return target, counted, jnp.where(counted, weights, 0)
+
+
+def _weighted_nll(x: Array, target: Array, weight: Array | None, ignore_index: int) -> tuple[Array, Array]:
+    """Each sample's loss and weight."""
+    target, counted, weights = _shares(
+        target.reshape(()) if x.ndim == 1 else target, weight, ignore_index, math_dtype(x.dtype)
+    )
+    return jnp.where(counted, -_pick(widen(x), target, min(1, x.ndim - 1)) * weights, 0), weights
+
+
+def projected_nll(
+    x: Array,
+    matrix: Array,
+    bias: Array | None,
+    target: Array,
+    weight: Any,
+    reduction: int,
+    ignore_index: int,
+    options: Any,
+) -> tuple[Array, Array]:
+    """`nll_loss` of the log-softmax of `x @ matrix.T + bias`, for a sum or a mean, without all the logits."""
+    target, _, weights = _shares(target, weight, ignore_index, math_dtype(x.dtype))
+    total = cross_entropy.weighted_sum(x, matrix, bias, target, weights, options)
+    return total / (weights.sum() if reduction == MEAN else 1), weights.sum()
 
 
 @lowering(aten.nll_loss_forward, check=_check_nll, meta=_nll_meta(aten.nll_loss_forward))

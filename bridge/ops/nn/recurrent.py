@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +10,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from flaxbridge.base.compat import jax_core
+from flaxbridge.kernels.primitives import varying_like
+from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, composite
 
 State = tuple[Array, ...]
+# On a GPU the host starts each turn of a loop, so a turn takes this many steps, as one CUDA graph.
+_UNROLLED = 16
 
 
 class _Weights(NamedTuple):
@@ -38,10 +44,19 @@ def _relu_cell(from_input: Array, from_hidden: Array, state: State) -> State:
 
 
 def _gru_cell(from_input: Array, from_hidden: Array, state: State) -> State:
-    inputs, hiddens = jnp.split(from_input, 3, -1), jnp.split(from_hidden, 3, -1)
+    inputs, hiddens = jnp.split(from_input, 4, -1), jnp.split(from_hidden, 3, -1)
     reset, update = (jax.nn.sigmoid(inputs[i] + hiddens[i]) for i in range(2))
-    candidate = jnp.tanh(inputs[2] + reset * hiddens[2])
+    candidate = jnp.tanh(inputs[3] + reset * (inputs[2] + hiddens[2]))
     return (candidate + update * (state[0] - candidate),)
+
+
+def _as_input(cell: Cell, term: Array, *, is_hidden: bool) -> Array:
+    """A GRU's candidate keeps its two shares apart, so its input has a fourth part: the candidate's own share."""
+    if cell is not _gru_cell:
+        return term
+    reset, update, candidate = jnp.split(term, 3, -1)
+    last = [candidate, jnp.zeros_like(candidate)]
+    return jnp.concatenate([reset, update, *(last if is_hidden else last[::-1])], -1)
 
 
 def _lstm_cell(from_input: Array, from_hidden: Array, state: State) -> State:
@@ -56,17 +71,51 @@ def _linear(x: Array, weight: Array, bias: Array | None = None) -> Array:
 
 
 def _scan(cell: Cell, x: Array, state: State, weights: _Weights, running: Any, reverse: bool) -> Any:
+    from_input = _as_input(cell, _linear(x, weights.input, weights.input_bias), is_hidden=False)
+    if weights.hidden_bias is not None:
+        from_input += _as_input(cell, widen(weights.hidden_bias), is_hidden=True)
+    # Inside `shard_map`, the loop's state must vary over the devices as what is added to it does.
+    state, from_input = varying_like((tuple(map(widen, state)), from_input), (x, state, weights))
+    options = cell, reverse, jax.default_matmul_precision.value
+    return _recur(options, weights.hidden, running, from_input, state, weights.projection)
+
+
+def _loop(options: Any, weight: Array, running: Any, from_input: Array, state: State, projection: Any) -> Any:
+    cell, reverse, precision = options
+
+    # Only the gates' two shares and the state are saved for the gradient.
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def gated(from_input: Array, from_hidden: Array, old: State) -> State:
+        return cell(from_input, widen(from_hidden), old)
+
     def step(old: State, inputs: tuple[Array, Any]) -> tuple[State, Array]:
         from_input, active = inputs
-        new = cell(from_input, _linear(old[0], weights.hidden, weights.hidden_bias), old)
-        if weights.projection is not None:
-            new = (_linear(new[0], weights.projection), *new[1:])
+        new = gated(from_input, old[0].astype(weight.dtype) @ weight.T, old)
+        if projection is not None:
+            new = (_linear(new[0], projection), *new[1:])
         if active is not None:
             new = tuple(jnp.where(active[:, None], a, b) for a, b in zip(new, old, strict=True))
-        return new, new[0].astype(x.dtype)
+        return new, new[0].astype(weight.dtype)
 
-    from_input = _linear(x, weights.input, weights.input_bias)
-    return lax.scan(step, tuple(map(widen, state)), (from_input, running), reverse=reverse)
+    unrolls = jax_core.default_platform() == "gpu" and not sizes.symbolic(from_input.shape[0])
+    with jax.default_matmul_precision(precision):
+        return lax.scan(
+            step, state, (from_input, running), reverse=reverse, unroll=_UNROLLED if unrolls else 1
+        )
+
+
+_recur = jax.custom_jvp(_loop, nondiff_argnums=(0,))
+
+
+@_recur.defjvp
+def _recur_jvp(options: Any, primals: Any, tangents: Any) -> Any:
+    """The weight's tangent enters as an input. Its gradient is then one matmul after the loop, not one a step."""
+    (cell, reverse, precision), (weight, running, *others) = options, primals
+    (final, y), push = jax.linearize(functools.partial(_loop, options, weight, running), *others)
+    first = others[1][0][None].astype(y.dtype)
+    before = jnp.concatenate([y[1:], first] if reverse else [first, y[:-1]])
+    moved = _as_input(cell, widen(jnp.matmul(before, tangents[0].T, precision=precision)), is_hidden=True)
+    return (final, y), push(tangents[2] + moved, *tangents[3:])
 
 
 def _group(parameters: Sequence[Array], count: int, has_biases: bool) -> list[_Weights]:
@@ -131,10 +180,10 @@ def _register(packet: Any, cell: Cell) -> None:
 
     @composite(packet.data, precision="matmul")
     def packed(data: Array, batch_sizes: Any, hx: Any, *options: Any, key: Any) -> State:
-        sizes = jnp.asarray(batch_sizes)
+        counts = jnp.asarray(batch_sizes)
         batch = (hx[0] if cell is _lstm_cell else hx).shape[1]
-        running = jnp.arange(batch) < sizes[:, None]
-        rows = (sizes.cumsum() - sizes)[:, None] + jnp.arange(batch)
+        running = jnp.arange(batch) < counts[:, None]
+        rows = (counts.cumsum() - counts)[:, None] + jnp.arange(batch)
         x = jnp.where(running[..., None], data.at[rows].get(mode="clip"), 0)
         y, *state = _layers(cell, x, hx, options, running, key)
         return y[jnp.nonzero(running, size=data.shape[0])], *state

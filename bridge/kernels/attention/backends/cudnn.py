@@ -14,10 +14,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from flaxbridge.base.compat.jax_core import cudnn_attention_passes
+from flaxbridge.kernels import nvidia
 from flaxbridge.kernels.attention import scores
-from flaxbridge.kernels.attention.backends import blockwise, fused, nvidia
+from flaxbridge.kernels.attention.backends import blockwise, fused
 from flaxbridge.kernels.attention.call import Call, aligned, pad_to
-from flaxbridge.kernels.attention.derivatives import attend_with, varying_like
+from flaxbridge.kernels.attention.derivatives import attend_with
+from flaxbridge.kernels.primitives import varying_like
 
 # Head sizes must be multiples of this. So are lengths made beside a bias, where odd ones have no backward.
 _ALIGNMENT = 8
@@ -31,7 +33,7 @@ _SWAMPING = -(2.0**29)
 
 def refusal(call: Call, device: Any) -> str | None:
     """Why cuDNN can't run both passes of this call, if it can't."""
-    if reason := nvidia.refusal(call, device):
+    if reason := nvidia.refusal(device, is_symbolic=call.is_symbolic, needs_triton=False):
         return reason
     if call.q.dtype.name not in _HIDDEN:
         return f"it takes float16 and bfloat16, not {call.q.dtype.name}"

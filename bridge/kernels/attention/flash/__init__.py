@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 from typing import Any
 
 from jax import Array
 
-from flaxbridge.kernels.attention.backends import blockwise, fused, nvidia
+from flaxbridge.kernels import nvidia
+from flaxbridge.kernels.attention.backends import blockwise, fused
 from flaxbridge.kernels.attention.call import Call
 from flaxbridge.kernels.attention.derivatives import Backward, Forward, attend_with
 
 _LARGEST_HEAD = 256
-_OLDEST_TRITON = (3, 6)
 
 
 def refusal(call: Call, device: Any) -> str | None:
-    if reason := nvidia.refusal(call, device):
+    if reason := nvidia.refusal(device, is_symbolic=call.is_symbolic):
         return reason
-    if _triton_version() < _OLDEST_TRITON:
-        return "it needs Triton 3.6 or later, which torch's CUDA builds bring: pip install triton"
     if call.q.dtype.name == "float64":
         return "it takes float16, bfloat16 and float32, not float64"
     if (head_dim := max(call.q.shape[3], call.v.shape[3])) > _LARGEST_HEAD:
@@ -43,12 +40,3 @@ def both_passes(device: Any) -> tuple[Forward, Backward]:
         blockwise.forward,
         same_statistics=True,
     )
-
-
-@functools.cache
-def _triton_version() -> tuple[int, ...]:
-    if importlib.util.find_spec("triton") is None:
-        return ()
-    import triton
-
-    return tuple(int(part) for part in triton.__version__.split(".")[:2])

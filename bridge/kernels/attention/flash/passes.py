@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from flaxbridge.kernels import launch
 from flaxbridge.kernels.attention.call import Call
-from flaxbridge.kernels.attention.derivatives import varying_like
-from flaxbridge.kernels.attention.flash import launch, programs
+from flaxbridge.kernels.attention.flash import programs
 from flaxbridge.kernels.attention.flash.block_mask import list_visits
 from flaxbridge.kernels.attention.flash.spec import describe
 from flaxbridge.kernels.attention.flash.tilings import choose_tiling, smaller
@@ -79,8 +79,8 @@ def _run(
         copies = math.prod((spec.batch, side.heads, side.tiles))
         try:
             updated = len(operands) - 1 if with_bias else None
-            results = launch.launch(program, spec, tiling, copies, capability, operands, outputs, updated)
-            return varying_like(results, call)
+            schedule = tiling.warps, tiling.stages
+            return launch.launch(program, spec, schedule, copies, capability, operands, outputs, updated)
         except launch.TooLargeError:
             if (shrunk := smaller(tiling)) is None:
                 raise

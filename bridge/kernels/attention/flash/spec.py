@@ -5,14 +5,14 @@ from __future__ import annotations
 import dataclasses
 import math
 
-from jax import Array, lax
+from jax import Array
 
+from flaxbridge.kernels import nvidia
 from flaxbridge.kernels.attention import scores
 from flaxbridge.kernels.attention.call import Call
 
 _LOG2_E = math.log2(math.e)
-# JAX's names for the matmul precisions that a GPU's TF32 units meet.
-_FAST = {None, "default", "fastest", "bfloat16", "high", "bfloat16_3x", "tensorfloat32"}
+_CACHED_BYTES = 2**24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +78,8 @@ class Spec:
     gain: float
     precision: str
     batch_first: bool
+    query_heads_together: int
+    key_heads_together: int
     with_bias: bool
 
 
@@ -115,18 +117,26 @@ def describe(call: Call, tiling: Tiling, counts: Array | None, with_bias: bool) 
         threshold=scores.dropout_threshold(call),
         keep_rate=1 - call.dropout_rate,
         gain=scores.dropout_gain(call),
-        precision="tf32x3" if is_exact(call) else "tf32",
+        precision="tf32x3" if nvidia.is_exact(call.q.dtype, call.precision) else "tf32",
         # Programs that run together should read the same part of a shared bias, which then stays in the cache.
         batch_first=call.bias is not None and call.bias.shape[0] == 1,
+        query_heads_together=_together(call, heads, call.k.size // (batch * heads)),
+        key_heads_together=_together(call, call.k.shape[2], call.q.size // (batch * call.k.shape[2])),
         with_bias=with_bias,
     )
 
 
-def is_exact(call: Call) -> bool:
-    """Whether float32 products must keep all their bits, which three TF32 products do."""
-    sides = call.precision if isinstance(call.precision, tuple) else (call.precision,)
-    names = {side.name.lower() if isinstance(side, lax.Precision) else side for side in sides}
-    return call.q.dtype.name == "float32" and not names <= _FAST
+def _together(call: Call, heads: int, elements: int) -> int:
+    """How many heads take turns tile by tile, if the programs of each read two arrays of so many elements.
+
+    Under a causal mask the longest programs of all these heads then start first, and none is left to run alone at
+    the end. What they read must stay in the cache.
+    """
+    if call.highest is None or call.bias is not None:
+        return 1
+    count = len(call.q) * heads
+    most = min(count, _CACHED_BYTES // max(1, 2 * elements * call.q.dtype.itemsize))
+    return max((n for n in range(1, most + 1) if count % n == 0), default=1)
 
 
 def width(size: int) -> int:

@@ -16,7 +16,9 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 def locate(q_lengths: tl.tensor, kv_lengths: tl.tensor, spec: tl.constexpr, by_keys: tl.constexpr) -> Any:
     """This program's batch, head and first position, and the two lengths of its example."""
     side: tl.constexpr = spec.k if by_keys else spec.q
-    tile, rest = tl.program_id(0) % side.tiles, tl.program_id(0) // side.tiles
+    together: tl.constexpr = spec.key_heads_together if by_keys else spec.query_heads_together
+    turn, member = tl.program_id(0) // together, tl.program_id(0) % together
+    tile, rest = turn % side.tiles, turn // side.tiles * together + member
     if not by_keys:
         tile = side.tiles - 1 - tile  # Under a causal mask the last rows take longest, so they start first.
     if spec.batch_first:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 
+from flaxbridge.kernels import nvidia
 from flaxbridge.kernels.attention.call import Call
-from flaxbridge.kernels.attention.flash.spec import Tiling, is_exact, width
+from flaxbridge.kernels.attention.flash.spec import Tiling, width
 
 _PROGRAMS = ("output", "query_gradient", "key_gradients")
 # By kind of product and by head size: (rows, columns, warps, stages) for each program. Small tiles win mostly, since
@@ -26,7 +27,7 @@ _TILINGS = {
 def choose_tiling(program: str, call: Call) -> Tiling:
     size = max(64, width(call.q.shape[3]), width(call.v.shape[3]))
     if call.q.dtype.name == "float32":
-        kinds = ["exact"] if is_exact(call) else ["tf32", "exact"]
+        kinds = ["exact"] if nvidia.is_exact(call.q.dtype, call.precision) else ["tf32", "exact"]
     else:
         dense = any(array is not None for array in (call.bias, call.mask, call.q_segment_ids))
         kinds = ["half, dense", "half"] if dense else ["half"]

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from flaxbridge.base.compat.jax_core import call_ptx
-from flaxbridge.kernels.attention.flash.spec import Spec, Tiling
+from flaxbridge.kernels.primitives import varying_like
 
 _TYPES = {
     "bool": "i8",
@@ -42,24 +42,24 @@ class TooLargeError(ValueError):
 
 def launch(
     program: Any,
-    spec: Spec,
-    tiling: Tiling,
+    spec: Any,
+    schedule: tuple[int, int],
     copies: int,
     capability: tuple[int, ...],
     inputs: Sequence[Array],
     outputs: Sequence[jax.ShapeDtypeStruct],
     updated: int | None = None,
 ) -> list[Array]:
-    """Run `copies` copies of `program(*inputs, *outputs, spec)`.
+    """Run `copies` copies of `program(*inputs, *outputs, spec)`, with the `schedule`'s warps and stages.
 
     Returns the outputs, and after them the input at index `updated`, which the program may write to.
     """
     types = tuple(_TYPES[array.dtype.name] for arrays in (inputs, outputs) for array in arrays)
-    kernel = _compile(program, spec, tiling, capability, types)
+    kernel = _compile(program, spec, schedule, capability, types)
     ptx, needs = kernel.asm["ptx"], kernel.metadata
     if needs.shared > (limit := 1024 * _SHARED_MEMORY.get(capability, 99)):
         raise TooLargeError(
-            f"The flash kernel needs {needs.shared} bytes of shared memory, and this GPU has {limit}."
+            f"The kernel {needs.name} needs {needs.shared} bytes of shared memory, and this GPU has {limit}."
         )
 
     results, aliases = list(outputs), {}
@@ -70,7 +70,7 @@ def launch(
     # programs never read, so the updated input's second pointer and some placeholders take their places.
     parameters = re.search(r"\.entry[^)]*", ptx)[0].count(".param")  # type: ignore[index]
     placeholders = [jax.ShapeDtypeStruct((1,), jnp.int32)] * (parameters - len(inputs) - len(results))
-    return call_ptx(
+    found = call_ptx(
         ptx,
         needs.name,
         inputs,
@@ -79,7 +79,13 @@ def launch(
         blocks=copies,
         threads=32 * needs.num_warps,
         shared_bytes=needs.shared,
-    )[: len(results)]
+    )
+    return varying_like(found[: len(results)], inputs)
+
+
+def power_of_two(size: int) -> int:
+    """The least one that is not smaller."""
+    return 1 << max(0, size - 1).bit_length()
 
 
 def _constant(value: Any) -> Any:
@@ -90,7 +96,7 @@ def _constant(value: Any) -> Any:
 
 @functools.lru_cache(maxsize=256)
 def _compile(
-    program: Any, spec: Spec, tiling: Tiling, capability: tuple[int, ...], types: tuple[str, ...]
+    program: Any, spec: Any, schedule: tuple[int, int], capability: tuple[int, ...], types: tuple[str, ...]
 ) -> Any:
     signature = dict(zip(program.arg_names, [*(f"*{name}" for name in types), "constexpr"], strict=True))
     # XLA aligns every buffer, and without that knowledge Triton loads one element at a time.
@@ -98,5 +104,5 @@ def _compile(
     return triton.compile(
         ASTSource(program, signature, {"spec": _constant(spec)}, aligned),
         GPUTarget("cuda", 10 * capability[0] + capability[1], 32),
-        {"num_warps": tiling.warps, "num_stages": tiling.stages},
+        {"num_warps": schedule[0], "num_stages": schedule[1]},
     )
