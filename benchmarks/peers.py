@@ -160,6 +160,22 @@ def in_torch(model: Any, batch: Batch, compile: Callable[[Any], Any] | None = No
     return step
 
 
+def with_liger(model: Any, batch: Batch, compile: Callable[[Any], Any] | None = None) -> Step:
+    """Under `torch.compile`, only its fused loss, since Inductor fuses the rest across layers."""
+    from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+    others = dict.fromkeys(("rope", "rms_norm", "swiglu"), compile is None)
+    apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=True, **others)
+    return in_torch(model, batch, compile)
+
+
+def in_float8(peer: Callable[[Any, Batch], Step], model: Any, batch: Batch) -> Step:
+    """With torchao's default recipe in every linear layer but the head."""
+    from torchao.float8 import convert_to_float8_training
+
+    return peer(convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head"), batch)
+
+
 PEERS: dict[str, Callable[[Any, Batch], Step]] = {
     "fb.compile": functools.partial(in_torch, compile=fb.compile),
     "fb-backend": functools.partial(in_torch, compile=functools.partial(torch.compile, backend=backend)),
@@ -170,8 +186,14 @@ PEERS: dict[str, Callable[[Any, Batch], Step]] = {
     "torchax": in_torchax,
     "torch": in_torch,
     "torch-compile": functools.partial(in_torch, compile=torch.compile),
+    "liger": with_liger,
+    "liger-compile": functools.partial(with_liger, compile=torch.compile),
 }
-IN_TORCH = ("torch", "torch-compile")
+PEERS |= {
+    f"{name}-fp8": functools.partial(in_float8, PEERS[name])
+    for name in ("flaxbridge-autocast", "torch-compile")
+}
+IN_TORCH = ("torch", "torch-compile", "liger", "liger-compile", "torch-compile-fp8")
 IN_BOTH = ("fb.compile", "fb-backend")
 
 

@@ -261,7 +261,7 @@ def test_results_are_torchs_own_memory_and_a_written_one_keeps_its_gradient():
 
 
 def test_a_check_of_values_on_cuda():
-    fast = fb.compile(lambda scale: torch.distributions.Normal(0.0, scale).entropy())
+    fast = fb.compile(lambda scale: torch.distributions.Normal(0.0, scale, validate_args=True).entropy())
     scale = torch.ones(2, device="cuda")
     assert_same(fast(scale), torch.distributions.Normal(0.0, scale).entropy())
     with pytest.raises(Exception, match="check of a tensor's values failed"):

@@ -24,9 +24,9 @@ def name_for(op: Any, arguments: Sequence[Any]) -> str:
     return name + json.dumps(given, default=lambda x: type(x).__name__)
 
 
-def operator_of(equation: Any) -> tuple[str | None, list[Any]]:
+def operator_of(equation: Any) -> tuple[str, list[Any]]:
     """The name of its operator or primitive, and the arguments if they are known."""
     if equation is None:
-        return None, []
+        return "", []
     name, bracket, rest = str(equation.params.get("name") or equation.primitive.name).partition("[")
     return name, json.loads(bracket + rest) if rest.startswith(f'"{TENSOR}"') else []

@@ -15,7 +15,7 @@ from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.base.failures import Cause
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
-from flaxbridge.program.rewrite import projected_loss
+from flaxbridge.program.rewrite import rewrite
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, abstract, array_of, on_jax_device
@@ -61,7 +61,7 @@ def stage(
     # The code runs only now, which a checkpoint or a vmap around the call must not count.
     with torch_autograd.outside_callers_autograd(), autocast.as_on(device), autograd.placing(device):
         closed = jax.make_jaxpr(checked)(unused_key, *examples)
-    closed = projected_loss.rewrite(closed)
+    closed = rewrite(closed)
     draws = jax_core.used_inputs(closed.jaxpr)[0]
 
     def run(*operands: Any) -> list[Any]:

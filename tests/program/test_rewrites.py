@@ -105,6 +105,27 @@ def test_a_training_step_has_torchs_gradients_and_no_large_array(name):
     assert_same((loss, found), (expected, gradients_of(model)))
 
 
+def test_cudas_autocast_does_not_hide_the_loss():
+    def loss(h, w):
+        return F.nll_loss(F.linear(h, w).log_softmax(1).float(), LABELS.flatten())
+
+    operands = torch.randn(12, SIZE).bfloat16(), torch.randn(VOCABULARY, SIZE).bfloat16()
+    assert fb.explain(loss, *operands).kernels == ["linear_cross_entropy"]
+
+
+def test_a_gated_product_is_not_saved():
+    def block(x, gate, up, down):
+        return F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+    shapes = (2, 512, 4), (1024, 4), (1024, 4), (4, 1024)
+    operands, compiled = (
+        [(torch.randn(shape) / 8).requires_grad_() for shape in shapes],
+        fb.interop.jax_jit(block),
+    )
+    assert_same(*(torch.autograd.grad(f(*operands).sin().mean(), operands) for f in (compiled, block)))
+    assert fb.explain(compiled, *operands).saved_bytes < 2.1 * 4 * 2**20
+
+
 def repeat_kv(x):
     return x[:, :, None].expand(2, 2, 3, 5, 4).reshape(2, 6, 5, 4)
 

@@ -11,7 +11,8 @@ from jax import Array
 
 from flaxbridge.kernels import launch
 
-_TILE, _PER_WARP = 16384, 1024
+# The most warps for a row, and how many loads of 8 logits each thread has in flight.
+_WARPS, _LOADS = 16, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,7 +21,8 @@ class Spec:
 
     vocabulary: int
     width: int
-    tile: int
+    threads: int
+    loads: int
     scale: float
     softcap: float | None
     with_gradient: bool
@@ -30,13 +32,13 @@ def softmax(
     capability: Any, vocabulary: int, logits: Array, labels: Array, shares: Array | None, options: Any
 ) -> tuple[Array, Any]:
     rows, width = logits.shape
-    tile = min(_TILE, max(128, launch.power_of_two(width)))
-    spec = Spec(vocabulary, width, tile, options.scale, options.softcap, shares is not None)
+    warps = min(_WARPS, launch.power_of_two(width // 2048))
+    spec = Spec(vocabulary, width, 32 * warps, _LOADS, options.scale, options.softcap, shares is not None)
     inputs = [logits, labels, labels if shares is None else shares]
     losses, *gradient = launch.launch(
         loss_and_gradient,
         spec,
-        (max(1, tile // _PER_WARP), 1),
+        (warps, 1),
         rows,
         capability,
         inputs,
@@ -70,19 +72,30 @@ def loss_and_gradient(
     row = tl.program_id(0)
     logits += row.to(tl.int64) * spec.width
     label = tl.load(labels + row)
-    picked, _ = _scaled(tl.load(logits + label), spec)
-    tiles: tl.constexpr = (spec.width + spec.tile - 1) // spec.tile
-    peak, total = tl.full([], -3e38, tl.float32), tl.full([], 0, tl.float32)
-    for tile in range(tiles):
-        values, _unused = _load(logits, tile * spec.tile + tl.arange(0, spec.tile), spec)
-        higher = tl.maximum(peak, tl.max(values))
-        peak, total = higher, total * tl.exp(peak - higher) + tl.sum(tl.exp(values - higher))
+    picked, own_slope = _scaled(tl.load(logits + label), spec)
+    tile: tl.constexpr = spec.loads * spec.threads * 8
+    tiles: tl.constexpr = (spec.width + tile - 1) // tile
+    # Each thread keeps the statistics of its own logits, so the loop has no barrier.
+    places = tl.arange(0, spec.loads)[:, None, None] * (spec.threads * 8)
+    places += tl.arange(0, spec.threads)[None, :, None] * 8 + tl.arange(0, 8)[None, None, :]
+    peaks, totals = tl.full([spec.threads], -3e38, tl.float32), tl.zeros([spec.threads], tl.float32)
+    for index in range(tiles):
+        values, _unused = _load(logits, index * tile + places, spec)
+        higher = tl.maximum(peaks, tl.max(tl.max(values, 2), 0))
+        terms = tl.sum(tl.sum(tl.exp(values - higher[None, :, None]), 2), 0)
+        peaks, totals = higher, totals * tl.exp(peaks - higher) + terms
+    peak = tl.max(peaks)
+    total = tl.sum(totals * tl.exp(peaks - peak))
     tl.store(losses + row, tl.log(total) + (peak - picked))
     if spec.with_gradient:
-        share, inverse = tl.load(shares + row), 1 / total
-        tl.debug_barrier()  # Every thread has read the label's logit.
-        for tile in range(tiles):  # Backward, since the last tiles are the likeliest to be in the cache.
-            columns = (tiles - 1 - tile) * spec.tile + tl.arange(0, spec.tile)
+        share = tl.load(shares + row)
+        factor = share / total
+        tl.debug_barrier()  # Every thread has read the label's logit, which is written last.
+        for index in range(tiles):  # Backward, since the last tiles are the likeliest to be in the cache.
+            columns = (tiles - 1 - index) * tile + places
             values, slope = _load(logits, columns, spec)
-            gradient = (tl.exp(values - peak) * inverse - (columns == label)) * (share * slope)
+            gradient = tl.exp(values - peak) * factor * slope
             tl.store(logits + columns, gradient.to(logits.dtype.element_ty), columns < spec.width)
+        tl.debug_barrier()
+        own = (tl.exp(picked - peak) / total - 1) * share * own_slope
+        tl.store(logits + label, own.to(logits.dtype.element_ty))

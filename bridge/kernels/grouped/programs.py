@@ -47,24 +47,65 @@ def by_rows(x: tl.tensor, weights: tl.tensor, bounds: tl.tensor, out: tl.tensor,
 
 
 @triton.jit
-def by_sums(a: tl.tensor, b: tl.tensor, offsets: tl.tensor, out: tl.tensor, spec: tl.constexpr) -> None:
+def _locate(offsets: tl.tensor, spec: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This copy's group, that group's first and last row, and the tile's corner in its matrix."""
     down: tl.constexpr = (spec.k + spec.tile_k - 1) // spec.tile_k
     across: tl.constexpr = (spec.n + spec.tile_n - 1) // spec.tile_n
     group, tile = tl.program_id(0) // (down * across), tl.program_id(0) % (down * across)
-    top, column = tile // across * spec.tile_k, tile % across * spec.tile_n
-    first = tl.load(offsets + group)
-    length = tl.load(offsets + group + 1) - first
-    rows = tl.arange(0, spec.tile_m)[:, None]
+    first, end = tl.load(offsets + group), tl.load(offsets + group + 1)
+    return group, first, end, tile // across * spec.tile_k, tile % across * spec.tile_n
+
+
+@triton.jit
+def _store(
+    out: tl.tensor, sums: tl.tensor, group: tl.tensor, top: tl.tensor, column: tl.tensor, spec: tl.constexpr
+) -> None:
     inner, columns = top + tl.arange(0, spec.tile_k), column + tl.arange(0, spec.tile_n)
     present, wanted = _inside(top, spec.k, spec.tile_k), _inside(column, spec.n, spec.tile_n)
-    a += first.to(tl.int64) * spec.k + (rows * spec.k + inner[None, :])
-    b += first.to(tl.int64) * spec.n + (rows * spec.n + columns[None, :])
+    out += group.to(tl.int64) * (spec.k * spec.n) + (inner[:, None] * spec.n + columns[None, :])
+    tl.store(out, sums.to(out.dtype.element_ty), present[:, None] & wanted[None, :])
+
+
+@triton.jit
+def by_sums(a: tl.tensor, b: tl.tensor, offsets: tl.tensor, out: tl.tensor, spec: tl.constexpr) -> None:
+    group, first, end, top, column = _locate(offsets, spec)
+    rows = tl.arange(0, spec.tile_m)[:, None]
+    present, wanted = _inside(top, spec.k, spec.tile_k), _inside(column, spec.n, spec.tile_n)
+    a += first.to(tl.int64) * spec.k + (rows * spec.k + (top + tl.arange(0, spec.tile_k))[None, :])
+    b += first.to(tl.int64) * spec.n + (rows * spec.n + (column + tl.arange(0, spec.tile_n))[None, :])
     sums = tl.zeros([spec.tile_k, spec.tile_n], tl.float32)
-    for start in range(0, length, spec.tile_m):
-        left = tl.load(a, (rows < length - start) & present[None, :], 0)
-        right = tl.load(b, (rows < length - start) & wanted[None, :], 0)
+    for start in range(first, end, spec.tile_m):
+        left = tl.load(a, (rows < end - start) & present[None, :], 0)
+        right = tl.load(b, (rows < end - start) & wanted[None, :], 0)
         sums = tl.dot(tl.trans(left), right, sums, input_precision=spec.precision)
         a += spec.tile_m * spec.k
         b += spec.tile_m * spec.n
-    out += group.to(tl.int64) * (spec.k * spec.n) + (inner[:, None] * spec.n + columns[None, :])
-    tl.store(out, sums.to(out.dtype.element_ty), present[:, None] & wanted[None, :])
+    _store(out, sums, group, top, column, spec)
+
+
+@triton.jit
+def by_turned_sums(
+    a: tl.tensor, b: tl.tensor, offsets: tl.tensor, out: tl.tensor, spec: tl.constexpr
+) -> None:
+    """Each block of `tile_m` rows of the operands is stored transposed. A group may start or end within a block."""
+    group, first, end, top, column = _locate(offsets, spec)
+    rows = tl.arange(0, spec.tile_m)
+    inner = tl.minimum(top + tl.arange(0, spec.tile_k), spec.k - 1)
+    columns = tl.minimum(column + tl.arange(0, spec.tile_n), spec.n - 1)
+    a += inner[:, None] * spec.tile_m + rows[None, :]
+    b += columns[None, :] * spec.tile_m + rows[:, None]
+    low, high = (first + spec.tile_m - 1) // spec.tile_m, end // spec.tile_m
+    sums = tl.zeros([spec.tile_k, spec.tile_n], tl.float32)
+    for block in range(low.to(tl.int64), high.to(tl.int64)):
+        left, right = tl.load(a + block * (spec.k * spec.tile_m)), tl.load(b + block * (spec.n * spec.tile_m))
+        sums = tl.dot(left, right, sums, input_precision=spec.precision)
+    head_end = tl.minimum(end, low * spec.tile_m)
+    for edge in tl.range(2, num_stages=1):
+        start = tl.where(edge == 0, first, tl.maximum(head_end, high * spec.tile_m))
+        stop = tl.where(edge == 0, head_end, end)
+        own = start // spec.tile_m * spec.tile_m + rows
+        kept, at = (own >= start) & (own < stop), tl.where(start < stop, start // spec.tile_m, 0).to(tl.int64)
+        left = tl.where(kept[None, :], tl.load(a + at * (spec.k * spec.tile_m)), 0)
+        right = tl.where(kept[:, None], tl.load(b + at * (spec.n * spec.tile_m)), 0)
+        sums = tl.dot(left, right, sums, input_precision=spec.precision)
+    _store(out, sums, group, top, column, spec)

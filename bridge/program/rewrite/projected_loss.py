@@ -5,7 +5,6 @@ Between the two, the logits may be reshaped, sliced by rows, converted, scaled a
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -14,10 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
 
 from flaxbridge.base import failures
-from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch.names import TENSOR, operator_of
 from flaxbridge.kernels.cross_entropy import Options
 from flaxbridge.ops.nn import losses
@@ -38,29 +35,14 @@ class _Projection:
     """The factors before and after a `tanh`."""
 
 
-def rewrite(closed: Any) -> Any:
-    if not any(operator_of(x)[0] == "nll_loss_forward" for x in closed.jaxpr.eqns):
-        return closed
-    jaxpr = jax_core.without_unused(closed.jaxpr)
-    reads = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
-    uses = collections.Counter(x for x in reads if not isinstance(x, Literal))
-    makers = {x: equation for equation in jaxpr.eqns for x in equation.outvars if uses[x] == 1}
-    rewritten = [
-        _fused(x, lambda value: None if isinstance(value, Literal) else makers.get(value)) for x in jaxpr.eqns
-    ]
-    if not any(rewritten):
-        return closed
-    fused = jaxpr.replace(eqns=[new or old for new, old in zip(rewritten, jaxpr.eqns, strict=True)])
-    return closed.replace(jaxpr=jax_core.without_unused(fused))
-
-
-def _fused(loss: Any, maker: Maker) -> Any:
-    """The equation that replaces `loss`, if any."""
-    name, arguments = operator_of(loss)
-    if name != "nll_loss_forward" or len(loss.invars) != arguments.count(TENSOR):
+def match(loss: Any, maker: Maker) -> Any:
+    arguments = operator_of(loss)[1]
+    if len(loss.invars) != arguments.count(TENSOR):
         return None
     *_, reduction, ignore_index = arguments
     softmax = maker(loss.invars[0])
+    if operator_of(softmax)[0] == "_to_copy":  # Autocast's.
+        softmax = maker(softmax.invars[0])
     if reduction == losses.NONE or operator_of(softmax) not in [
         ("_log_softmax", [TENSOR, d, False]) for d in (1, -1)
     ]:
@@ -83,7 +65,7 @@ def _fused(loss: Any, maker: Maker) -> Any:
         )
         return [x.astype(dtype) for x in results[: len(loss.outvars)]]
 
-    return jax_core.equation_for(linear_cross_entropy, [*found.operands, *loss.invars[1:]], loss)
+    return linear_cross_entropy, [*found.operands, *loss.invars[1:]]
 
 
 def _gains(found: _Projection, logits: Any) -> bool:
