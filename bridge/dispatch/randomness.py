@@ -17,6 +17,8 @@ from flaxbridge.base import dtypes, eager, errors
 from flaxbridge.base.compat import jax_core, torch_modes, torch_tensor
 from flaxbridge.tensor.context import context
 
+_BLOCK = 64
+
 
 @dataclasses.dataclass
 class KeyStream:
@@ -24,6 +26,8 @@ class KeyStream:
     trace: Any
     """The program that the key is an input of. In any other, the key would be a frozen constant."""
     positions: dict[bytes, int] = dataclasses.field(default_factory=dict)
+    blocks: dict[Any, dict[int, jax.Array]] = dataclasses.field(default_factory=dict)
+    """For each trace that has drawn, the keys of `_BLOCK` positions at a time."""
 
     def current(self) -> jax.Array:
         """The key itself until the first draw, and then one that no draw has used or will use."""
@@ -151,7 +155,15 @@ def next_key(generator: torch.Generator | None = None) -> jax.Array:
 def _named(stream: KeyStream, seed: np.ndarray) -> jax.Array:
     # The seed only names the draw: code that rewinds torch's generator to replay its dropout, as
     # torch.utils.checkpoint does, gets the same key again.
-    return jax.random.fold_in(stream.key, stream.positions.setdefault(seed.tobytes(), len(stream.positions)))
+    position = stream.positions.setdefault(seed.tobytes(), len(stream.positions))
+    if (trace := jax_core.staging_trace()) is None:
+        return jax.random.fold_in(stream.key, position)
+    # Each `fold_in` is hundreds of operations for XLA to compile, so one serves many draws.
+    blocks, (block, place) = stream.blocks.setdefault(trace, {}), divmod(position, _BLOCK)
+    if block not in blocks:
+        numbers = jax.numpy.arange(_BLOCK, dtype=np.uint32) + np.uint32(block * _BLOCK)
+        blocks[block] = jax.vmap(jax.random.fold_in, (None, 0))(stream.key, numbers)
+    return blocks[block][place]
 
 
 @contextlib.contextmanager

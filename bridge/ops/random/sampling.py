@@ -145,7 +145,7 @@ def _hashed_positions(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     bits = jnp.zeros(shape, jnp.uint32)
     for axis, size in enumerate(shape):
         bits = bits * np.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    for word in jax.random.bits(key, (2,), jnp.uint32):
+    for word in jax.random.key_data(key):  # The key was made for this draw, so its words are random too.
         # A bijection in which each input bit reaches every output bit, with MurmurHash3's constants.
         bits ^= word
         bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
