@@ -132,8 +132,8 @@ WORKLOADS = {
         "GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 17, bound=1.0, loss_gap=0.1
     ),
     "gpt2-checkpointed": Workload("GPT-2 with gradient checkpointing", checkpointed_gpt2, 12),
-    "llama": Workload("Llama 1B, 4 x 2048", llama, 46),
-    "experts": Workload("Qwen3-MoE 0.5B, 4 x 2048", experts, 20, bound=1.0),
+    "llama": Workload("Llama 1B, 4 x 2048", llama, 40),
+    "experts": Workload("Qwen3-MoE 0.5B, 4 x 2048", experts, 17, bound=1.0),
     "bert": Workload("BERT-base, 64 x 512, padded", bert, 22, loss_gap=0.1),
     "vit": Workload("ViT-B/16, batch 128", vit, 15, loss_gap=0.05),
     "resnet": Workload("ResNet-50, batch 128", resnet, 12, bound=1.0, loss_gap=0.05),

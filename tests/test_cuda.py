@@ -264,7 +264,7 @@ def test_a_check_of_values_on_cuda():
     fast = fb.compile(lambda scale: torch.distributions.Normal(0.0, scale, validate_args=True).entropy())
     scale = torch.ones(2, device="cuda")
     assert_same(fast(scale), torch.distributions.Normal(0.0, scale).entropy())
-    with pytest.raises(Exception, match="check of a tensor's values failed"):
+    with pytest.raises(ValueError, match="Expected parameter"):
         fast(-scale).tolist()
 
 

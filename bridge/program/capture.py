@@ -110,6 +110,7 @@ class Request:
     fullgraph: bool = False
 
     def trace(self) -> Traced:
+        trace.refuse_capture(self.device)
         traced = self._once([])
         # Only a second run can make inputs of the older tensors that the first has met.
         weights = [t for t in traced.captured if t.requires_grad or isinstance(t, torch.nn.Parameter)]

@@ -124,6 +124,8 @@ class Guard:
     def close(self, reads: Reads, effects: Effects, constants: Iterable[Any], lifted: list[Any]) -> None:
         """Ends the trace, whose effects have been undone."""
         self.effects, self.lifted = effects, list(lifted)
+        if jax_core.current_trace() is not None:  # The program serves one call.
+            return
         self._constants = [(tensor, _contents(tensor)) for tensor in constants]
         ignored, unread = reads.restored & reads.assigned, set()
         for change in (x for x in effects.changes if x.blind):
@@ -153,8 +155,7 @@ class Guard:
                 if replaceable and holders[key] and key not in fixed and not is_namespace:
                     count = holders[key] + any(holder is None for holder, _ in reads.edges[key].values())
                     self._held[key] = _Held(count, opened, _kind(x))
-            if jax_core.current_trace() is None:  # Or the program serves one call.
-                self._lifted_hold = watch_tensors(self.lifted)
+            self._lifted_hold = watch_tensors(self.lifted)
         hooks = {place for key in reads.hooks for place in reads.places.get(key, ())}
         self._unread, self._hooks = unread, hooks - {change.place for change in effects.changes}
         modules = [x for x in reads.seen.values() if issubclass(type(x), torch.nn.Module)]

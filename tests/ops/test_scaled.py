@@ -83,13 +83,21 @@ def test_torchaos_float8_training(recipe, device):
     model = torch.nn.Sequential(torch.nn.Linear(32, 64), torch.nn.ReLU(), torch.nn.Linear(64, 32, bias=False))
     ours = convert_to_float8_training(copy.deepcopy(model.to(device)), config=config)
     ours = fb.compile(ours, fb.CompileOptions(fullgraph=True))
-    plain = convert_to_float8_training(model, config=dataclasses.replace(config, emulate=device == "cpu"))
-    x = torch.randn(2, 16, 32, device=device)
-    for net in (ours, plain):
-        with torch.autocast(device, torch.bfloat16):
+    emulated = dataclasses.replace(config, emulate=device == "cpu")
+    plain, x = (
+        convert_to_float8_training(copy.deepcopy(model), config=emulated),
+        torch.randn(8, 64, 32, device=device),
+    )
+    for net in (ours, plain, model):
+        with torch.autocast(device, torch.bfloat16, enabled=net is not model):
             loss = net(x).float().square().sum()
         loss.backward()
-    # Where a bfloat16 is rounded the other way, a float8 may be too.
-    bound = 1e-2 if device == "cpu" else 5e-2
-    assert all(relative_error(x, gradients_of(plain)[name]) < bound for name, x in gradients_of(ours).items())
+    # One bfloat16 that is rounded the other way changes many float8s, so both are held against float32.
+    for name, exact in gradients_of(model).items():
+        assert (
+            0.5
+            < relative_error(gradients_of(ours)[name], exact)
+            / relative_error(gradients_of(plain)[name], exact)
+            < 1.5
+        )
     assert fb.explain(ours, x).operators["_scaled_mm"] == 2

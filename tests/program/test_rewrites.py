@@ -126,6 +126,19 @@ def test_a_gated_product_is_not_saved():
     assert fb.explain(compiled, *operands).saved_bytes < 2.1 * 4 * 2**20
 
 
+def test_of_a_written_out_activation_only_the_input_is_kept():
+    def block(x, first, second):
+        return F.linear(transformers.activations.NewGELUActivation()(F.linear(x, first)), second)
+
+    shapes = (2, 512, 4), (1024, 4), (4, 1024)
+    operands, compiled = (
+        [(torch.randn(shape) / 8).requires_grad_() for shape in shapes],
+        fb.interop.jax_jit(block),
+    )
+    assert_same(*(torch.autograd.grad(f(*operands).sin().mean(), operands) for f in (compiled, block)))
+    assert fb.explain(compiled, *operands).operators["activated_matmul"] == 1
+
+
 def repeat_kv(x):
     return x[:, :, None].expand(2, 2, 3, 5, 4).reshape(2, 6, 5, 4)
 

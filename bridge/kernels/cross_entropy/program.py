@@ -12,7 +12,7 @@ from jax import Array
 from flaxbridge.kernels import launch
 
 # The most warps for a row, and how many loads of 8 logits each thread has in flight.
-_WARPS, _LOADS = 16, 2
+_WARPS, _LOADS = 32, 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +32,7 @@ def softmax(
     capability: Any, vocabulary: int, logits: Array, labels: Array, shares: Array | None, options: Any
 ) -> tuple[Array, Any]:
     rows, width = logits.shape
-    warps = min(_WARPS, launch.power_of_two(width // 2048))
+    warps = min(_WARPS, max(2, launch.power_of_two(width // 7168)))
     spec = Spec(vocabulary, width, 32 * warps, _LOADS, options.scale, options.softcap, shares is not None)
     inputs = [logits, labels, labels if shares is None else shares]
     losses, *gradient = launch.launch(

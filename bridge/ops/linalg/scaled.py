@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
+from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.promotion import widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
@@ -58,8 +59,9 @@ def scaled_mm(
     y = y if bias is None else y + widen(bias).ravel()
     if out.dtype.itemsize > 1:
         return y
-    largest = float(jnp.finfo(out.dtype).max)
-    return jnp.clip(y if scale_result is None else y / scale_result.reshape(()), -largest, largest)
+    if scale_result is not None and jax_core.default_platform() != "gpu":  # Torch's CUDA kernel ignores it.
+        y = y / scale_result.reshape(())
+    return jnp.clip(y, -float(jnp.finfo(out.dtype).max), float(jnp.finfo(out.dtype).max))
 
 
 @decomposition(aten._scaled_mm_v2.default)

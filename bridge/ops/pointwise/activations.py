@@ -12,14 +12,12 @@ import jax.numpy as jnp
 import torch
 from jax import lax
 
-from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.pointwise.elementwise import (
     Number,
     Out,
     cast_checked,
     factor,
     pointwise,
-    polynomial,
     promote,
     with_tangents,
     zero_where,
@@ -29,7 +27,6 @@ from flaxbridge.ops.table import aten, decomposition, lowering
 
 Function = Callable[..., jax.Array]
 
-_TANH_SERIES = 1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925
 _GELU_SCALE = math.sqrt(2 / math.pi)
 _GELU_CUBIC = 0.044715
 
@@ -169,18 +166,13 @@ pointwise(lambda grad, y: grad * jnp.conj(1 - y * y), aten.tanh_backward.default
 @lowering(aten.tanh.default)
 def tanh(x: jax.Array, *, out: Out) -> jax.Array:
     (x,) = promote(out.dtype, x)
-    if out.dtype != jnp.bfloat16 and (x.dtype != jnp.float32 or jax_core.default_platform() != "gpu"):
+    if out.dtype != jnp.bfloat16:
         return jnp.tanh(x)
     # XLA keeps the result of its own tanh in float32 for the backward pass, which doubles the traffic.
-    return with_tangents(functools.partial(_tanh_by_exp, out.dtype), lambda t, y, _: t * (1 - y * y))(x)
-
-
-def _tanh_by_exp(dtype: Any, x: jax.Array) -> jax.Array:
-    """The quotient cancels near zero, where the series takes over."""
-    if dtype == jnp.bfloat16:
-        return jnp.where(jnp.abs(x) < 2**-7, x, 2 * lax.logistic(2 * x) - 1)
-    large = 1 - 2 * lax.logistic(-2 * jnp.abs(x))
-    return jnp.where(jnp.abs(x) < 0.4, x * polynomial(_TANH_SERIES, x * x), jnp.where(x < 0, -large, large))
+    return with_tangents(
+        lambda x: jnp.where(jnp.abs(x) < 2**-7, x, 2 * lax.logistic(2 * x) - 1),
+        lambda t, y, _: t * (1 - y * y),
+    )(x)
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Patterns that XLA does not improve by itself. These apply to a traced program, before it is differentiated.
 
-A pattern takes an equation, and a function that gives the equation behind a value if nothing else reads that value.
-It gives None, or a JAX function with the values to call it on in place of the equation.
+A pattern takes an equation, and a function that gives the equation behind a value, by default only if nothing else
+reads that value. It gives None, or a JAX function with the values to call it on in place of the equation.
 """
 
 from __future__ import annotations
@@ -13,12 +13,12 @@ from jax.extend.core import Literal
 
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch.names import operator_of
-from flaxbridge.program.rewrite import gated_matmul, projected_loss
+from flaxbridge.program.rewrite import activations, projected_loss
 
 # By the operator that a pattern ends in.
 PATTERNS = {
     "nll_loss_forward": projected_loss.match,
-    **dict.fromkeys(("mm", "addmm", "_grouped_mm"), gated_matmul.match),
+    **dict.fromkeys(activations.MATMULS, activations.match),
 }
 
 
@@ -28,11 +28,14 @@ def rewrite(closed: Any) -> Any:
     jaxpr = jax_core.without_unused(closed.jaxpr)
     reads = [*jaxpr.outvars, *(x for equation in jaxpr.eqns for x in equation.invars)]
     uses = collections.Counter(x for x in reads if not isinstance(x, Literal))
-    makers = {x: equation for equation in jaxpr.eqns for x in equation.outvars if uses[x] == 1}
+    makers = {x: equation for equation in jaxpr.eqns for x in equation.outvars}
+
+    def maker(value: Any, *, shared: bool = False) -> Any:
+        return makers.get(value) if not isinstance(value, Literal) and (shared or uses[value] == 1) else None
 
     def replacement(equation: Any) -> Any:
         match = PATTERNS.get(operator_of(equation)[0])
-        found = match and match(equation, lambda x: None if isinstance(x, Literal) else makers.get(x))
+        found = match and match(equation, maker)
         return found and jax_core.equation_for(*found, equation)
 
     new = list(map(replacement, jaxpr.eqns))
