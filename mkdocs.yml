@@ -53,6 +53,7 @@ nav:
       - dynamic.md
       - generation.md
       - attention.md
+      - kernels.md
       - checkpoints.md
       - porting.md
       - export.md

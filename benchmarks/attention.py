@@ -4,7 +4,7 @@
 
 Each library gets the memory layout that it prefers. FlexAttention's block mask and varlen's offsets are made before
 the clock starts; flaxbridge reads its masks inside the timed call. The peers take turns.
-It exits with 1 if a target is missed.
+It exits with 1 if a peer is faster.
 """
 
 import argparse
@@ -45,28 +45,29 @@ MOST_PLAIN_SCORES = 2**28
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """`target` is the most that our time may be, over the fastest peer's."""
-
     shape: tuple[int, int, int, int]
     label: str
-    target: float
     causal: bool = True
     dropout: float = 0.0
     window: int | None = None
     softcap: float | None = None
     extra: str | None = None
+    key_heads: int | None = None
 
 
 ROWS = {
-    "causal_4k": Row((4, 4096, 16, 128), "causal", 1.1),
-    "causal_1k": Row((16, 1024, 12, 64), "causal", 1.1),
-    "full": Row((16, 512, 32, 128), "", 1.1, causal=False),
-    "short": Row((21, 50, 17, 160), "causal", 1.1),
-    "dropout": Row((16, 1024, 12, 64), "causal, dropout 0.1", 1.1, dropout=0.1),
-    "bias": Row((8, 2048, 12, 64), "learned bias", 1.0, causal=False, extra="bias"),
-    "padded": Row((16, 1024, 12, 64), "dense causal mask, lengths 256 to 1,024", 1.0, False, extra="mask"),
-    "packed": Row((4, 4096, 16, 128), "causal, documents of 128 to 1,024", 1.0, extra="ids"),
-    "window": Row((4, 4096, 16, 128), "causal, window 512, softcap 50", 1.0, window=512, softcap=50.0),
+    "causal_4k": Row((4, 4096, 16, 128), "causal"),
+    "causal_1k": Row((16, 1024, 12, 64), "causal"),
+    "full": Row((16, 512, 32, 128), "", causal=False),
+    "short": Row((21, 50, 17, 160), "causal"),
+    "dropout": Row((16, 1024, 12, 64), "causal, dropout 0.1", dropout=0.1),
+    "bias": Row((8, 2048, 12, 64), "learned bias", causal=False, extra="bias"),
+    "padded": Row((16, 1024, 12, 64), "dense causal mask, lengths 256 to 1,024", False, extra="mask"),
+    "packed": Row((4, 4096, 16, 128), "causal, documents of 128 to 1,024", extra="ids"),
+    "window": Row((4, 4096, 16, 128), "causal, window 512, softcap 50", window=512, softcap=50.0),
+    "grouped_64": Row((4, 2048, 32, 64), "causal, 8 key heads", key_heads=8),
+    "grouped_few": Row((4, 2048, 16, 64), "causal, 4 key heads", key_heads=4),
+    "grouped_128": Row((2, 4096, 32, 128), "causal, 8 key heads", key_heads=8),
 }
 
 
@@ -75,6 +76,7 @@ def make_data(row: Row) -> dict[str, torch.Tensor]:
     torch.manual_seed(0)
     normal = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     data = {name: normal(row.shape) for name in ("q", "k", "v", "d_out")}
+    data |= {name: data[name][:, :, : row.key_heads].contiguous() for name in ("k", "v")}
     positions = torch.arange(length, device="cuda")
     causal = positions[:, None] >= positions
     if row.extra == "bias":
@@ -120,7 +122,9 @@ def torch_sdpa(row: Row, data: dict[str, torch.Tensor]) -> Callable[..., torch.T
 
     def attend(q: Any, k: Any, v: Any, bias: Any = mask) -> torch.Tensor:
         causal = row.causal and bias is None
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, row.dropout, causal)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, bias, row.dropout, causal, enable_gqa=bool(row.key_heads)
+        )
 
     return attend
 
@@ -181,7 +185,8 @@ def make_steps(row: Row) -> tuple[dict[str, Callable[[], Any]], str]:
     if math.prod(row.shape[:3]) * row.shape[1] <= MOST_PLAIN_SCORES:
         in_jax["plain XLA"] = plain_xla
     if not row.softcap:
-        in_torch["torch efficient"] = torch_sdpa
+        if not row.key_heads:
+            in_torch["torch efficient"] = torch_sdpa
         if row.extra != "bias" and row.shape[3] <= 128:  # It has no gradient for a bias, nor larger heads.
             in_torch["torch cuDNN"] = torch_sdpa
         if not row.extra:
@@ -231,9 +236,9 @@ def report(row: Row, samples: dict[str, list[float]], backend: str) -> bool:
     others = ", ".join(f"{name} {ms:.3f}" for ms, name in peers)
     print(
         f"| {row.shape} {row.label} | {backend} | {statistics.median(own):.3f} ({min(own):.3f} to {max(own):.3f}) "
-        f"| {others} | {ratio:.2f}{'' if ratio <= row.target else ' MISSED'} |"
+        f"| {others} | {ratio:.2f}{'' if ratio <= 1 else ' MISSED'} |"
     )
-    return ratio <= row.target
+    return ratio <= 1
 
 
 def main() -> int:

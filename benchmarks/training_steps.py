@@ -3,7 +3,7 @@
     python benchmarks/training_steps.py [--workloads gpt2 bert] [--peers flaxbridge flax] [--plot steps.png]
 
 Each peer runs each workload in a process of its own, from the same weights and batch. Only GPT-2 without dropout has
-a Flax version, and torchax must be installed by hand. It exits with 1 if a target is missed.
+a Flax version. Install timm for ConvNeXt, and torchax, Liger and torchao for their peers. It exits with 1 if a target is missed.
 
 With `--jobs`, several compile at once, and the others are stopped while one is timed. Their first steps are then
 slower than they would be alone, since they share the processor.
@@ -34,8 +34,9 @@ from workloads import WORKLOADS
 WARM_UP, STEPS_PER_SAMPLE = 3, 5
 MAX_WARM_FIRST_STEP = 5
 CACHES = ("JAX_COMPILATION_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+FOR_LLAMA = ("liger", "liger-compile", "flaxbridge-autocast-fp8", "torch-compile-fp8")
 # torchax does not import beside every torch, nor run every model.
-OPTIONAL = ("torchax",)
+OPTIONAL = ("torchax", *FOR_LLAMA)
 # These need up to twice a workload's room.
 HUNGRY = ("torch", "torchax")
 Reports = dict[str, dict[str, Any]]
@@ -113,7 +114,8 @@ def row(workload: str, peer: str, r: dict[str, Any]) -> str:
 
 def targets(name: str, reports: Reports) -> dict[str, bool]:
     workload, first = WORKLOADS[name], next(iter(reports.values()))
-    gaps = [abs(a - b) for r in reports.values() for a, b in zip(r["losses"], first["losses"], strict=True)]
+    in_bf16 = {peer: report for peer, report in reports.items() if not peer.endswith("fp8")}
+    gaps = [abs(a - b) for r in in_bf16.values() for a, b in zip(r["losses"], first["losses"], strict=True)]
     met = {f"the losses agree to {workload.loss_gap}": all(gap < workload.loss_gap for gap in gaps)}
     for peer in ("flaxbridge", "fb.compile"):
         if name not in ("resnet", "convnext", "lstm") and (kernels := reports.get(peer, {}).get("kernels")):
@@ -124,10 +126,15 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
         target = f"with a warm cache, a first step under {MAX_WARM_FIRST_STEP} s ({total:.1f}: {parts})"
         met[target] = total < MAX_WARM_FIRST_STEP
     limits = [("flaxbridge", "flax", "ms", 1.0), ("flaxbridge", "flax", "gib", 1.0)]
-    limits += [("flaxbridge", "torch-compile", "ms", workload.bound)]
     limits += [("flaxbridge", "torch-compile", "first step", 1.0)] * (name == "gpt2")
     limits += [("fb.compile", "torch-compile", "gib", 1.15), ("fb-backend", "fb.compile", "ms", 1.1)]
     limits += [("fb.compile", "torch-compile", "ms", 1.0)] * (name in ("gpt2", "llama", "bert"))
+    best = min((peer for peer in in_bf16 if peer in IN_TORCH), key=lambda p: reports[p]["ms"], default="")
+    limits += [
+        ("flaxbridge-autocast", "flax", "ms", 0.8),
+        ("flaxbridge-autocast", best, "ms", workload.bound),
+    ]
+    limits += [("flaxbridge-autocast", best, "gib", workload.memory_bound)]
     for ours, peer, figure, limit in limits:
         if ours in reports and peer in reports:
             ratio = reports[ours][figure] / reports[peer][figure]
@@ -154,6 +161,8 @@ def plot(results: dict[str, Reports], path: str) -> None:
 def applies(workload: str, peer: str) -> bool:
     if peer in ("flax", "fb-backend"):
         return workload == "gpt2"
+    if peer in FOR_LLAMA:
+        return workload == "llama"
     return workload != "gpt2-checkpointed" or peer in IN_TORCH + IN_BOTH
 
 

@@ -12,7 +12,7 @@ Batch = dict[str, torch.Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """`build(tiny)` gives the model and a batch with labels. `bound` limits our time over `torch.compile`'s.
+    """`build(tiny)` gives the model and a batch with labels. The bounds limit us beside the fastest torch peer.
 
     `loss_gap` is how far the peers' losses may differ. It is wider where they draw different dropout masks, and where
     a model with bf16 weights gives its loss in bf16. `gib` is the room that a compiled peer gets on a shared card.
@@ -21,7 +21,8 @@ class Workload:
     label: str
     build: Callable[[bool], tuple[Any, Batch]]
     gib: float
-    bound: float = 1.05
+    bound: float = 1.0
+    memory_bound: float = 1.15
     loss_gap: float = 0.02
 
 
@@ -127,16 +128,14 @@ def lstm(tiny: bool) -> tuple[Any, Batch]:
 
 
 WORKLOADS = {
-    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 16, bound=1.0),
-    "gpt2-dropout": Workload(
-        "GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 17, bound=1.0, loss_gap=0.1
-    ),
+    "gpt2": Workload("GPT-2 124M, 16 x 1024", gpt2, 16),
+    "gpt2-dropout": Workload("GPT-2 with dropout 0.1", lambda tiny: gpt2(tiny, 0.1), 17, loss_gap=0.1),
     "gpt2-checkpointed": Workload("GPT-2 with gradient checkpointing", checkpointed_gpt2, 12),
-    "llama": Workload("Llama 1B, 4 x 2048", llama, 40),
-    "experts": Workload("Qwen3-MoE 0.5B, 4 x 2048", experts, 17, bound=1.0),
+    "llama": Workload("Llama 1B, 4 x 2048", llama, 40, bound=0.92, memory_bound=0.8),
+    "experts": Workload("Qwen3-MoE 0.5B, 4 x 2048", experts, 17),
     "bert": Workload("BERT-base, 64 x 512, padded", bert, 22, loss_gap=0.1),
     "vit": Workload("ViT-B/16, batch 128", vit, 15, loss_gap=0.05),
-    "resnet": Workload("ResNet-50, batch 128", resnet, 12, bound=1.0, loss_gap=0.05),
-    "convnext": Workload("ConvNeXt-T, batch 128", convnext, 14, bound=1.0, loss_gap=0.05),
-    "lstm": Workload("LSTM, 2 x 1024, 64 x 256", lstm, 10, bound=1.0),
+    "resnet": Workload("ResNet-50, batch 128", resnet, 12, loss_gap=0.05),
+    "convnext": Workload("ConvNeXt-T, batch 128", convnext, 14, loss_gap=0.05),
+    "lstm": Workload("LSTM, 2 x 1024, 64 x 256", lstm, 10),
 }

@@ -86,6 +86,8 @@ MODULES = {
         "q_lengths=None, kv_lengths=None, q_segment_ids=None, kv_segment_ids=None, dropout_rate=0.0, "
         "dropout_key=None, mesh=None, backend=None)",
         "explain(q, k, v, *, mesh=None, backend=None, **options)",
+        "grouped_matmul(x, weights, group_sizes, *, backend=None)",
+        "linear_cross_entropy(hidden, weight, labels, *, bias=None, backend=None)",
         "flash_attention(q, k, v, attention_mask=None, bias=None, softmax_scale=None, dropout_prob=0.0, "
         "causal=False, dropout_seed=None, varlen_mode=True)",
     ],
