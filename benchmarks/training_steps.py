@@ -3,7 +3,8 @@
     python benchmarks/training_steps.py [--workloads gpt2 bert] [--peers flaxbridge flax] [--plot steps.png]
 
 Each peer runs each workload in a process of its own, from the same weights and batch. Only GPT-2 without dropout has
-a Flax version. Install timm for ConvNeXt, and torchax, Liger and torchao for their peers. It exits with 1 if a target is missed.
+a Flax version. Install timm for ConvNeXt, and torchax, Liger and torchao for their peers.
+It exits with 1 if a target is missed.
 
 With `--jobs`, several compile at once, and the others are stopped while one is timed. Their first steps are then
 slower than they would be alone, since they share the processor.

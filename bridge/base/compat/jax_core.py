@@ -167,7 +167,7 @@ def without_unused(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
-def equation_for(fn: Any, operands: list[Any], old: Any) -> Any:
+def equation_for(old: Any, fn: Any, operands: list[Any]) -> Any:
     """A call of `jax.jit(fn)` on these variables of a jaxpr, which gives the results of the equation `old`."""
     (equation,) = jax.make_jaxpr(jax.jit(fn))(*(x.aval for x in operands)).eqns
     return equation.replace(invars=operands, outvars=old.outvars, source_info=old.source_info)

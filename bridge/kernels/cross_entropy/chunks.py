@@ -127,7 +127,7 @@ def _softmax(
     logits: Array, labels: Array, shares: Array | None, options: Options, axes: tuple[str, ...]
 ) -> tuple[Array, Any]:
     """Each row's loss, and the gradient of the logits. If `axes` split the vocabulary, this device's terms of them."""
-    logits, slope = logits * options.scale, options.scale
+    logits, slope = logits * options.scale, jnp.asarray(options.scale, logits.dtype)
     if options.softcap is not None:
         bent = jnp.tanh(logits)
         logits, slope = options.softcap * bent, slope * options.softcap * (1 - bent * bent)

@@ -4,6 +4,8 @@ A thread keeps several rows of one column in registers, so that each value that 
 kernel. A strip is those rows of one image. The strips' columns are numbered through, and cut into tiles.
 """
 
+# Triton takes no annotation on the tuples that these programs grow.
+# mypy: disable-error-code="assignment, var-annotated"
 import dataclasses
 from typing import Any
 

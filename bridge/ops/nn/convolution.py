@@ -97,9 +97,9 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
             ends = [(0, 0, 0)] * 2 + [(p, p - rest, 0) for p, rest in zip(padding, unused, strict=True)]
             x, pads = lax.pad(x, jnp.zeros((), dtype), ends), [(0, 0)] * rank
         if rank == 2 and groups == weight.shape[0] == x.shape[1] and stride == dilation == (1, 1):
-            image, kernel = jnp.moveaxis(x, 1, 3), jnp.moveaxis(weight[:, 0], 0, 2)
-            if jax_core.default_platform() == "gpu" and depthwise.is_faster(image, kernel, padding):
-                return jnp.moveaxis(depthwise.depthwise_convolution(image, kernel, padding), 3, 1)
+            image, window = jnp.moveaxis(x, 1, 3), jnp.moveaxis(weight[:, 0], 0, 2)
+            if jax_core.default_platform() == "gpu" and depthwise.is_faster(image, window, padding):
+                return jnp.moveaxis(depthwise.depthwise_convolution(image, window, padding), 3, 1)
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
     inputs, outputs, *kernel = weight.shape
     if jax_core.default_platform() == "cpu" and not sizes.symbolic(*x.shape, *weight.shape):

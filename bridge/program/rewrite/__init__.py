@@ -36,7 +36,7 @@ def rewrite(closed: Any) -> Any:
     def replacement(equation: Any) -> Any:
         match = PATTERNS.get(operator_of(equation)[0])
         found = match and match(equation, maker)
-        return found and jax_core.equation_for(*found, equation)
+        return found and jax_core.equation_for(equation, *found)
 
     new = list(map(replacement, jaxpr.eqns))
     if not any(new):
