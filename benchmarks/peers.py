@@ -163,7 +163,9 @@ def in_torch(model: Any, batch: Batch, compile: Callable[[Any], Any] | None = No
 def with_liger(model: Any, batch: Batch, compile: Callable[[Any], Any] | None = None) -> Step:
     """Under `torch.compile`, only its fused loss, since Inductor fuses the rest across layers."""
     from liger_kernel.transformers import apply_liger_kernel_to_llama
+    from liger_kernel.transformers.model import llama
 
+    llama.LigerForCausalLMLoss = torch.compiler.disable(llama.LigerForCausalLMLoss)  # Dynamo fails inside it.
     others = dict.fromkeys(("rope", "rms_norm", "swiglu"), compile is None)
     apply_liger_kernel_to_llama(model=model, fused_linear_cross_entropy=True, **others)
     return in_torch(model, batch, compile)

@@ -70,6 +70,9 @@ def cast(x: Any, dtype: Any) -> jax.Array:
             return jnp.asarray(np.asarray(x).astype(dtype))
     if x.dtype == dtype:
         return x
+    if x.dtype.itemsize == 1 and jnp.issubdtype(x.dtype, jnp.floating):
+        # On a GPU, XLA drops a conversion to a narrower float and back. For a float8 that is more than rounding.
+        x = jax.lax.optimization_barrier(x)
     if dtype == np.bool_:
         return x != 0
     if x.dtype == np.bool_ and jnp.issubdtype(dtype, jnp.inexact):

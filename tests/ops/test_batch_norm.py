@@ -1,8 +1,10 @@
+import jax
 import pytest
 import torch
 import torch.nn.functional as F
 
 import flaxbridge as fb
+from flaxbridge.program.graph import equations
 from tests.compare import assert_same_error
 from tests.ops.layer_checks import assert_like_torch, learned, on_jax
 
@@ -46,3 +48,13 @@ def test_an_out_of_another_dtype_is_refused():
         return torch._native_batch_norm_legit(x, s, s, s.clone(), s.clone(), True, 0.1, 1e-5, out=outs)
 
     assert_same_error(into_double, torch.randn(4, 3), torch.ones(3))
+
+
+def test_the_three_gradients_take_two_sums_over_the_batch():
+    def loss(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True)
+
+    operands = fb.to_jax((torch.randn(6, 4, 5), torch.randn(4), torch.randn(4)))
+    y, pull = jax.vjp(fb.interop.jax_view(loss), *operands)
+    sums = [x for x in equations(jax.make_jaxpr(pull)(y)) if x.primitive.name == "reduce_sum"]
+    assert sum(x.invars[0].aval.shape == y.shape for x in sums) == 2

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 
 from flaxbridge.base.compat import jax_core
 from flaxbridge.ops.nn.convolution import convolution
-from tests.compare import assert_same_error
+from tests.compare import assert_same_error, check_gradients
 from tests.conformance.one_call import assert_conforms
 from tests.ops.layer_checks import assert_like_torch, learned, on_jax
 
@@ -74,3 +74,8 @@ def test_transposed_in_three_dimensions_with_every_option():
     x, weight = torch.randn(2, 4, 3, 2, 4, requires_grad=True), torch.randn(4, 3, 2, 3, 1, requires_grad=True)
     options = {"stride": (2, 1, 3), "padding": (1, 2, 0), "output_padding": (1, 0, 2), "dilation": (1, 2, 1)}
     assert_conforms(F.conv_transpose3d, x, weight, groups=2, **options)
+
+
+def test_a_gpus_weight_gradient_keeps_its_values(monkeypatch):
+    monkeypatch.setattr(jax_core, "default_platform", lambda: "gpu")
+    check_gradients(F.conv2d, torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 2))

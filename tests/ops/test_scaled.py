@@ -45,6 +45,12 @@ def test_a_float8_result_is_torchs(device):
     assert_same(fb.compile(product)(*given), product(*given))
 
 
+@pytest.mark.parametrize("route", OURS[1:4:2])
+def test_a_round_trip_through_float8_rounds(route):
+    x = torch.randn(64)
+    assert_same(route(lambda x: (2 * x).to(E4M3).float(), x), (2 * x).to(E4M3).float())
+
+
 def test_the_functional_form_and_its_refusal_of_blocks():
     def product(kind):
         return lambda a, b, s, t: F.scaled_mm(a, b, s, kind, t, kind, output_dtype=torch.float32)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import torch
 from jax import Array, lax
 
 from flaxbridge.ops.nn.normalization import affine, standardize, standardize_gradient, statistics_dtype
-from flaxbridge.ops.promotion import widen
+from flaxbridge.ops.promotion import math_dtype, widen
 from flaxbridge.ops.table import aten, decomposition, lowering
 
 
@@ -32,9 +34,33 @@ def _meta(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bo
 
 
 def _with_batch_statistics(x: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, ...]:
-    axes, shape = _layout(x)
+    _, shape = _layout(x)
+    scale, shift = (
+        jnp.full(shape, absent, math_dtype(x.dtype)) if given is None else widen(given).reshape(shape)
+        for given, absent in ((weight, 1), (bias, 0))
+    )
+    y, mean, variance = _normalize(eps, x, scale, shift)
+    return y, mean.ravel(), variance.ravel()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _normalize(eps: float, x: Array, weight: Array, bias: Array) -> tuple[Array, Array, Array]:
+    unit, mean, variance = standardize(x, _layout(x)[0], eps)
+    return unit * weight + bias, mean, variance
+
+
+@_normalize.defjvp
+def _normalize_jvp(eps: float, primals: Any, tangents: Any) -> Any:
+    # Transposed, this form has two sums over the batch, which serve all three gradients. The plain one has four.
+    (x, weight, bias), (dx, d_weight, d_bias) = primals, tangents
+    axes, dx = _layout(x)[0], widen(dx)
     unit, mean, variance = standardize(x, axes, eps)
-    return affine(unit, weight, bias, shape), mean.ravel(), variance.ravel()
+    rstd = lax.rsqrt(variance + eps)
+    d_mean, d_spread = dx.mean(axes, keepdims=True), (dx * unit).mean(axes, keepdims=True)
+    scale = weight * rstd
+    dy = dx * scale + (d_bias - scale * d_mean) + unit * (d_weight - scale * d_spread)
+    d_variance = 2 * ((widen(x) - mean) * dx).mean(axes, keepdims=True)
+    return (unit * weight + bias, mean, variance), (dy, d_mean, d_variance)
 
 
 @lowering(

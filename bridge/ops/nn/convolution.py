@@ -16,6 +16,7 @@ from flaxbridge.kernels import depthwise
 from flaxbridge.ops import sizes
 from flaxbridge.ops.linalg.matmul import biased_product_dtype
 from flaxbridge.ops.nn.transposed_convolution import by_matmuls
+from flaxbridge.ops.pointwise.elementwise import with_tangents
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.shape.positions import broadcast
 from flaxbridge.ops.table import aten, decomposition, lowering
@@ -80,6 +81,13 @@ def _convolution_meta(x: Any, weight: Any, bias: Any, *options: Any) -> torch.Te
     return y
 
 
+# cuDNN gives a weight's gradient with channels last. Unless it is put back in order, XLA runs the optimizer that way
+# too, and transposes the weight and its state there and back.
+_with_gradient_in_order = with_tangents(
+    lambda weight: weight, lambda t, *_: lax.optimization_barrier(t.ravel()).reshape(t.shape)
+)
+
+
 def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Array:
     transposed, groups, rank = options[3], options[5], x.ndim - 2
     stride, padding, dilation, extra = (per_axis(options[i], rank) for i in (0, 1, 2, 4))
@@ -100,6 +108,8 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
             image, window = jnp.moveaxis(x, 1, 3), jnp.moveaxis(weight[:, 0], 0, 2)
             if jax_core.default_platform() == "gpu" and depthwise.is_faster(image, window, padding):
                 return jnp.moveaxis(depthwise.depthwise_convolution(image, window, padding), 3, 1)
+        if jax_core.default_platform() == "gpu":
+            weight = _with_gradient_in_order(weight)
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
     inputs, outputs, *kernel = weight.shape
     if jax_core.default_platform() == "cpu" and not sizes.symbolic(*x.shape, *weight.shape):

@@ -38,7 +38,10 @@ def _moments_in_one_pass(x: Array, axes: Axes) -> tuple[Array, Array]:
     That lies within 32 standard deviations of the mean. At worst the variance loses 10 of float32's 24 bits, which
     the half types never had.
     """
-    sample = lax.slice_in_dim(x, 0, -(-x.shape[axes[-1]] // _SAMPLED), axis=axes[-1])
+    sample, spare = x, _SAMPLED
+    for axis in (axis for axis in reversed(axes) if not sizes.symbolic(x.shape[axis])):
+        kept = -(-x.shape[axis] // spare)
+        sample, spare = lax.slice_in_dim(sample, 0, kept, axis=axis), spare * kept // x.shape[axis]
     shift = sample.mean(axes, keepdims=True)
     offset, square = ((x - shift).mean(axes, keepdims=True), jnp.square(x - shift).mean(axes, keepdims=True))
     variance = jnp.where(square == jnp.inf, square, jnp.maximum(square - offset * offset, 0))
