@@ -15,6 +15,8 @@ from flaxbridge.dispatch.gradients import checkpointing
 from flaxbridge.dispatch.special import flex_attention
 
 Function = Callable[..., Any]
+# What Hugging Face gives Dynamo in place of a float32 `grouped_mm`, for which Inductor has no kernel.
+_EXPERTS_LOOP = "transformers.grouped_mm_fallback"
 
 
 @contextlib.contextmanager
@@ -67,6 +69,8 @@ def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> No
         if isinstance(part, torch.fx.GraphModule):
             for node in part.graph.nodes:
                 node.target = replacements.get(node.target, node.target)
+                if str(node.target).removesuffix(".default") == _EXPERTS_LOOP:
+                    node.target = torch.nn.functional.grouped_mm
                 if node.target is flex_attention.captured:
                     node.update_arg(6, _flex_options(node))
                 # In a trace for CUDA, "cpu" would mean CUDA too. Dynamo knows that this block does not.

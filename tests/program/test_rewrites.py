@@ -105,6 +105,16 @@ def test_a_training_step_has_torchs_gradients_and_no_large_array(name):
     assert_same((loss, found), (expected, gradients_of(model)))
 
 
+@pytest.mark.slow
+def test_experts_reach_their_kernel_through_dynamo():
+    model, ids = MODELS["experts"](), torch.randint(509, (2, 8))
+    compiled = fb.compile(copy.deepcopy(model), fb.CompileOptions(mode="dynamo"))
+    for net in (model, compiled):
+        net(ids, labels=ids).loss.backward()
+    assert_same(gradients_of(compiled), gradients_of(model))
+    assert "grouped_matmul" in fb.explain(compiled, ids, labels=ids).kernels
+
+
 def test_cudas_autocast_does_not_hide_the_loss():
     def loss(h, w):
         return F.nll_loss(F.linear(h, w).log_softmax(1).float(), LABELS.flatten())
