@@ -13,7 +13,7 @@ FLOORS := $(if $(OLDEST),$(shell sed -n '/^dependencies/,/^.project.scripts/p' p
 	| sed 's/\[[a-z]*\]//' | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/'))
 BIN := $(VENV)/bin
 # The libraries of examples/libraries need newer releases than our floors.
-EXTRAS := examples,dev
+EXTRAS := examples,dev,s3,gcs
 ifdef OLDEST
 override TESTS += --ignore tests/test_libraries.py
 else
@@ -74,10 +74,11 @@ conformance: $(INSTALLED)
 	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py tests/test_amp.py $(TESTS)
 
-# 100 kills and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
+# 100 kills on a disk, 100 against an S3 server, and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
 crashes: $(INSTALLED)
 	rm -rf build/crashes && mkdir -p build/crashes/full
 	$(BIN)/python -m tests.checkpoint.programs.crashes kill build/crashes/killed
+	$(BIN)/python -m tests.checkpoint.programs.crashes kill s3
 	unshare -rm sh -c 'mount -t tmpfs -o size=16m small build/crashes/full && \
 		$(BIN)/python -m tests.checkpoint.programs.crashes fill build/crashes/full'
 

@@ -2,11 +2,15 @@
 
     python benchmarks/checkpoint.py --gb 1
     python benchmarks/checkpoint.py --gb 10 --rounds 1
+    python benchmarks/checkpoint.py --gb 4 --streaming
 
 The state is a transformer's weights, random and in float32, on the CPU. The peers take turns, each in a new
 process, and the best round counts. flaxbridge's times include its checksums and fsync, Orbax's only fsync,
 and torch's neither. Loads find the files in the page cache. It needs Linux, about twice `--gb` of memory, and
 as much free disk.
+
+`--streaming` measures instead, for each format, the memory that a load onto 8 simulated devices takes beyond its
+result, and the share of the bytes that `partial=True` reads from the disk for 1% of the weights.
 """
 
 import argparse
@@ -126,6 +130,75 @@ def run_peer(options: argparse.Namespace) -> None:
     print(json.dumps(saving + loading))
 
 
+def write_formats(options: argparse.Namespace) -> None:
+    import orbax.checkpoint as ocp
+    import safetensors.torch
+    import torch
+
+    import flaxbridge as fb
+
+    state = {name: torch.from_numpy(array) for name, array in weights(options.gb)}
+    fb.save_checkpoint(state, options.folder / "flaxbridge", 0)
+    safetensors.torch.save_file(state, options.folder / "safetensors")
+    torch.save(state, options.folder / "torch")
+    ocp.PyTreeCheckpointer().save(options.folder / "orbax", {name: t.numpy() for name, t in state.items()})
+
+
+def read_from_disk() -> int:
+    """Unlike the bytes of `read` calls, this counts mapped files and the kernel's reading ahead."""
+    return int(Path("/proc/self/io").read_text().partition("read_bytes:")[2].split()[0])
+
+
+def run_streaming(options: argparse.Namespace) -> None:
+    import jax
+
+    import flaxbridge as fb
+
+    jax.config.update("jax_num_cpu_devices", 8)
+    path, mesh, sizes = (
+        options.folder / options.peer,
+        jax.sharding.Mesh(jax.devices(), "x"),
+        shapes(options.gb),
+    )
+
+    def load(names: Any, dtype: str, by_columns: bool) -> int:
+        like = {}
+        for name in names:
+            axis = len(sizes[name]) - 1 if by_columns or sizes[name][0] % 8 else 0
+            sharding = jax.NamedSharding(mesh, jax.P(*[None] * axis, "x"))
+            like[name] = jax.ShapeDtypeStruct(sizes[name], dtype, sharding=sharding)
+        loaded = fb.load_checkpoint(path, like=like, partial=True, cast=True)
+        return sum(array.nbytes for array in loaded.values())
+
+    total, few = 4 * sum(map(math.prod, sizes.values())), []
+    for name in reversed(sizes):
+        if 4 * sum(math.prod(sizes[n]) for n in (*few, name)) <= 0.0105 * total:
+            few.append(name)
+    load(few, "float32", False)
+    os.sync()
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("rb") as stream:
+            os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = read_from_disk()
+    wanted = load(few, "float32", False)
+    figures = [f"{(read_from_disk() - before) / total:.2%} for {wanted / total:.2%}"]
+    for dtype, by_columns in (("float32", False), ("float32", True), ("bfloat16", False)):
+        nbytes, (seconds, _, peak) = measured(load, sizes, dtype, by_columns)
+        figures.append(f"{peak - nbytes / GB:.2f} GB, {seconds:.1f} s")
+    print(f"{options.peer:12}" + "".join(f"{figure:>20}" for figure in figures))
+
+
+def streaming(options: argparse.Namespace) -> None:
+    print(
+        f"{'':12}" + "".join(f"{h:>20}" for h in ("bytes read", "by rows", "by columns", "as bfloat16")),
+        flush=True,
+    )
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+        for peer in ("write", "flaxbridge", "safetensors", "torch", "orbax"):
+            arguments = ["--peer", peer, "--folder", os.path.abspath(folder)]
+            subprocess.run([sys.executable, __file__, *sys.argv[1:], *arguments], check=True)
+
+
 def remove(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -165,6 +238,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help="where to write; by default the temporary folder")
     parser.add_argument("--orbax-limit-gb", type=float, help="Orbax's own bound on bytes in flight")
     parser.add_argument("--no-convert", action="store_true")
+    parser.add_argument("--streaming", action="store_true")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     options = parser.parse_args()
     os.environ["JAX_PLATFORMS"] = "cpu"
@@ -172,12 +246,15 @@ def main() -> None:
     if options.orbax_limit_gb is None and 4 * options.gb > memory:
         options.orbax_limit_gb = 2
     if options.peer:
-        return run_peer(options)
+        of_streaming = write_formats if options.peer == "write" else run_streaming
+        return (of_streaming if options.streaming else run_peer)(options)
 
     sizes = [4 * math.prod(shape) for shape in shapes(options.gb).values()]
     print(
         f"{sum(sizes) / GB:.2f} GB in {len(sizes)} arrays; {os.cpu_count()} cores, {memory:.0f} GB of memory"
     )
+    if options.streaming:
+        return streaming(options)
     if options.orbax_limit_gb:
         print(f"Orbax runs with save_concurrent_gb and restore_concurrent_gb of {options.orbax_limit_gb}")
     rounds, conversions = {peer: [] for peer in options.peers}, []

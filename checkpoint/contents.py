@@ -2,20 +2,27 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flaxbridge.checkpoint import boxes
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.errors import damaged, entry_name
-from flaxbridge.checkpoint.state import structure
+from flaxbridge.checkpoint.file_arrays import Reading
+from flaxbridge.checkpoint.state import element_types, structure
 from flaxbridge.checkpoint.state.structure import SavedArray
 
-_READ_THREADS = 8
+_READ_THREADS = 16
+_BYTES_IN_FLIGHT = 128 * 2**20
+# An array, the boxes of it that are wanted, and their dtype.
+Request = tuple[SavedArray, list[Box], str]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,32 +44,52 @@ class Contents:
             found.setdefault(array.index, []).append(array)
         return found
 
-    def read_each(
-        self, read: Callable[[list[SavedArray]], Any], threads: int = _READ_THREADS
-    ) -> dict[int, Any]:
-        """Calls `read` on the mentions of each array. One error names all that are damaged."""
+    def stream(self, requests: Iterable[Request], progress: Callable[[int], Any] = int) -> Iterator[Any]:
+        """The boxes of each request in turn, while the next are being read. One error names all that are damaged."""
+        # A tile that is being read, with its size, or the end of a request, with its result.
+        queue: collections.deque[tuple[SavedArray, Future[None] | None, int, Any]] = collections.deque()
+        problems: dict[int, str] = {}
 
-        def attempt(leaves: list[SavedArray]) -> tuple[Any, str | None]:
-            try:
-                return read(leaves), None
-            except ValueError as error:
-                return None, _unreadable(leaves, error)
+        def retire(room: float) -> Iterator[Any]:
+            while len(queue) > room or (
+                len(queue) > 2 and sum(entry[2] for entry in queue) > _BYTES_IN_FLIGHT
+            ):
+                array, tile, nbytes, buffers = queue.popleft()
+                if tile is None:
+                    yield from () if problems else [buffers]
+                elif isinstance(error := tile.exception(), ValueError):
+                    problems[array.index] = self._unreadable(array, error)
+                elif error is not None:
+                    raise _named(array, error)
+                progress(nbytes)
 
-        with ThreadPoolExecutor(threads) as pool:
-            outcomes = dict(zip(self.mentions, pool.map(attempt, self.mentions.values()), strict=True))
-        if problems := [problem for _, problem in outcomes.values() if problem]:
-            raise damaged(self.path, "; ".join(problems))
-        return {index: result for index, (result, _) in outcomes.items()}
-
-    def read(self, array: SavedArray) -> np.ndarray:
+        pool = ThreadPoolExecutor(_READ_THREADS)
         try:
-            return array.source.read()
-        except ValueError as error:
-            raise damaged(self.path, _unreadable([array], error)) from error
+            for array, wanted, dtype in requests:
+                reading = Reading(array.source.parts, wanted, dtype)
+                for tile in reading.tiles:
+                    nbytes = boxes.size(tile) * element_types.item_size(array.source.dtype)
+                    queue.append((array, pool.submit(reading.read, tile), nbytes, None))
+                    yield from retire(8 * _READ_THREADS)
+                queue.append((array, None, 0, reading.buffers))
+            yield from retire(0)
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if problems:
+            raise damaged(self.path, "; ".join(problems.values()))
+
+    def read(self, array: SavedArray, dtype: str | None = None) -> np.ndarray:
+        """The row-major bytes of one array."""
+        (buffers,) = self.stream([(array, [boxes.whole(array.source.shape)], dtype or array.source.dtype)])
+        return buffers.popitem()[1].reshape(-1).view(np.uint8)
+
+    def _unreadable(self, array: SavedArray, error: ValueError) -> str:
+        names = (entry_name(leaf.path) for leaf in self.mentions.get(array.index, [array]))
+        return f"{' and '.join(names)} can't be read ({error})"
 
 
-def _unreadable(leaves: list[SavedArray], error: ValueError) -> str:
-    return f"{' and '.join(entry_name(leaf.path) for leaf in leaves)} can't be read ({error})"
+def _named(array: SavedArray, error: BaseException) -> BaseException:
+    return OverflowError(f"{entry_name(array.path)} {error}") if isinstance(error, OverflowError) else error
 
 
 def describe(state: Any) -> Any:

@@ -5,27 +5,24 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from flaxbridge.checkpoint import saving
 from flaxbridge.checkpoint.contents import Contents
-from flaxbridge.checkpoint.errors import entry_name
-from flaxbridge.checkpoint.file_arrays import allocate
 from flaxbridge.checkpoint.formats import safetensors_files, torch_writer
-from flaxbridge.checkpoint.state import element_types, placement, structure
+from flaxbridge.checkpoint.state import element_types, structure
 from flaxbridge.checkpoint.state.containers import Container
 from flaxbridge.checkpoint.state.structure import SavedArray
-from flaxbridge.checkpoint.store import steps
+from flaxbridge.checkpoint.store import step_folders, steps
 from flaxbridge.checkpoint.store.syncing import sync
+from flaxbridge.checkpoint.store.urls import Url
 
 SUFFIXES = {".safetensors": "safetensors"} | dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), "torch")
-_CAST_ELEMENTS = 2**21
 
 
 def select(contents: Contents, name: str) -> Contents:
@@ -69,18 +66,26 @@ def convert(
         raise IsADirectoryError(f"{destination} is a folder. Give the name of a file.")
     if destination.exists() and not destination.is_file():
         raise FileExistsError(f"{destination} is not a regular file. Give another name.")
-    if os.path.lexists(destination) and not overwrite:
+    if step_folders.is_taken(destination) and not overwrite:
         raise FileExistsError(f"{destination} already exists. Pass --overwrite to replace it.")
+    write = (
+        torch_writer.write
+        if target == "torch"
+        else functools.partial(safetensors_files.write, contents.notes)
+    )
+    if isinstance(destination, Url):
+        # An object can't be written out of order, and appears only once its upload is complete.
+        with tempfile.TemporaryDirectory() as folder:
+            write(tree, file := Path(folder, "converted"))
+            with destination.client() as files:
+                files.put_file(str(file), str(destination.key))
+        return destination
     with steps.workspace(destination.parent) as work:
-        file = work / "converted"
-        with file.open("wb") as stream:
-            if destination.exists():
-                steps.copy_permissions(destination, file)
-            if target == "torch":
-                torch_writer.write(tree, stream)
-            else:
-                safetensors_files.write(tree, stream, contents.notes)
+        work.chmod(0o700)
+        write(tree, file := work / "converted")
         sync(file)
+        if destination.exists():
+            steps.copy_permissions(destination, file)
         file.replace(destination)
     sync(destination.parent)
     return destination
@@ -88,11 +93,12 @@ def convert(
 
 def _check_source_is_spared(contents: Contents, replaced: list[Path]) -> None:
     """Compares what the file system says of each, so that no link or spelling of a path gets past."""
-    source = contents.path.resolve()
+    source = contents.path.resolve() if isinstance(contents.path, Path) else contents.path
     # A checkpoint's folder has no such file of its own: it is an earlier conversion.
-    inside = [path for path in source.rglob("*") if path.suffix not in SUFFIXES and path.exists()]
-    for path, part in itertools.product(replaced, (source, *source.parents, *inside, *contents.shards)):
-        if path.samefile(part):
+    parts = [source, *(f for f in step_folders.files_in(source) if f.suffix not in SUFFIXES and f.exists())]
+    folders = {folder for part in parts for folder in part.parents}
+    for path, part in itertools.product(replaced, (*parts, *folders, *contents.shards)):
+        if path.samefile(part) if isinstance(path, Path) and isinstance(part, Path) else path == part:
             raise ValueError(
                 f"Writing {path} would destroy the source {contents.path}, which --overwrite never does. "
                 "Give another destination."
@@ -101,23 +107,10 @@ def _check_source_is_spared(contents: Contents, replaced: list[Path]) -> None:
 
 def _is_weight(array: SavedArray) -> bool:
     """Floats, except the step count of torch's optimizers, which bfloat16 could not count past 256."""
-    dtype = element_types.torch_type(array.dtype) if array.dtype in element_types.ORBAX_TYPES else None
-    is_count = not array.shape and array.path[-1:] == ("step",)
-    return dtype is not None and dtype.is_floating_point and not is_count
+    return element_types.is_float(array.dtype) and (bool(array.shape) or array.path[-1:] != ("step",))
 
 
 def _read(contents: Contents, array: SavedArray, dtype: str, progress: Callable[[int], Any]) -> np.ndarray:
-    data = contents.read(array)
-    progress(data.nbytes)
-    if dtype == array.source.dtype:
-        return data
-    count = data.nbytes // element_types.item_size(array.dtype)
-    out = allocate(count * element_types.item_size(dtype))
-    old, new = placement.as_tensor(data, array.dtype, (count,)), placement.as_tensor(out, dtype, (count,))
-    for before, after in zip(old.split(_CAST_ELEMENTS), new.split(_CAST_ELEMENTS), strict=True):
-        after.copy_(before)
-        if (infinite := after.isinf()).any() and torch.isfinite(before.double()[infinite]).any():
-            raise OverflowError(
-                f"{entry_name(array.path)} has values too large for {dtype}. Choose a dtype with more range."
-            )
-    return out
+    data = contents.read(array, dtype)
+    progress(array.source.nbytes)
+    return data

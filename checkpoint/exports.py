@@ -45,7 +45,10 @@ def save(
     Example:
         save(model.eval(), (images,), "resnet", dynamic_shapes=({0: torch.export.Dim("batch")},))
     """
-    folder = Path(path).expanduser().resolve()
+    if not isinstance(folder := steps.absolute(path), Path):
+        raise ValueError(
+            f"{path} is a URL, and an export is written to a local folder. Upload that afterwards."
+        )
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise FileExistsError(
             f"{folder} exists and is not an empty folder. Remove it, or choose another path."

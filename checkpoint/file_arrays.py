@@ -1,23 +1,23 @@
-"""Arrays that stay in their files until they are read, and the stretches of files that hold them."""
+"""Arrays that stay in their files until they are read, whole or a box at a time."""
 
 from __future__ import annotations
 
 import dataclasses
-import io
 import math
-import zlib
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import numpy as np
 
+from flaxbridge.checkpoint import boxes
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.state import element_types
-from flaxbridge.checkpoint.store.records import Box, Traits
+from flaxbridge.checkpoint.store.records import Traits
 
 _ALIGNMENT = 64
-_SCAN_BYTES = 16 * 2**20
 BAD_CHECKSUM = "its values do not match their checksum"
+# Copies a box into a view of its shape, whose elements are opaque bytes. Damage raises ValueError.
+Fill = Callable[[Box, np.ndarray], None]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,14 +25,12 @@ class FileArray:
     """What the reader of any format gives for an array. Those that share a `read` are tied.
 
     `read` returns the row-major bytes in memory from `allocate`, or raises ValueError if they are damaged.
-    `read_boxes`, where a format has it, does the same but may leave zeros outside the given boxes.
     """
 
     dtype: str
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
     traits: Traits = dataclasses.field(default_factory=lambda: Traits("jax"))
-    read_boxes: Callable[[Sequence[Box]], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         if len(self.shape) > 64 or not all(type(size) is int and size >= 0 for size in self.shape):
@@ -42,70 +40,86 @@ class FileArray:
     def nbytes(self) -> int:
         return math.prod(self.shape) * element_types.item_size(self.dtype)
 
+    @property
+    def parts(self) -> Parts:
+        def fill(box: Box, out: np.ndarray) -> None:
+            out[...] = self.read().view(out.dtype).reshape(out.shape)
+
+        whole = Parts(self.dtype, self.shape, fill, [boxes.whole(self.shape)])
+        return self.read if isinstance(self.read, Parts) else whole
+
     def to_numpy(self) -> np.ndarray:
-        return self.read().view(np.dtype(element_types.numpy_type(self.dtype))).reshape(self.shape)
+        return element_types.typed(self.read(), self.dtype).reshape(self.shape)
 
 
-def allocate(nbytes: int, *, zeroed: bool = False) -> np.ndarray:
+@dataclasses.dataclass(frozen=True, eq=False)
+class Parts:
+    """A `read` that can also give a part. `fill` takes one of the `tiles`, or if there are none, any box."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    fill: Fill
+    tiles: Collection[Box] | None = None
+
+    def __call__(self) -> np.ndarray:
+        reading = Reading(self, [boxes.whole(self.shape)], self.dtype)
+        for tile in reading.tiles:
+            reading.read(tile)
+        return reading.buffers.popitem()[1].reshape(-1).view(np.uint8)
+
+    def array(self, origin: str = "jax", **traits: Any) -> FileArray:
+        return FileArray(self.dtype, self.shape, self, Traits(origin, **traits))
+
+
+class Reading:
+    """Some boxes of an array, in some dtype. The `buffers` hold them once each of the `tiles` has been read."""
+
+    def __init__(self, source: Parts, wanted: Iterable[Box], dtype: str) -> None:
+        self._source, self._dtype = source, dtype
+        self.buffers = {box: _opaque(box, dtype) for box in wanted}
+        tiles = needed = [box for box in self.buffers if boxes.size(box)]
+        if source.tiles is not None:
+            tiles = [t for t in source.tiles if any(boxes.size(boxes.overlap(t, box)) for box in needed)]
+        elif dtype != source.dtype or len(needed) > 1:
+            # Shards that lie side by side are read together, since each row of the file has a piece of each.
+            hull = tuple(
+                range(min(s.start for s in sides), max(s.stop for s in sides))
+                for sides in zip(*needed, strict=True)
+            )
+            runs = [hull] if needed and boxes.size(hull) == sum(map(boxes.size, needed)) else needed
+            size = element_types.item_size(source.dtype)
+            tiles = [
+                t for box in runs for t in boxes.split(box, boxes.chunk_shape(boxes.shape_of(box), size))
+            ]
+        self.tiles = tiles
+
+    def read(self, tile: Box) -> None:
+        parts = {box: part for box in self.buffers if boxes.size(part := boxes.overlap(tile, box))}
+        views = [(part, boxes.cut(self.buffers[box], part, box)) for box, part in parts.items()]
+        if self._dtype == self._source.dtype and list(parts.values()) == [tile]:
+            return self._source.fill(tile, views[0][1])
+        self._source.fill(tile, values := _opaque(tile, self._source.dtype))
+        for part, out in views:
+            element_types.cast(boxes.cut(values, part, tile), self._source.dtype, out, self._dtype)
+
+
+def in_memory(values: np.ndarray, origin: str = "numpy") -> FileArray:
+    def fill(box: Box, out: np.ndarray) -> None:
+        out[...] = boxes.cut(values, box, boxes.whole(values.shape)).view(out.dtype)
+
+    return Parts(element_types.name_of(values.dtype), values.shape, fill).array(origin)
+
+
+def allocate(nbytes: int) -> np.ndarray:
     """Bytes that are aligned so that torch and JAX can adopt them.
 
     NumPy's allocator asks for huge pages, which fill several times faster than torch's memory does.
     """
-    block = (np.zeros if zeroed else np.empty)(nbytes + _ALIGNMENT, np.uint8)
+    block = np.empty(nbytes + _ALIGNMENT, np.uint8)
     start = -block.ctypes.data % _ALIGNMENT
     return block[start : start + nbytes]
 
 
-def row_major(view: np.ndarray) -> np.ndarray:
-    """A copy of an array's bytes, as `FileArray.read` gives them."""
-    out = allocate(view.nbytes)
-    out.view(view.dtype).reshape(view.shape)[...] = view
-    return out
-
-
-class Span(io.RawIOBase):
-    """A stretch of a file, which can also be read as a file of its own. It keeps nothing open."""
-
-    def __init__(self, file: Path, start: int = 0, size: int | None = None) -> None:
-        self.file, self._start, self._position = file, start, 0
-        self.size = file.stat().st_size if size is None else size
-
-    def part(self, start: int, size: int) -> Span:
-        if not 0 <= start <= start + size <= self.size:
-            raise ValueError(f"{self.file.name} is cut short: {start + size} bytes are needed of {self.size}")
-        return Span(self.file, self._start + start, size)
-
-    def fill(self, out: Any) -> None:
-        """Copies the whole stretch into a buffer of its size."""
-        with self.file.open("rb") as stream:
-            stream.seek(self._start)
-            if stream.readinto(out) != self.size:
-                raise ValueError(f"{self.file.name} is cut short")
-
-    def load(self) -> np.ndarray:
-        out = allocate(self.size)
-        self.fill(out)
-        return out
-
-    def crc32(self) -> int:
-        checksum = 0
-        for start in range(0, self.size, _SCAN_BYTES):
-            checksum = zlib.crc32(self.part(start, min(_SCAN_BYTES, self.size - start)).load().data, checksum)
-        return checksum
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._position = max(0, offset + (0, self._position, self.size)[whence])
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self.size - self._position))
-        if count:
-            self.part(self._position, count).fill(memoryview(buffer)[:count])
-            self._position += count
-        return count
+def _opaque(box: Box, dtype: str) -> np.ndarray:
+    size = element_types.item_size(dtype)
+    return allocate(boxes.size(box) * size).view(f"V{size}").reshape(boxes.shape_of(box))

@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 
 MAX_BYTES = 64 * 2**20
+# Orbax's chunks may be compressed or left out, so only this bounds what a small folder can ask for.
+MAX_ARRAY_BYTES = 2**40
 MAX_DEPTH = 100
 TOO_DEEP = f"its nesting is past the limit of {MAX_DEPTH} levels"
 # A level of the state takes two levels of JSON, and the envelope and a leaf take a few more.

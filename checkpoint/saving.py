@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import operator
 import os
@@ -11,10 +10,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from flaxbridge.checkpoint.formats import series
+from flaxbridge.checkpoint.state import dtensors, state_dicts
 from flaxbridge.checkpoint.state.snapshot import Snapshot
-from flaxbridge.checkpoint.store import background, manifest, orbax_store, steps
+from flaxbridge.checkpoint.store import background, buckets, manifest, orbax_store, step_folders, steps
 from flaxbridge.checkpoint.store.processes import Group
+from flaxbridge.checkpoint.store.urls import Url
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -28,6 +31,12 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
+def writable(path: str | os.PathLike[str]) -> Path:
+    if isinstance(root := steps.absolute(path), Url) and root.scheme == "hf":
+        raise ValueError(f"{path} can only be read. Write to a folder, and send that with `hf upload`.")
+    return root
+
+
 def save_checkpoint(
     state: Any,
     path: str | os.PathLike[str],
@@ -39,12 +48,12 @@ def save_checkpoint(
 ) -> background.PendingSave | None:
     """Saves `state` as an Orbax checkpoint in the folder `path/step`, which appears whole or not at all.
 
-    Under `jax.distributed`, every process calls it, and each writes its own shards.
+    Under `jax.distributed`, or with a `DTensor` in the state, every process calls it and writes its own shards.
 
     Args:
         state: Any nesting of tensors, arrays and Python values. A torch module, optimizer or scheduler
             stands for its `state_dict()`, and an NNX module for its `nnx.state`.
-        path: The folder that holds the steps. It is made if need be.
+        path: The folder that holds the steps, which is made if need be, or its `s3://` or `gs://` URL.
         step: A number from 0 up.
         keep: How many steps to leave: this one and the highest below it. A higher step is never deleted, and
             with None nothing is.
@@ -62,7 +71,7 @@ def save_checkpoint(
             f"`path` must be a folder's name, not a {type(path).__name__}. The state comes first: "
             "save_checkpoint(state, path, step)."
         )
-    root, step = steps.absolute(path), whole_number("step", step, 0)
+    root, step = writable(path), whole_number("step", step, 0)
     keep = None if keep is None else whole_number("keep", keep, 1)
     snapshot: Snapshot
     higher: Path | None = None
@@ -75,7 +84,7 @@ def save_checkpoint(
         snapshot = Snapshot(state, private=not wait)
         return {"root": str(root), "step": step, "state": snapshot.summary()}
 
-    group = Group.everyone()
+    group = _group_for(state)
     calls = group.gather(prepare)
     if len({call["root"] for call in calls}) == group.count:
         # Each process saves a state of its own.
@@ -83,16 +92,30 @@ def save_checkpoint(
     if len(places := {f"{call['root']}/{call['step']}" for call in calls}) > 1:
         raise ValueError(f"The processes save to {sorted(places)}. Give all of them the same path and step.")
     snapshot.divide([call["state"] for call in calls])
-    write = functools.partial(_write, snapshot, root, step, group, keep, overwrite)
+    write = functools.partial(
+        _write, snapshot, root, step, group, keep, overwrite, f"Saving step {step}" if wait else None
+    )
     pending = write() if wait else background.start(root, step, write)
     _warn_if_hidden(step, higher)
     return pending
 
 
+def _group_for(state: Any) -> Group:
+    """Without a `DTensor`, one rank of torch may well save alone."""
+    is_torch = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if not (is_torch and any(dtensors.is_dtensor(leaf) for _, leaf in state_dicts.leaves_in(state))):
+        return Group.of_jax()
+    # All saves share one channel, and so take turns.
+    background.let_all_end()
+    return Group.of_torch()
+
+
 def save_alone(state: Any, root: Path, step: int, *, overwrite: bool = False) -> None:
     """Saves a state that this process holds whole, whatever other processes there are."""
     steps.check_free(root, step, overwrite=overwrite)
-    _write(Snapshot(state, private=False), root, step, Group(), None, overwrite)
+    snapshot = Snapshot(state, private=False)
+    snapshot.divide([snapshot.summary()])
+    _write(snapshot, root, step, Group(), None, overwrite, None)
     _warn_if_hidden(step, series.highest_above(root, step))
 
 
@@ -107,29 +130,44 @@ def _warn_if_hidden(step: int, higher: Path | None) -> None:
 
 
 def _write(
-    snapshot: Snapshot, root: Path, step: int, group: Group, keep: int | None, overwrite: bool
+    snapshot: Snapshot,
+    root: Path,
+    step: int,
+    group: Group,
+    keep: int | None,
+    overwrite: bool,
+    title: str | None,
 ) -> None:
     """Every process writes its pieces into the first one's workspace, and the first makes a step of them."""
+    is_remote, show = isinstance(root, Url), functools.partial(orbax_store.show, snapshot.layout)
+    workspace = buckets.workspace(root, step, overwrite=overwrite) if is_remote else steps.workspace(root)
     with contextlib.ExitStack() as stack:
-        work = root / group.in_first(lambda: stack.enter_context(steps.workspace(root)).name)
-        folder = work / "checkpoint"
+        work = root / group.in_first(lambda: stack.enter_context(workspace).name)
+        data = buckets.data_folder(work) if is_remote else work / "checkpoint" / orbax_store.ITEM
 
         def write_share() -> list[Any]:
-            if not work.is_dir():
+            if not (is_remote or work.is_dir()):
                 raise OSError(f"{root} is not the same folder in every process. Use a shared file system.")
-            return snapshot.write(folder, group.index)
+            return snapshot.write(data, group.index, None if group.index else title)
 
         def finish() -> None:
-            records = snapshot.records(shares)
-            # Older steps may be deleted next, so the word of each write is not enough.
-            expected = snapshot.count_chunks(records)
-            if (found := orbax_store.merge(folder, group.count, snapshot.links)) < expected:
-                raise OSError(f"Only {found} of {expected} chunks reached {folder}. Save to another path.")
-            orbax_store.write_metadata(folder, snapshot.layout)
-            manifest.write(folder, snapshot.tree, [dataclasses.asdict(record) for record in records])
-            steps.publish(folder, root, step, overwrite=overwrite)
-            if keep is not None:
-                steps.prune(root, keep, step, work)
+            arrays = snapshot.join(data, shares)
+
+            def seal(folder: Path, listed: Path, **more: Any) -> bytes:
+                files = {
+                    f.relative_to(folder).as_posix(): manifest.describe(f)
+                    for f in step_folders.files_in(listed)
+                }
+                return manifest.seal(tree=snapshot.tree, arrays=arrays, files=files, **more)
+
+            if is_remote:
+                buckets.publish(work, step, seal, show, overwrite)
+            else:
+                show(folder := data.parent, data)
+                (folder / manifest.NAME).write_bytes(seal(folder, folder))
+                steps.publish(folder, root, step, overwrite=overwrite)
+            for old in steps.outdated(root, keep, step) if keep else ():
+                buckets.discard(old) if is_remote else steps.discard(old, work)
 
         shares = group.gather(write_share)
         group.in_first(finish)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import flaxbridge
 
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64"}
-_PATH = "a checkpoint of any format that load_checkpoint reads, or a folder of steps"
+_PATH = "a checkpoint of any format that load_checkpoint reads, or a folder of steps; it may be a URL"
 
 
 def _dtype(text: str) -> str:
@@ -78,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has seen enough. Python would try to flush again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (OSError, OverflowError, ValueError, MemoryError) as error:
+    except (ImportError, OSError, OverflowError, ValueError, MemoryError) as error:
         print(f"flaxbridge {command}: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

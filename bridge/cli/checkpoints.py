@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import math
 import reprlib
 import sys
@@ -12,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from flaxbridge.base import versions
-from flaxbridge.checkpoint import CheckpointError, conversion, formats
+from flaxbridge.checkpoint import CheckpointError, boxes, conversion, formats, progress, saving
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import KeyPath
 from flaxbridge.checkpoint.state.containers import Container
@@ -22,7 +23,6 @@ from flaxbridge.checkpoint.store import steps
 versions.require("tqdm")
 
 _NOT_WRITTEN = (".npz", ".npy", ".msgpack", ".onnx", ".gguf", ".h5", ".pkl", ".json")
-_VERIFY_THREADS = 2
 
 
 def convert(
@@ -35,7 +35,7 @@ def convert(
     overwrite: bool,
     quiet: bool,
 ) -> int:
-    root, target = steps.absolute(source), steps.absolute(destination)
+    root, target = steps.absolute(source), saving.writable(destination)
     suffix = Path(destination).suffix.lower()
     if to is None and suffix in _NOT_WRITTEN:
         suffixes = list(conversion.SUFFIXES)
@@ -88,7 +88,11 @@ def verify(path: str, step: int | None) -> int:
     for checkpoint in paths:
         try:
             contents = formats.open_checkpoint(checkpoint)
-            contents.read_each(lambda leaves: leaves[0].source.read().nbytes, _VERIFY_THREADS)
+            wanted = [
+                (a, [boxes.whole(a.source.shape)], a.source.dtype) for a, *_ in contents.mentions.values()
+            ]
+            with progress.bar(f"Verifying {checkpoint.name}", _size(contents)) as count:
+                collections.deque(contents.stream(wanted, count), maxlen=0)
         except CheckpointError as error:
             print(f"FAILED: {error}", file=sys.stderr)
             status = 1

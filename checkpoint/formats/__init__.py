@@ -27,7 +27,7 @@ def list_steps(root: Path) -> dict[float, Path]:
 
 
 def _is_one_checkpoint(folder: Path) -> bool:
-    return step_folders.is_orbax(folder) or (folder / torch_distributed.METADATA).is_file()
+    return step_folders.is_orbax(folder) or torch_distributed.recognises(folder)
 
 
 def find(root: Path, step: float | None) -> Path:
@@ -55,7 +55,7 @@ def open_checkpoint(path: Path) -> Contents:
     with reading(path):
         if not path.is_dir():
             return _open_file(path)
-        if (path / torch_distributed.METADATA).is_file():
+        if torch_distributed.recognises(path):
             return torch_distributed.read(path)
         if orbax_folders.recognises(path):
             return orbax_folders.read(path)

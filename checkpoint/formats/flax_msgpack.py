@@ -1,34 +1,32 @@
-"""Reads what `flax.serialization` writes, and steps over the arrays.
+"""Reads what `flax.serialization` writes. msgpack decodes the values, and the arrays are stepped over.
 
-Flax's reader holds the whole file and every array at once, and msgpack can't skip a value without reading it.
+Flax's reader holds the whole file and every array at once, and msgpack can't skip a value without buffering it.
 """
 
 from __future__ import annotations
 
-import functools
-import struct
+import io
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import msgpack
-import numpy as np
 
 from flaxbridge.base import versions
 from flaxbridge.checkpoint import contents, limits
 from flaxbridge.checkpoint.contents import Contents
-from flaxbridge.checkpoint.file_arrays import FileArray, Span, allocate
+from flaxbridge.checkpoint.file_arrays import FileArray
+from flaxbridge.checkpoint.formats import spans
+from flaxbridge.checkpoint.formats.spans import Span
 
 versions.require("msgpack")
 
 _MAPS = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
 _LISTS = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
-# The first byte of a byte string or an extension: how its length is written, or the length itself.
-_BYTES = {0xC4: ">B", 0xC5: ">H", 0xC6: ">I"}
-_EXTENSIONS = {0xC7: ">B", 0xC8: ">H", 0xC9: ">I"}
-_FIXED_EXTENSIONS = {0xD4: 1, 0xD5: 2, 0xD6: 4, 0xD7: 8, 0xD8: 16}
+# The first byte of a byte string or an extension, and how many more bytes give its length.
+_BYTES = {0xC4: 1, 0xC5: 2, 0xC6: 4}
+_EXTENSIONS = {0xC7: 1, 0xC8: 2, 0xC9: 4} | dict.fromkeys(range(0xD4, 0xD9), 0)
 # Flax's extensions, and the one that Orbax adds.
 _ARRAY, _COMPLEX, _SCALAR, _TUPLE = 1, 2, 3, 4
-_CHUNKED = "__msgpack_chunked_array__"
 
 
 def recognises(head: bytes) -> bool:
@@ -43,86 +41,61 @@ def read(file: Path) -> Contents:
 
 
 def read_state(file: Path) -> Any:
-    span = Span(file)
-    with file.open("rb") as stream:
-        try:
-            state = _Parser(stream, span).value(0)
-        except (msgpack.OutOfData, IndexError, struct.error) as error:
-            raise ValueError("it is cut short, or is not msgpack") from error
-        except msgpack.BufferFull as error:
-            raise ValueError(f"a value in it is past the limit of {limits.MAX_BYTES} bytes") from error
-        if stream.tell() != span.size:
-            raise ValueError("it starts as msgpack does, but goes on after the end of the state")
+    stream = _Stream(Span(file))
+    try:
+        state = stream.value(0)
+    except (msgpack.OutOfData, IndexError) as error:
+        raise ValueError("it is cut short, or is not msgpack") from error
+    except msgpack.BufferFull as error:
+        raise ValueError(f"a value in it is past the limit of {limits.MAX_BYTES} bytes") from error
+    if stream.read(1):
+        raise ValueError("it starts as msgpack does, but goes on after the end of the state")
     return state
 
 
-class _Parser:
-    def __init__(self, stream: IO[bytes], span: Span) -> None:
-        self._stream, self._span = stream, span
+class _Stream(io.BufferedReader):
+    raw: Any
+
+    def __init__(self, span: Span) -> None:
+        super().__init__(span)
+        self._spans: dict[FileArray, Span] = {}
 
     def value(self, depth: int) -> Any:
         if depth > limits.MAX_DEPTH:
             raise ValueError(limits.TOO_DEEP)
-        mark = self._stream.read(1)[0]
-        if mark in _EXTENSIONS or mark in _FIXED_EXTENSIONS:
-            return self._extension(_FIXED_EXTENSIONS.get(mark) or self._number(_EXTENSIONS[mark]), depth)
-        self._stream.seek(-1, 1)
+        if (mark := self.peek(1)[0]) in _EXTENSIONS:
+            size = int.from_bytes(self.read(1 + _EXTENSIONS[mark])[1:]) or 2 ** (mark - 0xD4)
+            kind, end = self.read(1)[0], self.tell() + size
+            value = self._extension(kind, depth + 1)
+            if self.tell() != end:
+                raise ValueError("a value in it does not have the length that it states")
+            return value
         if mark in _LISTS:
             return [self.value(depth + 1) for _ in range(self._unpack("read_array_header"))]
         if mark not in _MAPS:
             return self._unpack("unpack")
         items = {self.value(depth + 1): self.value(depth + 1) for _ in range(self._unpack("read_map_header"))}
-        return _joined(items) if _CHUNKED in items else items
+        if "__msgpack_chunked_array__" not in items:
+            return items
+        # Flax cuts an array of more than 1 GiB into flat chunks.
+        chunks = list(items["chunks"].values())
+        runs = [run for chunk in chunks for run in self._spans[chunk].runs]
+        return spans.array(chunks[0].dtype, items["shape"].values(), Span(self.raw.file, runs))
 
     def _unpack(self, method: str) -> Any:
-        start = self._stream.tell()
-        unpacker = msgpack.Unpacker(self._stream, read_size=256, max_buffer_size=limits.MAX_BYTES)
+        start, unpacker = self.tell(), msgpack.Unpacker(self, read_size=256, max_buffer_size=limits.MAX_BYTES)
         result = getattr(unpacker, method)()
-        self._stream.seek(start + unpacker.tell())
+        self.seek(start + unpacker.tell())
         return result
 
-    def _number(self, form: str) -> int:
-        return struct.unpack(form, self._stream.read(struct.calcsize(form)))[0]
-
-    def _extension(self, size: int, depth: int) -> Any:
-        kind = self._number("b")
-        end = self._stream.tell() + size
-        if kind in (_ARRAY, _SCALAR):
-            value: Any = self._array(depth)
-            if kind == _SCALAR:
-                (value,) = value.to_numpy().flat
-        elif kind in (_COMPLEX, _TUPLE):
-            parts = self.value(depth + 1)
-            value = complex(*parts) if kind == _COMPLEX else tuple(parts)
-        else:
+    def _extension(self, kind: int, depth: int) -> Any:
+        if kind in (_COMPLEX, _TUPLE):
+            return complex(*self.value(depth)) if kind == _COMPLEX else tuple(self.value(depth))
+        if kind not in (_ARRAY, _SCALAR):
             raise ValueError(f"it has a msgpack extension of type {kind}, which Flax does not write")
-        if self._stream.tell() != end:
-            raise ValueError("a value in it does not have the length that it states")
-        return value
-
-    def _array(self, depth: int) -> FileArray:
-        self._unpack("read_array_header")
-        shape, dtype = tuple(self.value(depth + 1)), self.value(depth + 1)
-        size = self._number(_BYTES[self._stream.read(1)[0]])
-        array = FileArray(dtype, shape, self._span.part(self._stream.tell(), size).load)
-        if array.nbytes != size:
-            raise ValueError(f"an array of shape {shape} has {size} bytes")
-        self._stream.seek(size, 1)
-        return array
-
-
-def _joined(items: dict[str, Any]) -> FileArray:
-    """Flax cuts an array of more than 1 GiB into flat chunks."""
-    chunks = list(items["chunks"].values())
-    array = FileArray(chunks[0].dtype, tuple(items["shape"].values()), functools.partial(_join, chunks))
-    if array.nbytes != sum(chunk.nbytes for chunk in chunks):
-        raise ValueError(f"the chunks of an array do not make up its shape {array.shape}")
-    return array
-
-
-def _join(chunks: list[FileArray]) -> np.ndarray:
-    out, start = allocate(sum(chunk.nbytes for chunk in chunks)), 0
-    for chunk in chunks:
-        out[start : start + chunk.nbytes] = chunk.read()
-        start += chunk.nbytes
-    return out
+        _, shape, dtype = self._unpack("read_array_header"), self.value(depth), self.value(depth)
+        size = int.from_bytes(self.read(_BYTES[self.read(1)[0]]))
+        array = spans.array(dtype, shape, span := self.raw.part(self.tell(), size))
+        self._spans[array] = span
+        self.seek(size, io.SEEK_CUR)
+        return array.to_numpy().reshape(())[()] if kind == _SCALAR else array

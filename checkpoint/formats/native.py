@@ -3,29 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from flaxbridge.checkpoint import limits
+from flaxbridge.checkpoint import boxes, limits
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import damaged, reading
-from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, allocate
+from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, Parts
 from flaxbridge.checkpoint.state import structure
 from flaxbridge.checkpoint.store import manifest, orbax_store, records
-from flaxbridge.checkpoint.store.records import Box, Record
+from flaxbridge.checkpoint.store.records import Record
 
 
 def read(folder: Path) -> Contents:
-    file, reader = folder / manifest.NAME, orbax_store.Reader(folder)
-    with reading(file):
+    with reading(file := folder / manifest.NAME):
         limits.check_size("it", file.stat().st_size)
         document = manifest.unseal(file.read_bytes(), file)
-        arrays = []
-        for record in map(records.parse, document["arrays"]):
-            fetch = functools.partial(_read_array, reader, record)
-            arrays.append(FileArray(record.dtype, record.shape, fetch, read_boxes=fetch))
+        reader = orbax_store.Reader(limits.inside(folder, document["data"]) if "data" in document else folder)
+        arrays = [_array(reader, records.parse(record)) for record in document["arrays"]]
         tree = structure.parse(document["tree"], arrays)
         problems = manifest.file_problems(folder, document["files"])
     if problems:
@@ -33,15 +30,20 @@ def read(folder: Path) -> Contents:
     return Contents(folder, f"flaxbridge, version {document['version']}", tree, has_checksums=True)
 
 
-def _read_array(reader: orbax_store.Reader, record: Record, boxes: Sequence[Box] | None = None) -> np.ndarray:
-    if record.path is None:
-        return allocate(0)
-    stored = reader.open(record.path, shape=record.stored_shape, dtype=record.stored_dtype)
-    buffer = allocate(record.nbytes, zeroed=boxes is not None)
-    out = buffer.view(record.stored_dtype).reshape(record.stored_shape)
+def _array(reader: orbax_store.Reader, record: Record) -> FileArray:
+    limits.check_size(f"the array {record.path}", record.nbytes, limits.MAX_ARRAY_BYTES)
+    stored = functools.cache(
+        lambda: reader.open(record.path or (), shape=record.stored_shape, dtype=record.stored_dtype)
+    )
+    # The bytes of one long element may lie in several blocks.
+    tiles: dict[Box, list[Box]] = {}
     for block in record.blocks:
-        if boxes is None or any(map(block.meets, boxes)):
-            reader.read_into(stored, out, block.box)
-            if not block.matches(out):
-                raise ValueError(BAD_CHECKSUM)
-    return buffer
+        tiles.setdefault(block[: len(record.shape)], []).append(block)
+
+    def fill(tile: Box, out: np.ndarray) -> None:
+        box, values = record.stored(tile, out)
+        reader.read_into(stored(), box, values)
+        if any(records.crc32(boxes.cut(values, block, box)) != record.blocks[block] for block in tiles[tile]):
+            raise ValueError(BAD_CHECKSUM)
+
+    return Parts(record.dtype, record.shape, fill, tiles).array()

@@ -6,39 +6,33 @@ Orbax's own restore picks handlers by the names in a checkpoint and needs the de
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flaxbridge.checkpoint import contents, limits
+from flaxbridge.checkpoint import boxes, contents, limits
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import damaged
-from flaxbridge.checkpoint.file_arrays import FileArray, allocate
+from flaxbridge.checkpoint.file_arrays import FileArray, Parts
 from flaxbridge.checkpoint.formats import flax_msgpack, nesting
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.store import manifest, orbax_store, step_folders
-from flaxbridge.checkpoint.store.records import Box, Traits
 
-# Chunks may be compressed or left out, so only this bounds what a small folder can ask for.
-MAX_ARRAY_BYTES = 2**40
-_EMPTY: dict[str, Any] = {
-    "None": lambda: None,
-    "NamedTuple": lambda: None,
-    "Dict": dict,
-    "List": list,
-    "Tuple": tuple,
-}
+_EMPTY = {"None": type(None), "NamedTuple": type(None), "Dict": dict, "List": list, "Tuple": tuple}
 # Older releases kept the tree, with its small values, in this msgpack file.
 _AGGREGATE = "checkpoint"
 _PLACEHOLDER = "PLACEHOLDER://"
 _DEEPEST_ITEM = 3
+_MOST_TILES = 10_000
 
 
 def recognises(folder: Path) -> bool:
     is_item_of_old_step = folder.name.isdigit() and any(map(_is_tree, folder.iterdir()))
-    return step_folders.is_orbax(folder) or _is_tree(folder) or _is_ocdbt(folder) or is_item_of_old_step
+    tests = (step_folders.is_orbax, _is_tree, _is_ocdbt, step_folders.is_uncommitted)
+    return is_item_of_old_step or any(test(folder) for test in tests)
 
 
 def _is_tree(folder: Path) -> bool:
@@ -48,16 +42,16 @@ def _is_tree(folder: Path) -> bool:
 
 
 def _holds_arrays(folder: Path) -> bool:
-    return _is_ocdbt(folder) or any(folder.glob("*/.zarray")) or any(folder.glob("*/zarr.json"))
+    return _is_ocdbt(folder) or any(map(step_folders.is_array, folder.iterdir()))
 
 
 def _is_ocdbt(folder: Path) -> bool:
-    return (folder / "manifest.ocdbt").is_file()
+    return (folder / orbax_store.INDEX_FILE).is_file()
 
 
 def read(folder: Path) -> Contents:
     if step_folders.is_uncommitted(folder):
-        raise ValueError("Orbax never committed it, so it may be incomplete. Load another step")
+        raise ValueError("it was never committed, so it may be incomplete. Load another step")
     state = _item(folder, 0)
     if not _is_tree(folder) and isinstance(state, dict):
         handlers = step_folders.item_handlers(folder)
@@ -150,7 +144,11 @@ class _Tree:
     @functools.cached_property
     def _key_generators(self) -> dict[str, str | None]:
         """Which arrays are the data of random keys, and of which generator."""
-        files = sorted(self._folder.glob("array_metadatas/process_*"))[:1]
+        files = [
+            f
+            for f in step_folders.children(self._folder / "array_metadatas")
+            if f.name.startswith("process_")
+        ][:1]
         entries = [e["array_metadata"] for file in files for e in limits.read_json(file)["array_metadatas"]]
         return {e["param_name"]: (e.get("ext_metadata") or {}).get("random_key_impl") for e in entries}
 
@@ -165,16 +163,16 @@ class _Tree:
             stored = self._reader.open([name])
         except ValueError as error:
             raise damaged(self._folder, f"the array {name!r} can't be opened ({error})") from error
-        fetch = functools.partial(self._read, stored)
-        traits = Traits("jax", key_impl=self._key_generators.get(name))
-        array = FileArray(element_types.name_of(stored.dtype.numpy_dtype), stored.shape, fetch, traits, fetch)
-        limits.check_size(f"the array {name!r}", array.nbytes, MAX_ARRAY_BYTES)
-        return array
+        dtype, shape = element_types.name_of(stored.dtype.numpy_dtype), stored.shape
+        limits.check_size(
+            f"the array {name!r}", stored.size * stored.dtype.numpy_dtype.itemsize, limits.MAX_ARRAY_BYTES
+        )
 
-    def _read(self, stored: Any, boxes: Sequence[Box] | None = None) -> np.ndarray:
-        dtype = stored.dtype.numpy_dtype
-        buffer = allocate(stored.size * dtype.itemsize, zeroed=boxes is not None)
-        # Devices that hold the same part name it once each.
-        for box in [()] if boxes is None else {str(box): box for box in boxes}.values():
-            self._reader.read_into(stored, buffer.view(dtype).reshape(stored.shape), box)
-        return buffer
+        def fill(box: Box, out: np.ndarray) -> None:
+            self._reader.read_into(stored, box, element_types.typed(out, dtype))
+
+        # A chunk is decoded whole, whatever part of it is wanted. Tiny ones are read together.
+        chunk = stored.chunk_layout.read_chunk.shape or ()
+        is_tiled = stored.size <= _MOST_TILES * math.prod(chunk)
+        parts = Parts(dtype, shape, fill, boxes.split(boxes.whole(shape), chunk) if is_tiled else None)
+        return parts.array(key_impl=self._key_generators.get(name))

@@ -6,7 +6,6 @@ import argparse
 import collections
 import dataclasses
 import functools
-import math
 import pathlib
 import re
 import types
@@ -15,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from flaxbridge.checkpoint.file_arrays import FileArray, row_major
+from flaxbridge.checkpoint.file_arrays import FileArray, in_memory
 from flaxbridge.checkpoint.formats.pickles import Name, Unfinished, hashable, needs_code
 from flaxbridge.checkpoint.state import element_types
 from flaxbridge.checkpoint.store.records import Traits
@@ -71,12 +70,9 @@ def _dtype(code: Any, *_: Any) -> Unfinished:
 
 
 def _array(data: Any, dtype: Any, shape: Any, order: Any) -> FileArray:
-    raw, shape = _bytes(data), tuple(_listed(shape))
-    array = FileArray(element_types.name_of(dtype), shape, lambda: row_major(view), Traits("numpy"))
-    if len(raw) != math.prod(shape) * dtype.itemsize:
-        raise ValueError(f"an array of shape {shape} has {len(raw)} bytes")
-    view = np.frombuffer(raw, dtype).reshape(shape, order=order)
-    return array
+    if not isinstance(dtype, np.dtype):
+        raise TypeError("a NumPy value has no dtype")
+    return in_memory(np.frombuffer(_bytes(data), dtype).reshape(tuple(_listed(shape)), order=order))
 
 
 def _array_from_state(state: tuple[Any, ...]) -> FileArray:
@@ -85,9 +81,7 @@ def _array_from_state(state: tuple[Any, ...]) -> FileArray:
 
 
 def _scalar(dtype: Any, data: Any) -> np.generic:
-    if not isinstance(dtype, np.dtype):
-        raise TypeError("a NumPy scalar has no dtype")
-    return np.frombuffer(_bytes(data), dtype)[0]
+    return _array(data, dtype, (), "C").to_numpy()[()]
 
 
 def _jax_array(_rebuild: Any, _arguments: Any, state: Any, aval: dict[str, Any]) -> FileArray:

@@ -1,14 +1,17 @@
 """Reads a pickle as data.
 
-Python's unpickler calls whatever a file names, and even a restricted one lets it set attributes and hash
-without bound. This one follows the instructions itself. A name only ever picks from the caller's table.
+Python's unpickler follows the instructions, but for those that would call or change what a file names: a name
+only ever picks from the caller's table. Its C version lets a file set attributes, hash and allocate without bound.
 """
 
 from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
+import pickle
 import pickletools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -19,25 +22,26 @@ MAX_INSTRUCTIONS = 20_000_000
 MAX_ENTRIES = 5_000_000
 _LARGEST_KEY = 100
 
-_LITERALS = frozenset(
-    (
-        *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT", "NONE"),
-        *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "SHORT_BINUNICODE"),
-        *("BINUNICODE8", "BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
-    )
+_INSTRUCTIONS = {ord(opcode.code): opcode.name for opcode in pickletools.opcodes}
+_REFUSED = (
+    "INST",
+    "OBJ",
+    "NEWOBJ_EX",
+    "EXT1",
+    "EXT2",
+    "EXT4",
+    "PERSID",
+    "DICT",
+    "NEXT_BUFFER",
+    "READONLY_BUFFER",
 )
-_FRESH: dict[str, Callable[[], Any]] = {
-    "NEWTRUE": lambda: True,
-    "NEWFALSE": lambda: False,
-    "EMPTY_LIST": list,
-    "EMPTY_TUPLE": tuple,
-    "EMPTY_DICT": dict,
-    "EMPTY_SET": set,
+# Which of the values on the stack, since its last mark, an instruction hashes.
+_HASHED = {
+    "SETITEM": slice(-2, -1),
+    "SETITEMS": slice(0, None, 2),
+    "ADDITEMS": slice(None),
+    "FROZENSET": slice(None),
 }
-# How many operands an instruction takes from the stack. With None, all since the last mark.
-_OPERANDS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM": 2, "POP": 1} | dict.fromkeys(
-    ("TUPLE", "FROZENSET", "APPENDS", "SETITEMS", "ADDITEMS", "POP_MARK")
-)
 _NOT_DENSE = frozenset(
     f"torch._utils._rebuild_{kind}"
     for kind in ("sparse_tensor", "qtensor", "nested_tensor", "meta_tensor_no_storage")
@@ -58,7 +62,7 @@ class Unfinished:
     """An object that exists only once the pickle has given its state."""
 
     finish: Callable[[Any], Any]
-    slots: list[int] = dataclasses.field(default_factory=list)
+    result: Any = None
 
 
 def needs_code(what: str) -> ValueError:
@@ -80,107 +84,88 @@ def hashable(key: Any) -> Any:
     raise ValueError(f"a key in its pickle is past the limit of {_LARGEST_KEY} parts")
 
 
-class _Machine:
-    def __init__(self, names: Mapping[str, Any], persistent: Callable[[Any], Any] | None) -> None:
-        self.stack: list[Any] = []
-        self._marks: list[int] = []
-        self._memo: dict[int, Any] = {}
-        self._names, self._persistent = names, persistent
-        self._copied = 0
+class _Unpickler(pickle._Unpickler):
+    stack: list[Any]
+    read: Callable[[int], bytes]
 
-    def run(self, instruction: str, argument: Any, position: int) -> None:
-        stack = self.stack
-        if instruction in ("BINPUT", "LONG_BINPUT", "MEMOIZE"):
-            slot = len(self._memo) if argument is None else argument
-            self._memo[slot] = stack[-1]
-            if isinstance(stack[-1], Unfinished):
-                stack[-1].slots.append(slot)
-        elif instruction in ("BINGET", "LONG_BINGET"):
-            stack.append(self._memo[argument])
-        elif instruction in _LITERALS:
-            stack.append(argument)
-        elif instruction in _FRESH:
-            stack.append(_FRESH[instruction]())
-        elif instruction == "MARK":
-            self._marks.append(len(stack))
-        elif instruction in _OPERANDS:
-            count = _OPERANDS[instruction]
-            start = self._marks.pop() if count is None else len(stack) - count
-            operands, stack[start:] = stack[start:], []
-            self._collect(instruction, operands)
-        elif instruction in ("GLOBAL", "STACK_GLOBAL"):
-            self._look_up(argument.replace(" ", ".") if argument else ".".join([stack.pop(-2), stack.pop()]))
-        elif instruction in ("REDUCE", "NEWOBJ"):
-            self._call(stack.pop(-2), stack.pop(), position)
-        elif instruction == "BUILD":
-            self._set_state(stack.pop(), position)
-        elif instruction == "BINPERSID" and self._persistent is not None:
-            stack.append(self._persistent(stack.pop()))
-        elif instruction not in ("PROTO", "FRAME", "STOP"):
-            raise needs_code(f"uses the instruction {instruction}")
+    def __init__(
+        self, stream: Any, names: Mapping[str, Any], persistent: Callable[[Any], Any] | None
+    ) -> None:
+        self._stream, self._names, self._persistent = stream, names, persistent
+        self._count = self._position = self._copied = 0
+        self.dispatch = {code: functools.partial(_Unpickler._run, code=code) for code in _INSTRUCTIONS}
+        super().__init__(
+            types.SimpleNamespace(read=self._take, readline=lambda: stream.readline(2**16)), encoding="latin1"
+        )
 
-    def _collect(self, instruction: str, operands: list[Any]) -> None:
-        if instruction.startswith("TUPLE"):
-            self.stack.append(tuple(operands))
-        elif instruction == "FROZENSET":
-            self.stack.append(frozenset(map(hashable, operands)))
-        elif instruction.startswith("APPEND"):
-            self._top(list, collections.deque).extend(operands)
-        elif instruction == "ADDITEMS":
-            self._top(set).update(map(hashable, operands))
-        elif instruction.startswith("SETITEM"):
-            target = self._top(dict)
-            for key, value in zip(operands[::2], operands[1::2], strict=True):
-                target[hashable(key)] = value
+    def _take(self, size: int) -> bytes:
+        self._position += size
+        if self._count > MAX_INSTRUCTIONS or self._position > MAX_BYTES:
+            raise ValueError(
+                f"its pickle is past the limit of {MAX_INSTRUCTIONS} instructions or {MAX_BYTES} bytes"
+            )
+        if len(data := self._stream.read(size)) < size:
+            raise ValueError("its pickle is cut short")
+        return data
 
-    def _top(self, *kinds: type) -> Any:
-        if not isinstance(self.stack[-1], kinds):
-            raise needs_code(f"changes a {type(self.stack[-1]).__name__}")
-        return self.stack[-1]
+    def _run(self, code: int) -> None:
+        name, stack = _INSTRUCTIONS[code], self.stack
+        self._count += 1
+        for key in stack[_HASHED[name]] if name in _HASHED else ():
+            hashable(key)
+        if name in _REFUSED or (name == "BINPERSID" and self._persistent is None):
+            raise needs_code(f"uses the instruction {name}")
+        if name in ("REDUCE", "NEWOBJ"):
+            stack.append(self._call(stack.pop(-2), stack.pop()))
+        elif name == "BUILD":
+            stack.append(self._set_state(stack.pop(-2), stack.pop()))
+        elif name == "BYTEARRAY8":
+            stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
+        else:
+            pickle._Unpickler.dispatch[code](self)
+            if name.endswith("GET") and isinstance(stack[-1], Unfinished) and stack[-1].result is not None:
+                stack[-1] = stack[-1].result
 
-    def _look_up(self, name: str) -> None:
-        if name in _NOT_DENSE:
+    def persistent_load(self, reference: Any) -> Any:
+        return self._persistent and self._persistent(reference)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (name := f"{module}.{name}") in _NOT_DENSE:
             raise ValueError(
                 "it has sparse, quantized, nested or meta tensors, and only dense values can be read. Open it "
                 "with torch.load, and save it again after to_dense() or dequantize()"
             )
         if name not in self._names:
             raise needs_code(f"refers to {name[:200]!r}")
-        self.stack.append(self._names[name])
+        return self._names[name]
 
-    def _call(self, callee: Any, arguments: Any, position: int) -> None:
+    def _call(self, callee: Any, arguments: Any) -> Any:
         if not isinstance(callee, Name) or callee.build is None or type(arguments) is not tuple:
             raise needs_code(f"calls {callee.name if isinstance(callee, Name) else type(callee).__name__}")
-        self._charge(arguments, position)
-        self.stack.append(callee.build(*arguments))
+        self._charge(arguments)
+        return callee.build(*arguments)
 
-    def _charge(self, arguments: tuple[Any, ...], position: int) -> None:
+    def _charge(self, arguments: tuple[Any, ...]) -> None:
         """A pickle can hand one large value to many calls, and each may copy it."""
         self._copied += len(arguments) + sum(len(value) for value in arguments if isinstance(value, _SIZED))
-        if self._copied > 8 * position + 2**20:
+        if self._copied > 8 * self._position + 2**20:
             raise ValueError("its pickle copies its own data past the limit of 8 times its size")
 
-    def _set_state(self, state: Any, position: int) -> None:
-        target = self._top(Unfinished, collections.OrderedDict)
-        self._charge(state if type(state) is tuple else (state,), position)
+    def _set_state(self, target: Any, state: Any) -> Any:
+        self._charge(state if type(state) is tuple else (state,))
         if isinstance(target, Unfinished):
-            self.stack[-1] = target.finish(state)
-            self._memo.update(dict.fromkeys(target.slots, self.stack[-1]))
-        elif "_metadata" in state:
-            target._metadata = state["_metadata"]
+            target.result = target.finish(state)
+            return target.result
+        if not isinstance(target, collections.OrderedDict):
+            raise needs_code(f"changes a {type(target).__name__}")
+        if "_metadata" in state:
+            target._metadata = state["_metadata"]  # type: ignore[attr-defined]
+        return target
 
 
 def load(stream: Any, names: Mapping[str, Any], persistent: Callable[[Any], Any] | None = None) -> Any:
-    """The next pickle in a stream, which must be in memory or mapped, so that no length in it can lie."""
-    machine, start = _Machine(names, persistent), stream.tell()
-    for count, (instruction, argument, position) in enumerate(pickletools.genops(stream)):
-        read = (position or start) - start
-        if count > MAX_INSTRUCTIONS or read > MAX_BYTES:
-            raise ValueError(
-                f"its pickle is past the limit of {MAX_INSTRUCTIONS} instructions or {MAX_BYTES} bytes"
-            )
-        machine.run(instruction.name, argument, read)
-    return machine.stack.pop()
+    """The next pickle in a buffered stream."""
+    return _Unpickler(stream, names, persistent).load()
 
 
 def check_state(state: Any) -> Any:

@@ -1,30 +1,36 @@
 """Reads and writes safetensors files, one tensor at a time.
 
-The library needs every tensor at once to write a file. To read one it maps all of it, and what was read stays
-resident. Its `pread` back end is newer than the oldest supported release.
+The library checks a header and says what is in it. The bytes are read here, since it reads only local files and
+keeps what it has read resident. They are written here, since it needs every tensor at once.
 """
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import json
-import struct
+import math
+import tempfile
 import zlib
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
+import safetensors
 
+from flaxbridge.base import versions
 from flaxbridge.checkpoint import contents, limits
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import KeyPath, entry_name
-from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, Span
+from flaxbridge.checkpoint.file_arrays import FileArray, Parts
+from flaxbridge.checkpoint.formats import spans
+from flaxbridge.checkpoint.formats.spans import Span
 from flaxbridge.checkpoint.state import element_types, structure
 from flaxbridge.checkpoint.store import manifest
-from flaxbridge.checkpoint.store.records import Traits
 
-_LENGTH = struct.Struct("<Q")
+versions.require("safetensors")
+
+# A file starts with the length of its header, in so many bytes.
+_LENGTH = 8
 _NOTES = "__metadata__"
 # The note in which `write` keeps what the format has no room for: nesting, values, ties and checksums.
 _MANIFEST = "flaxbridge"
@@ -45,55 +51,72 @@ def recognises(head: bytes) -> bool:
     return head[8:10] == b'{"' or (head[4:8] == bytes(4) and head[8:].lstrip().startswith(b"{"))
 
 
+def tensors(span: Span) -> tuple[dict[str, FileArray], dict[str, Span], dict[str, str]]:
+    """The arrays in a stretch of a file, where each lies, and the notes."""
+    start = _LENGTH + int.from_bytes(span.head(_LENGTH), "little")
+    limits.check_size("its header", start - _LENGTH)
+    with tempfile.TemporaryDirectory() as folder:
+        file = span.file
+        if not isinstance(file, Path) or span.size != file.stat().st_size:
+            # The library gets a file with the same header and length, whose rest is a hole that takes no room.
+            with (file := Path(folder, "header")).open("wb") as stream:
+                stream.write(span.head(start))
+                stream.truncate(span.size)
+        try:
+            with safetensors.safe_open(file, "numpy") as opened:
+                slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
+                forms = {name: (view.get_dtype(), view.get_shape()) for name, view in slices.items()}
+                notes = opened.metadata() or {}
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"it is cut short or damaged ({error})") from error
+    arrays, places = {}, {}
+    for name, (code, shape) in forms.items():
+        if code not in _DTYPES:
+            raise ValueError(
+                f"the tensor {name!r} has the dtype {code}, which neither torch nor JAX packs so"
+            )
+        shape = [*shape[:-1], shape[-1] // 2] if _DTYPES[code] == _PAIRED else shape
+        places[name] = span.part(start, math.prod(shape) * element_types.item_size(_DTYPES[code]))
+        arrays[name], start = (
+            spans.array(_DTYPES[code], shape, places[name], "torch"),
+            start + places[name].size,
+        )
+    if start != span.size:
+        raise ValueError("its tensors do not fill whole bytes")
+    return arrays, places, notes
+
+
 def read(file: Path) -> Contents:
-    span = Span(file)
-    (length,) = _LENGTH.unpack(span.part(0, _LENGTH.size).load().data)
-    limits.check_size("its header", length)
-    header = limits.parse_json(span.part(_LENGTH.size, length).load().tobytes())
-    notes = dict(header.pop(_NOTES, None) or {})
-    data = span.part(_LENGTH.size + length, span.size - _LENGTH.size - length)
-    spans, end = {}, 0
-    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-        start, stop = entry["data_offsets"]
-        if start != end:
-            raise ValueError(f"the tensor {name!r} does not start where the one before it ends")
-        spans[name], end = data.part(start, stop - start), stop
-    if end != data.size:
-        raise ValueError(f"it has {data.size - end} bytes after its last tensor")
-    arrays = {name: _array(name, entry, spans[name]) for name, entry in header.items()}
+    arrays, places, notes = tensors(Span(file))
     if _MANIFEST not in notes:
         return Contents(file, "safetensors", contents.describe(arrays), has_checksums=False, notes=notes)
     document = manifest.unseal(notes.pop(_MANIFEST).encode(), file)
     if sorted(name for record in document["arrays"] for name in record["names"]) != sorted(arrays):
         raise ValueError(f"its tensors are not those that it was written with. {_IF_EDITED}")
-    checked = []
-    for record in document["arrays"]:
-        fetch = functools.partial(_read_checked, [spans[name] for name in record["names"]], record["crc32"])
-        checked.append(dataclasses.replace(arrays[record["names"][0]], read=fetch))
+    checked = [
+        _checked(arrays[r["names"][0]], [places[n] for n in r["names"]], r["crc32"])
+        for r in document["arrays"]
+    ]
     tree = structure.parse(document["tree"], checked)
     return Contents(file, "safetensors", tree, has_checksums=True, notes=notes)
 
 
-def _array(name: str, entry: dict[str, Any], span: Span) -> FileArray:
-    if entry["dtype"] not in _DTYPES:
-        raise ValueError(f"the tensor {name!r} has the unknown dtype {entry['dtype']!r}")
-    dtype, shape = _DTYPES[entry["dtype"]], list(entry["shape"])
-    if dtype == _PAIRED:
-        shape[-1] //= 2
-    array = FileArray(dtype, tuple(shape), span.load, Traits("torch"))
-    if array.nbytes != span.size:
-        raise ValueError(f"the tensor {name!r} has {span.size} bytes, and its shape needs {array.nbytes}")
-    return array
+def _checked(array: FileArray, copies: list[Span], crc32: int) -> FileArray:
+    first = spans.array(array.dtype, array.shape, copies[0], crc32=crc32).parts
+    others = [spans.Storage(copy, crc32) for copy in copies[1:]]
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        try:
+            first.fill(box, out)
+            for other in others:
+                other.checked()
+        except ValueError as error:
+            raise ValueError(f"{error}. {_IF_EDITED}") from error
+
+    return Parts(array.dtype, array.shape, fill).array("torch")
 
 
-def _read_checked(copies: list[Span], crc32: int) -> np.ndarray:
-    data = copies[0].load()
-    if zlib.crc32(data.data) != crc32 or any(copy.crc32() != crc32 for copy in copies[1:]):
-        raise ValueError(f"{BAD_CHECKSUM}. {_IF_EDITED}")
-    return data
-
-
-def write(tree: Any, stream: IO[bytes], notes: dict[str, str]) -> None:
+def write(notes: dict[str, str], tree: Any, file: Path) -> None:
     """Names each array by its keys, joined with dots. A tied one is written under each of its names."""
     encoded = structure.Encoded(tree)
     names = _names(encoded)
@@ -117,18 +140,15 @@ def write(tree: Any, stream: IO[bytes], notes: dict[str, str]) -> None:
     checksums = [2**32 - 1] * len(names)
     length = (len(header(checksums)) + 24) // 8 * 8
     limits.check_size("The safetensors header", length)
-    stream.seek(_LENGTH.size + length)
-    for index in order:
-        checksums[index] = _copy(encoded.arrays[index], stream, len(names[index]))
-    stream.seek(0)
-    stream.write(_LENGTH.pack(length) + header(checksums).ljust(length))
-
-
-def _copy(array: FileArray, stream: IO[bytes], times: int) -> int:
-    data = array.read().data
-    for _ in range(times):
-        stream.write(data)
-    return zlib.crc32(data)
+    with file.open("wb") as stream:
+        stream.seek(_LENGTH + length)
+        for index in order:
+            data = encoded.arrays[index].read().data
+            stream.writelines([data] * len(names[index]))
+            checksums[index] = zlib.crc32(data)
+            del data
+        stream.seek(0)
+        stream.write(length.to_bytes(_LENGTH, "little") + header(checksums).ljust(length))
 
 
 def _names(encoded: structure.Encoded) -> list[list[str]]:

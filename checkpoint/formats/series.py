@@ -6,7 +6,6 @@ A damaged step is listed like a sound one, so that loading raises and does not g
 from __future__ import annotations
 
 import dataclasses
-import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -23,7 +22,7 @@ _NAME = re.compile(
 )
 _STEP_WORD = re.compile(r"(?<![a-z])(checkpoint|ckpt|global_step|step|epoch|iter)[-_=]?$")
 _WEIGHTS_SUFFIX = re.compile(r"\.(pt|pth|bin|ckpt|safetensors|msgpack|distcp)(\.(tar|gz|bz2|xz|zst))*$")
-_MARKS = (torch_distributed.METADATA, *hugging_face.MARKS)
+_MARKS = (torch_distributed.METADATA, "__0.metadata", *hugging_face.MARKS)
 _UNFINISHED_SUFFIX = re.compile(r"\.(tmp|temp|part|partial|incomplete)\b")
 
 
@@ -67,18 +66,11 @@ class _Series:
         return are_two_runs or not self.entries.keys().isdisjoint(other.entries)
 
 
-def _children(folder: Path) -> list[Path]:
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
-
-
 def _is_unwritten(entry: Path) -> bool:
     if entry.is_dir():
-        return not _children(entry) or step_folders.is_uncommitted(entry)
+        return not step_folders.children(entry) or step_folders.is_uncommitted(entry)
     # A saver may have removed it since it was listed.
-    return not os.path.lexists(entry)
+    return not step_folders.is_taken(entry)
 
 
 def _is_from_jax(entry: Path) -> bool:
@@ -88,14 +80,16 @@ def _is_from_jax(entry: Path) -> bool:
 def _is_orbax_step(folder: Path) -> bool:
     """Its files may lie in named items, but a folder of further steps is a whole run."""
     return step_folders.has_remains(folder) or any(
-        step_folders.has_remains(item) for item in _children(folder) if not _NAME.fullmatch(item.name)
+        step_folders.has_remains(item)
+        for item in step_folders.children(folder)
+        if not _NAME.fullmatch(item.name)
     )
 
 
 def _holds_weights(entry: Path) -> bool:
     if entry.is_dir():
         return _is_orbax_step(entry) or any(
-            _is_weights_file(file) or file.name in _MARKS for file in _children(entry)
+            _is_weights_file(file) or file.name in _MARKS for file in step_folders.children(entry)
         )
     # Flax's files have no suffix, and a link may have lost its target.
     return _is_weights_file(entry) or not re.search(r"\.[a-z]", entry.name)
@@ -108,7 +102,7 @@ def _is_weights_file(file: Path) -> bool:
 def _by_name(root: Path, ignored: Callable[[str], bool] = lambda name: False) -> list[_Series]:
     found: dict[tuple[str, str], _Series] = {}
     # In sorted order a step comes after what it replaced, and so wins.
-    for name in sorted(os.listdir(root)) if root.is_dir() else ():
+    for name in (entry.name for entry in step_folders.children(root)):
         match = not ignored(name) and _NAME.fullmatch(name.removeprefix(steps.REPLACED))
         if match and not _UNFINISHED_SUFFIX.search(match["suffix"]):
             key, number = (match["prefix"], match["suffix"]), match["number"]

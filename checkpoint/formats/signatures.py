@@ -7,6 +7,7 @@ from types import ModuleType
 
 from flaxbridge.checkpoint import limits
 from flaxbridge.checkpoint.formats import flax_msgpack, safetensors_files, torch_files
+from flaxbridge.checkpoint.formats.spans import Span
 
 KNOWN = (
     "torch.save files, safetensors, Flax's msgpack, and folders of Orbax, torch.distributed.checkpoint or "
@@ -15,10 +16,7 @@ KNOWN = (
 
 
 def _head(file: Path) -> bytes:
-    if not file.is_file():
-        return b""
-    with file.open("rb") as stream:
-        return stream.read(64)
+    return Span(file).head(64) if file.is_file() else b""
 
 
 def format_of(file: Path) -> ModuleType | None:
@@ -34,8 +32,7 @@ def is_json(file: Path) -> bool:
 
 def mentions(file: Path, key: str) -> bool:
     """Whether a JSON file has this key somewhere, in any encoding."""
-    with file.open("rb") as stream:
-        return f'"{key}"'.encode() in stream.read(limits.MAX_BYTES).replace(b"\0", b"")
+    return f'"{key}"'.encode() in Span(file).head(limits.MAX_BYTES).replace(b"\0", b"")
 
 
 def why_unknown(file: Path) -> str:

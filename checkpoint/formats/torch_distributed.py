@@ -1,28 +1,45 @@
-"""Reads a folder of `torch.distributed.checkpoint`: a pickled index, and chunks that `torch.save` wrote.
+"""Reads a folder of `torch.distributed.checkpoint`: pickled indices, and chunks from `torch.save` or safetensors.
 
-Torch's own reader gives the index to `pickle.load`, which runs whatever code it names.
+Torch's own reader gives an index to `pickle.load`, which runs whatever code it names.
 """
 
 from __future__ import annotations
 
 import functools
 import io
-import math
+import json
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from flaxbridge.checkpoint import contents, limits
+from flaxbridge.checkpoint import boxes, contents, limits
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import reading
-from flaxbridge.checkpoint.file_arrays import FileArray, Span, allocate
-from flaxbridge.checkpoint.formats import nesting, pickles, shards, torch_files, torch_tensors
+from flaxbridge.checkpoint.file_arrays import FileArray, Parts
+from flaxbridge.checkpoint.formats import (
+    nesting,
+    pickles,
+    safetensors_files,
+    shards,
+    torch_files,
+    torch_tensors,
+)
 from flaxbridge.checkpoint.formats.pickle_names import table
-from flaxbridge.checkpoint.state import element_types
-from flaxbridge.checkpoint.store.records import Traits
+from flaxbridge.checkpoint.formats.spans import Span
+from flaxbridge.checkpoint.state import element_types, structure
+from flaxbridge.checkpoint.store import step_folders
 
 METADATA = ".metadata"
+_FORMAT = "torch.distributed.checkpoint"
+# With `use_collectives=False` each rank writes an index, and with `HuggingFaceStorageWriter` none does.
+_OF_RANK = re.compile(r"__(\d+)\.metadata")
+_UNINDEXED = re.compile(r"shard-\d+-model-\d+-of-\d+\.safetensors")
+# For each box of a tensor, what opens each copy of it.
+_Chunks = dict[Box, list[Callable[[], Any]]]
 
 
 class _Fields:
@@ -57,22 +74,110 @@ _NAMES = {
 }
 
 
+def recognises(folder: Path) -> bool:
+    names = [entry.name for entry in step_folders.children(folder)]
+    is_sharded = any(map(_UNINDEXED.fullmatch, names)) and "model.safetensors.index.json" not in names
+    return is_sharded or METADATA in names or any(map(_OF_RANK.fullmatch, names))
+
+
 def read(folder: Path) -> Contents:
-    limits.check_size(METADATA, (folder / METADATA).stat().st_size, pickles.MAX_BYTES)
-    index = pickles.load(io.BytesIO((folder / METADATA).read_bytes()), _NAMES)
-    spans = _spans(folder, index["storage_data"])
-    paths = index["planner_data"] or {}
-    entries = []
-    for name, entry in index["state_dict_metadata"].items():
-        value = _archive(spans[name, None]).state() if entry is None else _tensor(name, entry, spans)
-        entries.append((paths.get(name, [name]), value))
-    tree = contents.describe(pickles.check_state(nesting.nest(entries)))
-    has_checksums = all(_archive(span).has_checksums for span in list(spans.values())[:1])
-    return Contents(folder, "torch.distributed.checkpoint", tree, has_checksums)
+    files = step_folders.children(folder)
+    indices = {int(match[1]): file for file in files if (match := _OF_RANK.fullmatch(file.name))}
+    if (folder / METADATA).is_file():
+        indices = {0: folder / METADATA}
+    elif not indices:
+        return _read_unindexed(folder, [file for file in files if _UNINDEXED.fullmatch(file.name)])
+    elif lost := {int(f.name.split("_")[2]) for f in files if f.suffix == ".distcp"} - indices.keys():
+        raise ValueError(f"the ranks {sorted(lost)} never finished it, or their index files are lost")
+    paths, forms, values, checksums = {}, {}, {}, []  # type: ignore[var-annotated]
+    chunks: dict[str, _Chunks] = {}
+    in_safetensors = functools.cache(
+        lambda file, at: _with_corners(Span(file, [range(at, file.stat().st_size)]))
+    )
+
+    def open_chunk(span: Span, name: str, corner: Any) -> Any:
+        with reading(span.file):
+            if span.head(4) == torch_files.ZIP_MARK:
+                return torch_files.Archive(span).state()
+            return in_safetensors(span.file, span.runs[0].start)[name, corner]
+
+    for rank, file in sorted(indices.items()):
+        limits.check_size(file.name, file.stat().st_size, pickles.MAX_BYTES)
+        index = pickles.load(io.BytesIO(file.read_bytes()), _NAMES)
+        spans = _spans(folder, index["storage_data"])
+        for name, entry in index["state_dict_metadata"].items():
+            paths[name] = (index["planner_data"] or {}).get(name, [name])
+            if entry is None:
+                values.setdefault(name, {})[rank] = pickles.check_state(
+                    open_chunk(spans[name, None], name, None)
+                )
+                continue
+            properties = entry["properties"].state
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            if forms.setdefault(name, form := (element_types.name_of(dtype), tuple(entry["size"]))) != form:
+                raise ValueError(f"the ranks disagree on the shape or dtype of {name!r}")
+            for corner, sizes in ((pickles.hashable(c["offsets"]), c["sizes"]) for c in entry["chunks"]):
+                if all(sizes):
+                    opener = functools.cache(functools.partial(open_chunk, spans[name, corner], name, corner))
+                    chunks.setdefault(name, {}).setdefault(_box(corner, sizes), []).append(opener)
+                    checksums = checksums or [_has_checksums(spans[name, corner])]
+    entries = [
+        (path, _agreed(values[name]) if name in values else _tensor(name, *forms[name], chunks.get(name, {})))
+        for name, path in paths.items()
+    ]
+    return Contents(
+        folder, _FORMAT, contents.describe(pickles.check_state(nesting.nest(entries))), all(checksums)
+    )
+
+
+def _read_unindexed(folder: Path, files: list[Path]) -> Contents:
+    """No file says how large a tensor is, so it ends where its last chunk does."""
+    chunks: dict[str, _Chunks] = {}
+    dtypes = {}
+    for file in files:
+        for (name, corner), chunk in _with_corners(Span(file)).items():
+            dtypes[name], box = chunk.dtype, _box(corner, chunk.shape)
+            chunks.setdefault(name, {}).setdefault(box, []).append(lambda chunk=chunk: chunk)  # type: ignore[misc]
+    shapes = {
+        name: tuple(max(s.stop for s in sides) for sides in zip(*held, strict=True))
+        for name, held in chunks.items()
+    }
+    state = {name: _tensor(name, dtypes[name], shapes[name], held) for name, held in chunks.items()}
+    return Contents(folder, _FORMAT, contents.describe(state), has_checksums=False)
+
+
+def _with_corners(span: Span) -> dict[Any, FileArray]:
+    """The chunks in safetensors, by name and corner."""
+    arrays, _, notes = safetensors_files.tensors(span)
+    places = json.loads(notes["DCP_SHARDING_INFO"])
+    return {(name, tuple(places[name]["saved_offsets"])): array for name, array in arrays.items()}
+
+
+def _box(corner: Any, sizes: Any) -> Box:
+    return tuple(range(low, low + size) for low, size in zip(corner, sizes, strict=True))
+
+
+def _has_checksums(span: Span) -> bool:
+    return span.head(4) == torch_files.ZIP_MARK and torch_files.Archive(span).has_checksums
+
+
+def _agreed(by_rank: dict[int, Any]) -> Any:
+    """A value that every rank has written. If theirs differ, none is dropped."""
+    first, *others = (structure.Encoded(value) for value in by_rank.values())
+    bits = [
+        (e.tree, [(a.dtype, a.shape, a.read().tobytes()) for a in e.arrays])
+        for e in (first, *others)
+        if others
+    ]
+    return by_rank if any(other != bits[0] for other in bits) else next(iter(by_rank.values()))
 
 
 def _spans(folder: Path, locations: dict[_Fields, _Fields]) -> dict[Any, Span]:
-    """Where each chunk lies, by the name of its entry and its offsets."""
+    """Where each chunk lies, by the name of its entry and its corner."""
+    if any(at.state.get("transform_descriptors") for at in locations.values()):
+        raise ValueError(
+            "it was written with an extension. Use torch.distributed.checkpoint's dcp_to_torch_save"
+        )
     files = shards.files_in(folder, (at["relative_path"] for at in locations.values()))
     wholes = {name: Span(file) for name, file in files.items()}
     return {
@@ -83,56 +188,27 @@ def _spans(folder: Path, locations: dict[_Fields, _Fields]) -> dict[Any, Span]:
     }
 
 
-def _archive(span: Span) -> torch_files.Archive:
-    if not torch_files.is_archive(span):
-        raise ValueError(
-            f"{span.file.name} is damaged, or was written with an extension or as safetensors. For those, "
-            "use torch.distributed.checkpoint.format_utils.dcp_to_torch_save first"
-        )
-    return torch_files.Archive(span)
+def _tensor(name: str, dtype: str, shape: tuple[int, ...], chunks: _Chunks) -> FileArray:
+    def fill(box: Box, out: np.ndarray) -> None:
+        for held, openers in chunks.items():
+            if boxes.size(part := boxes.overlap(box, held)):
+                values = boxes.cut(out, part, box)
+                for number, chunk in enumerate(opener() for opener in openers):
+                    if not isinstance(chunk, FileArray) or (chunk.dtype, chunk.shape) != (
+                        dtype,
+                        boxes.shape_of(held),
+                    ):
+                        raise ValueError("a chunk is not the tensor that the index describes")
+                    chunk.parts.fill(
+                        boxes.within(part, held), copy := np.empty_like(values) if number else values
+                    )
+                    if number and copy.tobytes() != values.tobytes():
+                        raise ValueError(
+                            "the ranks saved different values for it. Leave it out with partial=True"
+                        )
 
-
-def _tensor(name: str, entry: _Fields, spans: dict[Any, Span]) -> FileArray:
-    properties = entry["properties"].state
-    dtype = element_types.name_of(properties["dtype"] if isinstance(properties, dict) else properties[0])
-    chunks = [
-        (tuple(chunk["offsets"]), tuple(chunk["sizes"]), spans[name, pickles.hashable(chunk["offsets"])])
-        for chunk in entry["chunks"]
-        if math.prod(chunk["sizes"])
-    ]
-    shape = tuple(entry["size"])
-    array = FileArray(dtype, shape, functools.partial(_assemble, dtype, shape, chunks), Traits("torch"))
-    if not _tiles(shape, [chunk[:2] for chunk in chunks]) or array.nbytes > sum(c[2].size for c in chunks):
+    array = Parts(dtype, shape, fill).array("torch")
+    if not boxes.tile(shape, chunks):
         raise ValueError(f"the chunks of {name!r} do not make up its shape {shape}")
+    limits.check_size(f"the tensor {name!r}", array.nbytes, limits.MAX_ARRAY_BYTES)
     return array
-
-
-def _tiles(shape: tuple[int, ...], boxes: list[tuple[tuple[int, ...], tuple[int, ...]]]) -> bool:
-    if not boxes or not shape:
-        return len(boxes) == math.prod(shape)
-    starts = np.array([start for start, _ in boxes], np.int64)
-    stops = starts + np.array([size for _, size in boxes], np.int64)
-    return (
-        bool(((starts >= 0) & (starts < stops) & (stops <= shape)).all())
-        and sum(math.prod(size) for _, size in boxes) == math.prod(shape)
-        and all(((a < stops) & (starts < b)).all(1).sum() == 1 for a, b in zip(starts, stops, strict=True))
-    )
-
-
-def _assemble(dtype: str, shape: tuple[int, ...], chunks: list[Any]) -> np.ndarray:
-    if len(chunks) == 1:
-        return _read_chunk(dtype, shape, chunks[0][2])
-    size = element_types.item_size(dtype)
-    out = allocate(math.prod(shape) * size)
-    for start, sizes, span in chunks:
-        box = tuple(slice(low, low + count) for low, count in zip(start, sizes, strict=True))
-        out.reshape(*shape, size)[box] = _read_chunk(dtype, sizes, span).reshape(*sizes, size)
-    return out
-
-
-def _read_chunk(dtype: str, shape: tuple[int, ...], span: Span) -> np.ndarray:
-    with reading(span.file):
-        chunk = _archive(span).state()
-        if not isinstance(chunk, FileArray) or (chunk.dtype, chunk.shape) != (dtype, shape):
-            raise ValueError("a chunk is not the tensor that the index describes")
-    return chunk.read()

@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import functools
 import io
-import mmap
+import shutil
 import struct
+import tempfile
+import weakref
 import zipfile
 import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from flaxbridge.checkpoint import contents, limits
 from flaxbridge.checkpoint.contents import Contents
-from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, Span, allocate
+from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM
 from flaxbridge.checkpoint.formats import pickles
-from flaxbridge.checkpoint.formats.torch_tensors import NAMES, Bytes, Storages
+from flaxbridge.checkpoint.formats.spans import Span, Storage
+from flaxbridge.checkpoint.formats.torch_tensors import NAMES, Storages
 
 ZIP_MARK = b"PK\x03\x04"
 # The fixed part of an entry's header, which ends in the lengths of its name and its extra field.
-ENTRY_HEADER = struct.Struct("<26xHH")
+_ENTRY_HEADER = struct.Struct("<26xHH")
 _LEGACY_MARK = 0x1950A86A20F9469CFC6C
 _BEST_DEFLATION = 1032
 _BIG_ENDIAN = "it was saved on a big-endian machine. Open it with torch.load and save it again"
@@ -38,21 +39,17 @@ def recognises(head: bytes) -> bool:
 
 def read(file: Path) -> Contents:
     span = Span(file)
-    if is_archive(span):
+    if span.head(4) == ZIP_MARK:
         archive = Archive(span)
         return Contents(file, "torch.save", contents.describe(archive.state()), archive.has_checksums)
-    with file.open("rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-        state, name = pickles.load(mapped, NAMES), "pickle"
-        if type(state) is int and state == _LEGACY_MARK:
-            state, name = _legacy_state(mapped, span), "torch.save, legacy"
+    stream = io.BufferedReader(span, 2**16)
+    state, name = pickles.load(stream, NAMES), "pickle"
+    if type(state) is int and state == _LEGACY_MARK:
+        state, name = _legacy_state(stream, span), "torch.save, legacy"
     return Contents(file, name, contents.describe(pickles.check_state(state)), has_checksums=False)
 
 
-def is_archive(span: Span) -> bool:
-    return span.part(0, min(span.size, 4)).load().tobytes() == ZIP_MARK
-
-
-def _legacy_state(stream: mmap.mmap, span: Span) -> Any:
+def _legacy_state(stream: Any, span: Span) -> Any:
     _, machine = pickles.load(stream, {}), pickles.load(stream, {})
     if not machine["little_endian"]:
         raise ValueError(_BIG_ENDIAN)
@@ -62,7 +59,7 @@ def _legacy_state(stream: mmap.mmap, span: Span) -> Any:
     for key in keys:
         # Each storage follows its count of elements.
         storage = storages.pop(pickles.hashable(key))
-        storage.read = Bytes(span.part(position + 8, storage.nbytes)).read
+        storage.data = Storage(span.part(position + 8, storage.nbytes))
         position += 8 + storage.nbytes
     if storages:
         raise ValueError("some of its storages are missing")
@@ -100,7 +97,7 @@ class Archive:
             entry = self._entry(f"data/{key}")
             if entry.file_size != storage.nbytes:
                 raise ValueError(f"its storage {key!r} has {entry.file_size} bytes, not {storage.nbytes}")
-            storage.read = self._reader(entry)
+            storage.data = self._storage(entry)
         return pickles.check_state(state)
 
     def _entry(self, name: str) -> zipfile.ZipInfo:
@@ -109,33 +106,27 @@ class Archive:
     def _text(self, name: str) -> bytes:
         entry = self._entry(name)
         limits.check_size(f"its {name}", entry.file_size, pickles.MAX_BYTES)
-        read = self._reader(entry)
         try:
-            return read(0, entry.file_size).tobytes()
+            return self._storage(entry).checked().head(entry.file_size)
         except ValueError as error:
             raise ValueError(f"its {name} is damaged ({error})") from error
 
-    def _reader(self, entry: zipfile.ZipInfo) -> Any:
-        if entry.compress_type == zipfile.ZIP_DEFLATED:
-            limits.check_size(f"its {entry.filename}", entry.file_size, _BEST_DEFLATION * self._span.size)
-            return functools.partial(self._inflate, entry)
-        if entry.compress_type != zipfile.ZIP_STORED:
+    def _storage(self, entry: zipfile.ZipInfo) -> Storage:
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             raise ValueError("it is compressed in a way that torch does not read either")
-        header = self._span.part(entry.header_offset, ENTRY_HEADER.size).load()
-        start = entry.header_offset + ENTRY_HEADER.size + sum(ENTRY_HEADER.unpack(header.data))
-        return Bytes(self._span.part(start, entry.file_size), entry.CRC if self.has_checksums else None).read
+        most = self._span.size * (_BEST_DEFLATION if entry.compress_type else 1)
+        limits.check_size(f"its {entry.filename}", entry.file_size, most)
+        return Storage(functools.partial(self._locate, entry), entry.CRC if self.has_checksums else None)
 
-    def _inflate(self, entry: zipfile.ZipInfo, start: int, size: int) -> np.ndarray:
-        """Torch compresses nothing, but it reads an archive that was packed again."""
-        out = allocate(size)
+    def _locate(self, entry: zipfile.ZipInfo) -> Span:
+        if entry.compress_type == zipfile.ZIP_STORED:
+            lengths = _ENTRY_HEADER.unpack(
+                self._span.part(entry.header_offset, _ENTRY_HEADER.size).mapped().data
+            )
+            return self._span.part(entry.header_offset + _ENTRY_HEADER.size + sum(lengths), entry.file_size)
+        # Torch compresses nothing, but it reads an archive that was packed again.
+        weakref.finalize(self, shutil.rmtree, folder := tempfile.mkdtemp())
         try:
-            with self._zip.open(entry) as stream:
-                stream.seek(start)
-                for position in range(0, size, 2**24):
-                    wanted = min(2**24, size - position)
-                    out[position : position + wanted] = np.frombuffer(stream.read(wanted), np.uint8, wanted)
-                # The checksum is compared at the end.
-                stream.seek(0, io.SEEK_END)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            return Span(Path(self._zip.extract(entry, folder)))
+        except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
             raise ValueError(BAD_CHECKSUM) from error
-        return out

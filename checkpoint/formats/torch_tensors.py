@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-import zlib
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from flaxbridge.checkpoint.file_arrays import BAD_CHECKSUM, FileArray, Span, allocate, row_major
+from flaxbridge.checkpoint.boxes import Box
+from flaxbridge.checkpoint.file_arrays import FileArray, Parts
 from flaxbridge.checkpoint.formats import pickle_names
 from flaxbridge.checkpoint.formats.pickle_names import table
 from flaxbridge.checkpoint.formats.pickles import Name, needs_code
@@ -22,48 +20,30 @@ from flaxbridge.checkpoint.store.records import Traits
 # How many bytes `expand` may add to a tensor beyond those that the file holds.
 MAX_EXPANSION = 2**30
 STORAGE_TYPES = {
-    "BoolStorage": torch.bool,
-    "ByteStorage": torch.uint8,
-    "CharStorage": torch.int8,
-    "ShortStorage": torch.int16,
-    "IntStorage": torch.int32,
-    "LongStorage": torch.int64,
-    "HalfStorage": torch.float16,
-    "BFloat16Storage": torch.bfloat16,
-    "FloatStorage": torch.float32,
-    "DoubleStorage": torch.float64,
-    "ComplexFloatStorage": torch.complex64,
-    "ComplexDoubleStorage": torch.complex128,
-}
-
-
-class Bytes:
-    """A stretch of a file with its CRC-32, if it has one. A part is read only once the whole has passed."""
-
-    def __init__(self, span: Span, crc32: int | None = None) -> None:
-        self.size, self._span, self._crc32 = span.size, span, crc32
-
-    @functools.cached_property
-    def _is_intact(self) -> bool:
-        return self._span.crc32() == self._crc32
-
-    def read(self, start: int, size: int) -> np.ndarray:
-        out = self._span.part(start, size).load()
-        if self._crc32 is None or (
-            zlib.crc32(out.data) == self._crc32 if size == self.size else self._is_intact
-        ):
-            return out
-        raise ValueError(BAD_CHECKSUM)
+    f"{name}Storage": getattr(torch, name.lower().replace("complex", "c"))
+    for name in (
+        "Bool",
+        "Short",
+        "Int",
+        "Long",
+        "Half",
+        "BFloat16",
+        "Float",
+        "Double",
+        "ComplexFloat",
+        "ComplexDouble",
+    )
+} | {"ByteStorage": torch.uint8, "CharStorage": torch.int8, "UntypedStorage": torch.uint8}
 
 
 @dataclasses.dataclass(eq=False)
 class Storage:
-    """What a pickle says of a storage. The file's reader then fills in `read`, which takes start and size."""
+    """What a pickle says of a storage. The file's reader then fills in `data`, which is a `spans.Storage`."""
 
     dtype: torch.dtype
     nbytes: int
-    read: Callable[[int, int], np.ndarray] | None = None
-    views: dict[Any, Callable[[], np.ndarray]] = dataclasses.field(default_factory=dict)
+    data: Any = None
+    views: dict[Any, Parts] = dataclasses.field(default_factory=dict)
 
 
 class Storages(dict[str, Storage]):
@@ -78,41 +58,8 @@ class Storages(dict[str, Storage]):
             raise ValueError(
                 "it has a storage of a form that torch no longer writes. Save it again with torch"
             )
-        name = kind.name.rpartition(".")[2]
-        dtype = torch.uint8 if name == "UntypedStorage" else STORAGE_TYPES[name]
+        dtype = STORAGE_TYPES[kind.name.rpartition(".")[2]]
         return self.setdefault(key, Storage(dtype, count * dtype.itemsize))
-
-
-@dataclasses.dataclass(frozen=True)
-class _View:
-    dtype: torch.dtype
-    offset: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    conjugated: bool
-    negated: bool
-
-    @property
-    def extent(self) -> int:
-        """How many elements lie between its first and its last."""
-        steps = zip(self.shape, self.strides, strict=True)
-        return 1 + sum((size - 1) * stride for size, stride in steps) if all(self.shape) else 0
-
-    def read(self, storage: Storage) -> np.ndarray:
-        if not self.extent:
-            return allocate(0)
-        assert storage.read is not None
-        size = self.dtype.itemsize
-        data = storage.read(self.offset * size, self.extent * size)
-        element = np.dtype(f"u{size}" if size <= 8 else f"V{size}")
-        view = np.ndarray(self.shape, element, data, strides=[stride * size for stride in self.strides])
-        if not view.flags.c_contiguous:
-            data = row_major(view)
-        for applies, change in ((self.conjugated, np.conjugate), (self.negated, np.negative)):
-            if applies:
-                values = data.view(np.dtype(element_types.numpy_type(element_types.name_of(self.dtype))))
-                change(values, out=values)
-        return data
 
 
 def _tensor(
@@ -132,17 +79,23 @@ def _tensor(
         raise ValueError("a tensor has no shape and strides")
     if not all(type(number) is int and 0 <= number < 2**63 for number in (offset, *shape, *strides)):
         raise ValueError("a tensor's offset, shape or strides are not counts")
-    conjugated, negated = (bool(flags and flags.get(flag)) for flag in ("conj", "neg"))
-    view = _View(dtype or storage.dtype, offset, tuple(shape), strides, conjugated, negated)
-    if view.extent and (offset + view.extent) * view.dtype.itemsize > storage.nbytes:
-        raise ValueError(f"a tensor of shape {view.shape} reaches outside its storage")
-    if (math.prod(shape) - view.extent) * view.dtype.itemsize > MAX_EXPANSION:
-        raise ValueError(
-            f"a tensor of shape {view.shape} is expanded past the limit of {MAX_EXPANSION} bytes"
-        )
-    read = storage.views.setdefault(view, functools.partial(view.read, storage))
-    traits = Traits("torch", requires_grad=requires_grad is True)
-    return FileArray(element_types.name_of(view.dtype), view.shape, read, traits)
+    size, name = (dtype or storage.dtype).itemsize, element_types.name_of(dtype or storage.dtype)
+    extent = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True)) if all(shape) else 0
+    if extent and (offset + extent) * size > storage.nbytes:
+        raise ValueError(f"a tensor of shape {shape} reaches outside its storage")
+    if (math.prod(shape) - extent) * size > MAX_EXPANSION:
+        raise ValueError(f"a tensor of shape {shape} is expanded past the limit of {MAX_EXPANSION} bytes")
+    changes = tuple(
+        f for flag, f in (("conj", np.conjugate), ("neg", np.negative)) if flags and flags.get(flag)
+    )
+
+    def fill(box: Box, out: np.ndarray) -> None:
+        storage.data.fill(offset, strides, box, out)
+        for change in changes:
+            change(values := element_types.typed(out, name), out=values)
+
+    parts = storage.views.setdefault((name, offset, shape, strides, changes), Parts(name, tuple(shape), fill))
+    return parts.array("torch", requires_grad=requires_grad is True)
 
 
 def _typed_tensor(*arguments: Any) -> FileArray:
@@ -176,8 +129,7 @@ def _size(sizes: Any) -> torch.Size:
 NAMES: dict[str, Any] = {
     **pickle_names.NAMES,
     **element_types.TORCH_TYPES,
-    **table(("torch", "torch.cuda"), dict.fromkeys(STORAGE_TYPES)),
-    **table(["torch.storage"], {"UntypedStorage": None}),
+    **table(("torch", "torch.cuda", "torch.storage"), dict.fromkeys(STORAGE_TYPES)),
     **table(["torch"], {"Tensor": None, "Size": _size, "device": torch.device}),
     **table(["torch.torch_version"], {"TorchVersion": lambda text: "".join([text])}),
     **table(["torch.nn.parameter"], {"Parameter": _parameter}),

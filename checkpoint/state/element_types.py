@@ -57,6 +57,36 @@ def item_size(name: str) -> int:
     raise ValueError(f"the installed torch, JAX and NumPy have no dtype {name!r}")
 
 
+def typed(data: np.ndarray, name: str) -> np.ndarray:
+    """Bytes, or opaque elements, as elements of this type."""
+    return data.view(np.dtype(numpy_type(name)))
+
+
+def is_float(name: str) -> bool:
+    return name in ORBAX_TYPES and "float" in name
+
+
+def can_cast(old: str, new: str) -> bool:
+    return {old, new} <= _JAX_TYPES and ("complex" in old) <= ("complex" in new)
+
+
+def cast(data: np.ndarray, old: str, out: np.ndarray, new: str) -> None:
+    """Copies opaque elements. A float may be rounded to another float, and no other value may change."""
+    if old == new:
+        out[...] = data
+        return
+    before, after = typed(data, old), typed(out, new)
+    with np.errstate(all="ignore"):
+        # Not every pair of the narrow types has a cast of its own.
+        before = before if np.can_cast(before.dtype, after.dtype, "unsafe") else before.astype(np.float32)
+        after[...] = before
+        if (is_float(old) and is_float(new)) or ("complex" in old and "complex" in new):
+            if not (finite := np.isfinite(after)).all() and np.isfinite(before[~finite]).any():
+                raise OverflowError(f"has values too large for {new}. Choose a dtype with more range.")
+        elif not np.array_equal(*(x.astype(np.clongdouble) for x in (before, after)), equal_nan=True):
+            raise OverflowError(f"has values that {new} can't hold exactly. Keep it as {old}.")
+
+
 def jax_holds(name: str) -> bool:
     """Whether a `jax.Array` can have this type right now; x64 decides for the 64-bit ones."""
     in_torch = torch_type(name)

@@ -12,8 +12,10 @@ import torch
 
 from flaxbridge.base import arrays, dtypes
 from flaxbridge.base.compat import torch_modes
+from flaxbridge.checkpoint import boxes
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.file_arrays import FileArray
-from flaxbridge.checkpoint.state import element_types
+from flaxbridge.checkpoint.state import dtensors, element_types
 from flaxbridge.checkpoint.store import records
 from flaxbridge.checkpoint.store.records import Outgoing, Record, Traits
 from flaxbridge.tensor.tensor import Tensor, exact_array
@@ -39,6 +41,7 @@ def traits_of(leaf: Any) -> Traits:
 
 
 def check_savable(leaf: Any) -> None:
+    leaf = dtensors.local(leaf) if dtensors.is_dtensor(leaf) else leaf
     if isinstance(exact_array(leaf) if isinstance(leaf, Tensor) else leaf, jax.core.Tracer):
         raise TypeError("A traced value can't be saved. Call save_checkpoint outside jax.jit and jax.grad.")
     if isinstance(leaf, np.ma.MaskedArray):
@@ -50,9 +53,7 @@ def check_savable(leaf: Any) -> None:
     if leaf.layout != torch.strided or leaf.is_nested or leaf.is_quantized:
         raise TypeError("Only dense tensors can be saved. Call to_dense(), unbind() or dequantize() first.")
     if type(leaf).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise TypeError(
-            f"A {type(leaf).__name__} can't be saved. Make it a plain tensor (a DTensor by full_tensor())."
-        )
+        raise TypeError(f"A {type(leaf).__name__} can't be saved. Make it a plain tensor or a DTensor.")
 
 
 def tie_key(leaf: Any) -> Hashable:
@@ -61,6 +62,10 @@ def tie_key(leaf: Any) -> Hashable:
         return id(leaf.read)
     if isinstance(leaf, Tensor):
         return "bridge", leaf.alias_key()
+    if dtensors.is_dtensor(leaf):
+        # Not by its address, which an empty shard lacks: all ranks must see the same ties.
+        held, spread = dtensors.local(leaf), (leaf.device_mesh, tuple(leaf.placements), leaf.shape)
+        return held.untyped_storage(), held.storage_offset(), held.stride(), held.dtype, spread
     if isinstance(leaf, torch.Tensor):
         with torch_modes.plain_torch():
             if leaf.layout == torch.strided and leaf.numel() and (leaf.is_meta or leaf.data_ptr()):
@@ -80,24 +85,21 @@ def outgoing(leaf: Any, *, private: bool) -> Outgoing:
     leaf = jax.random.key_data(leaf) if dtypes.is_key(leaf) else leaf
     name = leaf.dtype if isinstance(leaf, FileArray) else element_types.name_of(leaf.dtype)
     record = Record(name, tuple(leaf.shape), name not in element_types.ORBAX_TYPES, None)
-    if not record.nbytes:
-        return Outgoing(record, (), {}, True)
     leaf = exact_array(leaf) if isinstance(leaf, Tensor) else leaf
-    shape, shards, is_whole = record.shape, {(0,) * len(record.shape): leaf}, True
+    shards: dict[Any, Any] = {boxes.whole(record.shape): leaf}
     if isinstance(leaf, jax.Array):
-        shape, is_whole = leaf.sharding.shard_shape(leaf.shape), leaf.is_fully_addressable
         shards = {
-            tuple(part.start or 0 for part in shard.index): shard.data
-            for shard in leaf.addressable_shards
-            if shard.replica_id == 0
+            boxes.of_index(s.index, leaf.shape): s.data for s in leaf.addressable_shards if not s.replica_id
         }
-    byte_axis = record.stored_shape[len(shape) :]
-    pieces: dict[tuple[int, ...], Callable[[], np.ndarray]] = {}
-    for start, shard in shards.items():
-        fetch = functools.partial(_stored, shard, record, shape + byte_axis, private)
-        pieces[start + (0,) * len(byte_axis)] = functools.partial(np.asarray, fetch()) if private else fetch
-    chunk_shape = records.chunk_shape(shape + byte_axis, record.stored_dtype.itemsize)
-    return Outgoing(record, chunk_shape, pieces, is_whole)
+    elif dtensors.is_dtensor(leaf):
+        shards = {dtensors.Spread.of(leaf).box: dtensors.local(leaf)}
+    pieces: dict[Box, Callable[[], np.ndarray]] = {}
+    for box, shard in shards.items():
+        if box is not None and boxes.size(box):
+            box += boxes.whole(record.stored_shape)[len(box) :]
+            fetch = functools.partial(_stored, shard, record, boxes.shape_of(box), private)
+            pieces[box] = functools.partial(np.asarray, fetch()) if private else fetch
+    return Outgoing(record, pieces)
 
 
 def _stored(shard: Any, record: Record, shape: tuple[int, ...], private: bool) -> np.ndarray:

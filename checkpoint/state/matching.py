@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator
+import itertools
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from flaxbridge.checkpoint.contents import Contents
+from flaxbridge.checkpoint.contents import Contents, describe
 from flaxbridge.checkpoint.errors import KeyPath, entry_name, naming
+from flaxbridge.checkpoint.file_arrays import in_memory
 from flaxbridge.checkpoint.limits import MAX_DEPTH
 from flaxbridge.checkpoint.state import (
     containers,
+    dtensors,
     element_types,
     key_matching,
     leaves,
@@ -23,22 +26,32 @@ from flaxbridge.checkpoint.state import (
     values,
 )
 from flaxbridge.checkpoint.state.containers import Container
-from flaxbridge.checkpoint.state.placement import Placer
 from flaxbridge.checkpoint.state.structure import SavedArray
-from flaxbridge.checkpoint.store.records import Box
-
-# Makes one entry of the result, once the arrays have been read.
-Plan = Callable[[Placer], Any]
 
 # With x64 off, JAX holds torch's 64-bit counters in 32 bits, so the same state is met in both widths.
 _SAME_INTEGERS = ({"int32", "int64"}, {"uint32", "uint64"})
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
 
-def as_saved(saved: Any, framework: str) -> Plan:
-    return lambda placer: structure.build(
-        saved, lambda array: placer.make(array, placement.default_target(array, framework))
+def as_saved(saved: Any, framework: str) -> Any:
+    return structure.map_arrays(
+        saved, lambda a: dataclasses.replace(a, target=placement.default_target(a, framework))
     )
+
+
+def _like_parameters(saved: Any, optimizer: torch.optim.Optimizer) -> Any:
+    """An optimizer's state dict, in which what has the shape of its `DTensor` parameter is spread like that."""
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    entries = dict(saved.items()) if isinstance(saved, Container) else {}
+    if not (any(map(dtensors.is_dtensor, parameters)) and {"state", "param_groups"} <= entries.keys()):
+        return saved
+    keys = [key for group in structure.build(entries["param_groups"], lambda a: a) for key in group["params"]]
+    states, targets = dict(entries["state"].items()), {}
+    for key, parameter in zip(keys, parameters, strict=False):
+        for array in structure.arrays_in(states.get(key)) if dtensors.is_dtensor(parameter) else ():
+            if array.shape == parameter.shape and array.path[-1] != "step":
+                targets[array] = placement.Target("torch", array.dtype, dtensors.Spread.of(parameter))
+    return structure.map_arrays(saved, lambda a: dataclasses.replace(a, target=targets.get(a, a.target)))
 
 
 def _is_array(like: Any) -> bool:
@@ -81,21 +94,22 @@ def _dotted(saved: Container, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 class Matcher:
-    """`match` gives the plan for the result, which may be run only if `problems` is still empty."""
+    """`match` gives the tree to load, with `like`'s containers and targets. It is of use if there are no `problems`."""
 
-    def __init__(self, contents: Contents, framework: str) -> None:
+    def __init__(
+        self, contents: Contents, framework: str, *, partial: bool = False, cast: bool = False
+    ) -> None:
         self.problems: list[str] = []
-        # The leaves that other processes share, with the parts that this one needs.
-        self.local_boxes: dict[SavedArray, list[Box]] = {}
-        self._contents = contents
-        self._framework = framework
+        self._contents, self._framework, self._partial, self._cast = contents, framework, partial, cast
+        self._spare_indices = itertools.count(-1, -1)
 
-    def match(self, saved: Any, like: Any, path: KeyPath = ()) -> Plan:
+    def match(self, saved: Any, like: Any, path: KeyPath = ()) -> Any:
         if len(path) > MAX_DEPTH:
             raise ValueError(f"The nesting of `like` is past the limit of {MAX_DEPTH} levels.")
         if containers.has_state_dict(like) and not isinstance(like, torch.nn.Module):
             # A new optimizer has no state yet to compare with, and its load_state_dict does the checking.
-            return as_saved(saved, "torch")
+            saved = as_saved(saved, "torch")
+            return _like_parameters(saved, like) if isinstance(like, torch.optim.Optimizer) else saved
         parts = None if _is_array(like) or values.is_value(like) else containers.take_apart(like)
         while isinstance(saved, Container) and saved.kind in containers.BOXES:
             (saved,) = saved.children
@@ -107,19 +121,19 @@ class Matcher:
             )
         if parts.kind in containers.BOXES:
             held = self.match(_unboxed(saved, parts.children[0]), parts.children[0], path)
-            return lambda placer: parts.refill([held(placer)])
+            return dataclasses.replace(parts, children=[held])
         if saved is None and parts.kind == "named_tuple" and not parts.children:
             # Orbax writes optax's EmptyState as None.
-            return lambda placer: parts.refill([])
+            return parts
         if not isinstance(saved, Container):
             return self._differs(saved, like, path)
         return self._match_container(saved, parts, path, isinstance(like, torch.nn.Module))
 
-    def _match_container(self, saved: Container, like: Container, path: KeyPath, is_module: bool) -> Plan:
+    def _match_container(self, saved: Container, like: Container, path: KeyPath, is_module: bool) -> Any:
         are_sequences = saved.keys is None and like.keys is None
         if are_sequences and all(map(_is_value, saved.children)) and all(map(values.is_value, like.children)):
             # A list of plain values, such as a history of losses, is itself a value and may have grown.
-            return lambda placer: like.refill(saved.children)
+            return dataclasses.replace(like, children=saved.children)
         found, wanted = dict(saved.items()), dict(like.items())
         pairs = key_matching.pair(found, wanted)
         is_state_dict = is_module or (like.kind == "ordered_dict" and "metadata" in like.attributes)
@@ -132,40 +146,40 @@ class Matcher:
         used = set(pairs.values())
         if is_state_dict:
             self._pair_ties(found, wanted, pairs, path, must_agree=is_module)
-        plans = []
+        children = []
         for key, child in wanted.items():
             if key in pairs:
-                plans.append(self.match(found[pairs[key]], child, (*path, key)))
+                children.append(self.match(found[pairs[key]], child, (*path, key)))
             else:
                 self._list_missing(child, (*path, key))
         for key, child in found.items():
-            if key not in used:
+            if key not in used and not self._partial:
                 self._list_extra(child, (*path, key))
         if saved.kind == like.kind == "ordered_dict" and "metadata" in saved.attributes:
             ours = like.attributes.get("metadata", {})
             versions = key_matching.layer_versions(saved.attributes["metadata"], ours, pairs)
             like = dataclasses.replace(like, attributes={"metadata": versions})
-        return lambda placer: like.refill([plan(placer) for plan in plans])
+        return dataclasses.replace(like, children=children)
 
-    def _match_array(self, saved: Any, like: Any, path: KeyPath) -> Plan:
+    def _match_array(self, saved: Any, like: Any, path: KeyPath) -> Any:
         with naming(path):
             target = placement.target_like(like, self._framework)
-        if isinstance(saved, SavedArray):
-            same_type = saved.dtype == target.dtype or {saved.dtype, target.dtype} in _SAME_INTEGERS
-            if same_type and saved.shape == tuple(like.shape):
-                if (boxes := placement.local_boxes(target, saved.shape)) is not None:
-                    self.local_boxes[saved] = boxes
-                return lambda placer: placer.make(saved, target)
-        elif isinstance(saved, _NUMBERS) and not like.shape and target.dtype in element_types.ORBAX_TYPES:
+        if isinstance(saved, _NUMBERS) and not like.shape and target.dtype in element_types.ORBAX_TYPES:
             # A step count starts as a Python number and becomes an array in the first jitted step.
             number = np.asarray(saved)
-            if number.dtype.kind == np.dtype(element_types.numpy_type(target.dtype)).kind:
-                cast = number.astype(element_types.numpy_type(target.dtype))
-                if np.array_equal(cast, number, equal_nan=True):
-                    return lambda placer: placement.with_autograd(placement.place(cast, target), target)
+            dtype = np.dtype(element_types.numpy_type(target.dtype))
+            exact = number.astype(dtype) if number.dtype.kind == dtype.kind else None
+            is_exact = exact is not None and np.array_equal(exact, number, equal_nan=True)
+            if is_exact or (self._cast and number.dtype != object):
+                array = describe(in_memory(exact if is_exact else number))
+                saved = dataclasses.replace(array, index=next(self._spare_indices), path=path)
+        if isinstance(saved, SavedArray) and saved.shape == tuple(like.shape):
+            fits = saved.dtype == target.dtype or {saved.dtype, target.dtype} in _SAME_INTEGERS
+            if fits or (self._cast and element_types.can_cast(saved.dtype, target.dtype)):
+                return dataclasses.replace(saved, target=target)
         return self._differs(saved, like, path)
 
-    def _match_value(self, saved: Any, like: Any, path: KeyPath) -> Plan:
+    def _match_value(self, saved: Any, like: Any, path: KeyPath) -> Any:
         is_number = isinstance(saved, SavedArray) and not saved.shape and isinstance(like, _NUMBERS)
         if is_number or _is_value(saved) or (like is None and not any(structure.arrays_in(saved))):
             return as_saved(saved, self._framework)
@@ -201,7 +215,7 @@ class Matcher:
     def _are_equal(self, a: SavedArray, b: SavedArray) -> bool:
         return a.index == b.index or np.array_equal(self._contents.read(a), self._contents.read(b))
 
-    def _differs(self, saved: Any, like: Any, path: KeyPath) -> Plan:
+    def _differs(self, saved: Any, like: Any, path: KeyPath) -> Any:
         self.problems.append(
             f"different: {entry_name(path)} was saved as {_describe_saved(saved)}, "
             f"and like has {_describe_like(like)}"

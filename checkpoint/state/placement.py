@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 import torch
 
-from flaxbridge.base import arrays, dtypes, wide
+from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.checkpoint import boxes, progress
+from flaxbridge.checkpoint.boxes import Box
+from flaxbridge.checkpoint.contents import Contents
 from flaxbridge.checkpoint.errors import naming
-from flaxbridge.checkpoint.state import element_types
+from flaxbridge.checkpoint.state import dtensors, element_types, structure
+from flaxbridge.checkpoint.state.dtensors import Spread
 from flaxbridge.checkpoint.state.structure import SavedArray
-from flaxbridge.checkpoint.store.records import Box
 from flaxbridge.tensor.tensor import Tensor, exact_array
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """The form that a leaf is to take. `home` is a torch device or a JAX sharding; None is the default."""
+    """The form that a leaf is to take. `home` is a torch device, a `Spread` or a JAX sharding, or None."""
 
     library: str
     dtype: str
     home: Any = None
     parameter: bool = False
     requires_grad: bool = False
+
+    @property
+    def bare(self) -> Target:
+        return Target(self.library, self.dtype, self.home)
 
 
 def default_target(saved: SavedArray, framework: str) -> Target:
@@ -50,6 +57,8 @@ def target_like(leaf: Any, framework: str) -> Target:
         flags = isinstance(leaf, torch.nn.Parameter), leaf.requires_grad
         if isinstance(leaf, Tensor):
             return Target("bridge", dtype, _sharding(exact_array(leaf)), *flags)
+        if dtensors.is_dtensor(leaf):
+            return Target("torch", dtype, Spread.of(leaf), *flags)
         return Target("torch", dtype, None if leaf.device.type in ("meta", "cpu") else leaf.device, *flags)
     if isinstance(leaf, np.ndarray):
         return Target("numpy", dtype)
@@ -77,58 +86,74 @@ def _sharding(leaf: Any) -> Any:
     return sharding
 
 
-def _spans_processes(home: Any) -> bool:
-    return isinstance(home, jax.sharding.Sharding) and not home.is_fully_addressable
+def load(contents: Contents, wanted: Any) -> Any:
+    """The state of a tree whose arrays have their targets. Each goes to its devices as soon as it is read.
+
+    A stored array is made once for each form that is asked for, so that tied leaves are one object.
+    """
+    arrays = {(array.index, array.target.bare): array for array in structure.arrays_in(wanted)}
+    requests = [
+        (a, _held(a), a.source.dtype if a.traits.key_impl else a.target.dtype) for a in arrays.values()
+    ]
+    sizes = (sum(map(boxes.size, held)) * element_types.item_size(a.source.dtype) for a, held, _ in requests)
+    made = {}
+    with (
+        progress.bar(f"Loading {contents.path.name}", sum(sizes)) as count,
+        contextlib.closing(contents.stream(requests, count)) as stream,
+    ):
+        for buffers, (key, array) in zip(stream, arrays.items(), strict=True):
+            with naming(array.path), jax_core.eagerly():
+                made[key] = _place(array, buffers)
+
+    def leaf(array: SavedArray) -> Any:
+        target, value = array.target, made[array.index, array.target.bare]
+        if (array.index, target) not in made:
+            wrap = torch.nn.Parameter if target.parameter else torch.Tensor.requires_grad_
+            made[array.index, target] = wrap(value.detach(), target.requires_grad)
+        return made[array.index, target]
+
+    return structure.build(wanted, leaf)
 
 
-def local_boxes(target: Target, shape: tuple[int, ...]) -> list[Box] | None:
-    """The parts of an array that this process will hold, or None for all of it."""
-    if not _spans_processes(target.home):
-        return None
-    return list(target.home.addressable_devices_indices_map(shape).values())
+def _held(array: SavedArray) -> list[Box]:
+    """The parts of an array that this process will hold."""
+    home, shape = array.target.home, array.source.shape
+    if isinstance(home, jax.sharding.Sharding):
+        with naming(array.path):
+            return list(
+                {boxes.of_index(i, shape): None for i in home.addressable_devices_indices_map(shape).values()}
+            )
+    if isinstance(home, Spread):
+        return [boxes.whole([0] * len(shape)) if home.box is None else home.box]
+    return [boxes.whole(shape)]
 
 
-def _put(host: np.ndarray, home: Any) -> jax.Array:
-    if _spans_processes(home):
-        # `device_put` would compare the whole array among the processes, and each has read only its part.
-        return jax.make_array_from_callback(host.shape, home, host.__getitem__, host.dtype)
-    return jax.device_put(host, home)
-
-
-class Placer:
-    """Makes each stored array once for each form that is asked for, so that tied leaves are one object."""
-
-    def __init__(self, buffers: dict[int, np.ndarray]) -> None:
-        self._buffers = buffers
-        self._made: dict[Hashable, Any] = {}
-        self._adopted: set[int] = set()
-
-    def make(self, saved: SavedArray, target: Target) -> Any:
-        key = saved.index, target
-        if key not in self._made:
-            bare = dataclasses.replace(target, parameter=False, requires_grad=False)
-            if target == bare:
-                with naming(saved.path), jax_core.eagerly():
-                    self._made[key] = self._convert(saved, target)
-            else:
-                self._made[key] = with_autograd(self.make(saved, bare), target)
-        return self._made[key]
-
-    def _convert(self, saved: SavedArray, target: Target) -> Any:
-        source, buffer = saved.source, self._buffers[saved.index]
-        if saved.index in self._adopted:
-            # A write to a tensor must not show in an array made from the same bytes.
-            buffer = buffer.copy()
-        self._adopted.add(saved.index)
-        if target.library == "torch" and target.dtype == source.dtype:
-            tensor = as_tensor(buffer, source.dtype, source.shape)
-            with torch_modes.plain_torch():
-                return tensor if target.home is None else tensor.to(target.home)
-        host = buffer.view(np.dtype(element_types.numpy_type(source.dtype))).reshape(source.shape)
-        if saved.traits.key_impl is not None:
-            return jax.random.wrap_key_data(_put(host, target.home), impl=saved.traits.key_impl)
-        made = place(host if target.dtype == source.dtype else cast_exactly(host, target.dtype), target)
-        return jax_core.weakly_typed(made) if saved.traits.weak_type and target.library == "jax" else made
+def _place(array: SavedArray, buffers: dict[Box, np.ndarray]) -> Any:
+    """On the CPU, torch and JAX adopt the buffers."""
+    target, home, shape, traits = array.target, array.target.home, array.source.shape, array.traits
+    if target.library == "torch":
+        ((box, buffer),) = buffers.items()
+        tensor = as_tensor(buffer.reshape(-1).view(np.uint8), target.dtype, boxes.shape_of(box))
+        with torch_modes.plain_torch():
+            return home.join(tensor, shape) if isinstance(home, Spread) else tensor.to(home or "cpu")
+    dtype = array.source.dtype if traits.key_impl else target.dtype
+    hosts = {box: element_types.typed(buffer, dtype) for box, buffer in buffers.items()}
+    if target.library == "numpy":
+        return hosts.popitem()[1]
+    with wide.allowing(element_types.numpy_type(dtype)):
+        if home is None:
+            made = jax.device_put(hosts.popitem()[1])
+        else:
+            made = jax.make_array_from_callback(shape, home, lambda i: hosts[boxes.of_index(i, shape)], dtype)
+        # Until it has arrived its buffers are held, and reading might run far ahead of a slow device.
+        made.block_until_ready()
+        if target.library == "bridge":
+            return Tensor.wrap(made)
+    if traits.key_impl is not None:
+        return jax.random.wrap_key_data(made, impl=traits.key_impl)
+    return (
+        jax_core.weakly_typed(made) if traits.weak_type and (dtype == array.dtype or "int" in dtype) else made
+    )
 
 
 def as_tensor(buffer: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:
@@ -138,31 +163,3 @@ def as_tensor(buffer: np.ndarray, dtype: str, shape: tuple[int, ...]) -> torch.T
             return torch.empty(shape, dtype=element_types.torch_type(dtype))
         tensor: Any = torch.empty(0, dtype=element_types.torch_type(dtype))
         return tensor.set_(torch.from_numpy(buffer).untyped_storage(), 0, shape)
-
-
-def cast_exactly(host: np.ndarray, dtype: str) -> np.ndarray:
-    cast = host.astype(element_types.numpy_type(dtype))
-    if not np.array_equal(cast, host, equal_nan=True):
-        raise OverflowError(
-            f"The saved values do not fit in {dtype}, which `like` asks for. Use {host.dtype}."
-        )
-    return cast
-
-
-def place(host: np.ndarray, target: Target) -> Any:
-    """A leaf of the target's form from an array of its dtype that nobody else holds."""
-    if target.library == "numpy":
-        return host
-    if target.library == "jax":
-        return _put(host, target.home)
-    with torch_modes.plain_torch():
-        if target.library == "torch":
-            return arrays.from_numpy(host).to(target.home or "cpu")
-    with wide.allowing(host.dtype):
-        return Tensor.wrap(_put(host, target.home))
-
-
-def with_autograd(leaf: Any, target: Target) -> Any:
-    if target.parameter:
-        return torch.nn.Parameter(leaf, target.requires_grad)
-    return leaf.detach().requires_grad_() if target.requires_grad else leaf

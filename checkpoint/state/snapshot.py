@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from flaxbridge.checkpoint import boxes, progress
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.errors import KeyPath, entry_name, naming
 from flaxbridge.checkpoint.state import leaves, structure
 from flaxbridge.checkpoint.store import manifest, orbax_store, records
 from flaxbridge.checkpoint.store.layout import Layout, Place
-from flaxbridge.checkpoint.store.records import Block, Outgoing, Record
+from flaxbridge.checkpoint.store.records import Outgoing
 
 
 class Snapshot:
@@ -21,78 +24,99 @@ class Snapshot:
     def __init__(self, state: Any, *, private: bool) -> None:
         encoded = structure.Encoded(state)
         manifest.check_size(encoded.tree)
-        self.tree = encoded.tree
-        self.layout = Layout()
+        self.tree, self.layout = encoded.tree, Layout()
         self.links: list[tuple[Place, Place]] = []
         self._arrays: list[Outgoing] = []
         self._paths: list[KeyPath] = []
         self._mentions = [index for _, index in encoded.mentions]
-        # The arrays that every process holds whole. The first writes them, and the others only compare.
-        self._copies: set[int] = set()
+        # For each array, the process that writes each shard. Others that hold it only compare their checksums.
+        self._writers: list[dict[Box, int]] = []
         for path, index in encoded.mentions:
             if index == len(self._arrays):
-                with naming(path):
-                    array = leaves.outgoing(encoded.arrays[index], private=private)
-                self._arrays.append(array.at(self.layout.place(path)) if array.record.nbytes else array)
-                self._paths.append(path)
+                self._add(encoded.arrays[index], path, private)
             elif (original := self._arrays[index].record.path) is not None:
                 self.links.append((original, self.layout.place(path)))
-        self._filler: list[Outgoing] = []
+        self._count = len(self._arrays)
         if not any(array.record.nbytes for array in self._arrays):
             # Orbax does not open an empty tree.
-            filler = leaves.outgoing(np.zeros((), np.uint8), private=False)
-            self._filler.append(filler.at(self.layout.place(["no_arrays"])))
+            self._add(np.zeros((), np.uint8), ("no_arrays",), False)
 
-    def summary(self) -> dict[str, Any]:
+    def _add(self, leaf: Any, path: KeyPath, private: bool) -> None:
+        with naming(path):
+            array = leaves.outgoing(leaf, private=private)
+        array.record.path = self.layout.place(path) if array.record.nbytes else None
+        self._arrays.append(array)
+        self._paths.append(path)
+
+    def summary(self) -> list[Any]:
         """What the processes compare before anything is written."""
-        return {
-            "tree": self.tree,
-            "arrays": [[a.record.dtype, a.record.shape, a.chunk_shape] for a in self._arrays],
-            "whole": [array.is_whole for array in self._arrays],
-        }
+        return [
+            self.tree,
+            *([a.record.dtype, a.record.shape, list(map(_ends, a.pieces))] for a in self._arrays),
+        ]
 
-    def divide(self, summaries: list[dict[str, Any]]) -> None:
-        """Checks that the processes hold one state, and that they hold all of it."""
-        first = summaries[0]
-        for other in summaries[1:]:
-            if (path := structure.first_difference(first["tree"], other["tree"])) is not None:
+    def divide(self, summaries: list[list[Any]]) -> None:
+        """Checks that the processes hold one state and all of it, and gives each shard to one of them."""
+        for tree, *_ in summaries[1:]:
+            if (path := structure.first_difference(summaries[0][0], tree)) is not None:
                 raise _differs(path)
-            for path, ours, theirs in zip(self._paths, first["arrays"], other["arrays"], strict=True):
-                if ours != theirs:
-                    raise _differs(path)
-        self._copies = {i for i in range(len(self._arrays)) if all(s["whole"][i] for s in summaries)}
-
-    def write(self, folder: Path, process: int) -> list[Any]:
-        """Writes this process's share, and returns the checksums of all that it holds, as JSON."""
-        compared = self._copies if process else set()
-        mine = [dataclasses.replace(a, pieces={}) if i in compared else a for i, a in enumerate(self._arrays)]
-        blocks = orbax_store.write(folder, process, mine + self._filler)[: len(mine)]
-        for index in compared:
-            array = self._arrays[index]
-            for start, fetch in array.pieces.items():
-                blocks[index] += [Block.of(*c) for c in records.chunks(start, fetch(), array.chunk_shape)]
-        return [[dataclasses.astuple(block) for block in held] for held in blocks]
-
-    def records(self, shares: list[list[Any]]) -> list[Record]:
-        """The manifest's records, from what `write` returned in each process."""
-        finished = []
-        for array, path, *reports in zip(self._arrays, self._paths, *shares, strict=True):
-            blocks: dict[tuple[int, ...], Block] = {}
-            for block in (Block(*fields) for report in reports for fields in report):
-                if blocks.setdefault(tuple(block.start), block) != block:
-                    raise _differs(path)
-            record = dataclasses.replace(array.record, blocks=tuple(blocks[key] for key in sorted(blocks)))
-            if not record.is_covered():
+        for array, path, *reports in zip(self._arrays, self._paths, *(s[1:] for s in summaries), strict=True):
+            if any(report[:2] != reports[0][:2] for report in reports):
+                raise _differs(path)
+            writers = {
+                _box(ends): i for i, report in reversed(list(enumerate(reports))) for ends in report[2]
+            }
+            if not boxes.tile(shape := array.record.stored_shape, writers):
                 raise ValueError(
-                    f"{entry_name(path)} has shards in other processes. Call save_checkpoint with the same "
-                    "path in all of them, after jax.distributed.initialize()."
+                    f"{entry_name(path)} has shards in other processes, or is cut differently there. Call "
+                    "save_checkpoint with the same path in all of them, after jax.distributed.initialize()."
                 )
-            finished.append(record)
-        return finished
+            # No chunk may lie in two shards, which need not be of one size.
+            grid = [math.gcd(*(side.start for side in sides)) for sides in zip(*writers, strict=True)]
+            array.chunk_shape = boxes.chunk_shape(
+                [step or size for step, size in zip(grid, shape, strict=False)],
+                array.record.stored_dtype.itemsize,
+                exact=[axis for axis, step in enumerate(grid) if step],
+            )
+            self._writers.append(writers)
 
-    def count_chunks(self, finished: list[Record]) -> int:
-        """How many the store must hold, with a tied array's counted under each of its names."""
-        return sum(len(finished[index].blocks) for index in self._mentions)
+    def write(self, folder: Path, process: int, title: str | None) -> list[Any]:
+        """Writes this process's share, and returns the checksums of all that it holds, as JSON."""
+        mine = [
+            dataclasses.replace(a, pieces={box: f for box, f in a.pieces.items() if writers[box] == process})
+            for a, writers in zip(self._arrays, self._writers, strict=True)
+        ]
+        nbytes = sum(boxes.size(box) * a.record.stored_dtype.itemsize for a in mine for box in a.pieces)
+        with progress.bar(title, nbytes) as count:
+            checksums = orbax_store.write(orbax_store.share(folder, process), mine, count)
+        for array, written, blocks in zip(self._arrays, mine, checksums, strict=True):
+            for box in array.pieces.keys() - written.pieces.keys():
+                piece = array.pieces[box]()
+                blocks |= {
+                    c: records.crc32(boxes.cut(piece, c, box)) for c in boxes.split(box, array.chunk_shape)
+                }
+        return [[(_ends(box), crc32) for box, crc32 in blocks.items()] for blocks in checksums]
+
+    def join(self, folder: Path, shares: list[list[Any]]) -> list[dict[str, Any]]:
+        """Makes one database of what `write` left in each process, and returns the manifest's records."""
+        for array, path, *reports in zip(self._arrays, self._paths, *shares, strict=True):
+            for ends, crc32 in (block for report in reports for block in report):
+                if array.record.blocks.setdefault(_box(ends), crc32) != crc32:
+                    raise _differs(path)
+        busy = sorted({process for writers in self._writers for process in writers.values()})
+        found = orbax_store.merge(folder, [orbax_store.share(folder, i) for i in busy], self.links)
+        # Older steps may be deleted next, so the word of each write is not enough. A tie counts under each name.
+        if found < (expected := sum(len(self._arrays[index].record.blocks) for index in self._mentions)):
+            raise OSError(f"Only {found} of {expected} chunks reached {folder}. Save to another path.")
+        return [array.record.to_json() for array in self._arrays[: self._count]]
+
+
+def _ends(box: Box) -> list[tuple[int, int]]:
+    return [(side.start, side.stop) for side in box]
+
+
+def _box(ends: list[list[int]]) -> Box:
+    return tuple(range(*side) for side in ends)
 
 
 def _differs(path: KeyPath) -> ValueError:

@@ -44,7 +44,7 @@ def pytree_to_state_dict(tree: Any) -> dict[str, Any]:
     """
     state_dict: dict[str, Any] = {}
     sources: dict[str, KeyPath] = {}
-    for path, leaf in _leaves(tree, ()):
+    for path, leaf in leaves_in(tree):
         if not path:
             raise TypeError(f"Expected a tree of named entries, not a lone {type(leaf).__name__}.")
         name = ".".join(map(str, path))
@@ -57,7 +57,7 @@ def pytree_to_state_dict(tree: Any) -> dict[str, Any]:
     return state_dict
 
 
-def _leaves(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
+def leaves_in(node: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Any]]:
     is_extra_state = bool(path) and str(path[-1]).rpartition(".")[2] == _EXTRA_STATE
     parts = (
         None
@@ -68,4 +68,4 @@ def _leaves(node: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any]]:
         yield path, node
         return
     for child_path, child in parts.entries(path):
-        yield from _leaves(child, child_path)
+        yield from leaves_in(child, child_path)

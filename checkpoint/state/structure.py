@@ -102,7 +102,10 @@ def first_difference(ours: Any, theirs: Any, path: KeyPath = ()) -> KeyPath | No
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class SavedArray:
-    """One mention of a stored array. Tied leaves share an `index`. Shape and dtype are the leaf's own."""
+    """One mention of a stored array. Tied leaves share an `index`. Shape and dtype are the leaf's own.
+
+    `target` is the form that a load is to give it, once that has been decided.
+    """
 
     index: int
     source: FileArray
@@ -110,6 +113,7 @@ class SavedArray:
     path: KeyPath
     shape: tuple[int, ...]
     dtype: str
+    target: Any = None
 
 
 def parse(node: Any, arrays: list[FileArray], path: KeyPath = (), depth: int = 0) -> Any:
@@ -174,7 +178,7 @@ def build(saved: Any, make_array: Callable[[SavedArray], Any]) -> Any:
         return make_array(saved)
     if not isinstance(saved, Container):
         return saved
-    if omitted := saved.attributes.get("omitted"):
+    if not saved.make and (omitted := saved.attributes.get("omitted")):
         # One text for all variables, so that Python's default filter shows it once.
         warnings.warn(
             f"Flax variables are restored without their {omitted}, which a checkpoint can't hold. "

@@ -108,9 +108,14 @@ def _report_failures(is_last_flush: Callable[[], bool]) -> None:
                 traceback.print_exception(error)
 
 
-def _finish_at_exit() -> None:
+def let_all_end() -> None:
+    """Their errors are kept for whoever waits for them."""
     for save in list(_pending):
         save._finished.wait()
+
+
+def _finish_at_exit() -> None:
+    let_all_end()
     if multiprocessing.parent_process() is not None:
         # Its children may run no exit handlers. They flush the streams next, and exit with 1 if that fails.
         _report_failures(lambda: threading.current_thread() is threading.main_thread())

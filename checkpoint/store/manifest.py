@@ -37,17 +37,12 @@ def seal(**fields: Any) -> bytes:
     return _serialize(document)
 
 
-def write(folder: Path, tree: Any, arrays: list[dict[str, Any]]) -> None:
-    """Adds the manifest to a finished Orbax checkpoint."""
-    files = {p.relative_to(folder).as_posix(): _describe(p) for p in sorted(folder.rglob("*")) if p.is_file()}
-    (folder / NAME).write_bytes(seal(tree=tree, arrays=arrays, files=files))
-
-
-def _describe(file: Path) -> dict[str, int]:
+def describe(file: Path) -> dict[str, int]:
+    """An entry of `files`."""
     size = file.stat().st_size
-    return {"size": size} | (
-        {"crc32": zlib.crc32(file.read_bytes())} if size <= _LARGEST_CHECKED_FILE else {}
-    )
+    # An object store has checksums of its own, and each small file would cost a request.
+    is_checked = isinstance(file, Path) and size <= _LARGEST_CHECKED_FILE
+    return {"size": size} | ({"crc32": zlib.crc32(file.read_bytes())} if is_checked else {})
 
 
 def unseal(data: bytes, file: Path) -> dict[str, Any]:
@@ -76,8 +71,8 @@ def file_problems(folder: Path, files: dict[str, dict[str, int]]) -> list[str]:
         file = limits.inside(folder, name)
         if not file.is_file():
             problems.append(f"the file {name} is missing")
-        elif (size := file.stat().st_size) != expected["size"]:
-            problems.append(f"the file {name} has {size} bytes instead of {expected['size']}")
-        elif "crc32" in expected and zlib.crc32(file.read_bytes()) != expected["crc32"]:
+        elif (found := describe(file))["size"] != expected["size"]:
+            problems.append(f"the file {name} has {found['size']} bytes instead of {expected['size']}")
+        elif (found | expected) != (expected | found):
             problems.append(f"the file {name} does not match its checksum")
     return problems

@@ -13,28 +13,33 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from flaxbridge.base import versions
-from flaxbridge.checkpoint import limits
+from flaxbridge.checkpoint import boxes, limits
+from flaxbridge.checkpoint.boxes import Box
 from flaxbridge.checkpoint.store import records
 from flaxbridge.checkpoint.store.layout import Layout, Place
-from flaxbridge.checkpoint.store.records import Block, Box, Outgoing
+from flaxbridge.checkpoint.store.records import Outgoing
 from flaxbridge.checkpoint.store.syncing import sync, sync_all
+from flaxbridge.checkpoint.store.urls import Url
 
 TREE_FILE = "_METADATA"
 STEP_FILE = "_CHECKPOINT_METADATA"
 COMMIT_FILE = "commit_success.txt"
+INDEX_FILE = "manifest.ocdbt"
+# The folder in which a `CheckpointManager` looks for a step's one tree.
+ITEM = "default"
 # Tells a step that has lost its manifest from a checkpoint of someone else's.
 OUR_MARK = {"written_by": "flaxbridge"}
 SEQUENCE_KEY, DICT_KEY = 1, 2
 
-_HANDLER = "orbax.checkpoint._src.handlers.pytree_checkpoint_handler.PyTreeCheckpointHandler"
+_HANDLER = "orbax.checkpoint._src.handlers.standard_checkpoint_handler.StandardCheckpointHandler"
 _VALUES = "values/"
 _DATABASE_OPTIONS = {
     "config": {"max_inline_value_bytes": 1024, "max_decoded_node_bytes": 10**8, "manifest_kind": "single"},
@@ -42,6 +47,9 @@ _DATABASE_OPTIONS = {
     # Apart from the index, whose outdated nodes no checksum would cover in a large file.
     "value_data_prefix": _VALUES,
 }
+_NO_DAMAGE = ("ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE")
+# About three minutes in all.
+_RETRIES = {"max_retries": 12, "initial_delay": "0.2s", "max_delay": "32s"}
 _BATCH_BYTES = 64 * 2**20
 _BYTES_IN_FLIGHT = 192 * 2**20
 
@@ -55,18 +63,21 @@ def _translated_errors(*, writing: bool) -> Iterator[None]:
         reason = re.split(r" \[(?:source locations|tensorstore_spec|os_error_code)", str(error))[0]
         if writing and (code := re.search(r"os_error_code='(\d+)'", str(error))):
             raise OSError(int(code[1]), reason) from error
-        if reason == str(error):
+        if reason == str(error) and not re.match("[A-Z_]+: ", reason):
             raise
-        raise ValueError(reason) from error
+        raise (OSError if writing or reason.startswith(_NO_DAMAGE) else ValueError)(reason) from error
 
 
 def _context(**resources: Any) -> Any:
     ts = versions.require("tensorstore")
+    retries = dict.fromkeys(("s3_request_retries", "gcs_request_retries"), _RETRIES)
     # The cache is for the database's index; the arrays go past it.
-    return ts.Context({"cache_pool#index": {"total_bytes_limit": 10**8}, **resources})
+    return ts.Context({"cache_pool#index": {"total_bytes_limit": 10**8}, **retries, **resources})
 
 
 def _files(folder: Path) -> dict[str, Any]:
+    if isinstance(folder, Url):
+        return folder.kvstore()
     if awkward := [part for part in (folder, *folder.parents) if "\\" in part.name]:
         folder = Path(_linked(awkward[0]).name, "folder", folder.relative_to(awkward[0]))
     return {"driver": "file", "path": f"{folder}/"}
@@ -88,49 +99,45 @@ def _prefix(place: Sequence[str]) -> str:
     return ".".join(place) + "/"
 
 
-def _share(folder: Path, process: int) -> Path:
+def share(folder: Path, process: int) -> Path:
     return folder / f"ocdbt.process_{process}"
 
 
-class _Batch:
-    """Writes that are committed together. Their memory is held, not copied, until then."""
-
-    def __init__(self) -> None:
-        ts = versions.require("tensorstore")
-        self.transaction = ts.Transaction(atomic=True)
-        self.checksums: list[Future[Block]] = []
-        self.nbytes = 0
-
-    def finish(self) -> None:
-        self.transaction.commit_sync()
-        for checksum in self.checksums:
-            checksum.result()
-
-
 class _Writer:
-    """Fetches one piece at a time, while a bounded amount of earlier ones is checksummed and written."""
+    """Fetches one piece at a time, while a bounded amount of earlier ones is checksummed and written.
 
-    def __init__(self, share: Path, pool: ThreadPoolExecutor) -> None:
-        self._database = _database(share, **_DATABASE_OPTIONS)
+    Pieces are committed in batches, and their memory is held, not copied, until then.
+    """
+
+    def __init__(self, folder: Path, pool: ThreadPoolExecutor, progress: Callable[[int], Any]) -> None:
+        self._ts, self._folder, self._pool, self._progress = (
+            versions.require("tensorstore"),
+            folder,
+            pool,
+            progress,
+        )
         # TensorStore would wait for the disk after each batch, where here the disk works beside the next.
-        self._context, self._share, self._pool = _context(file_io_sync=False), share, pool
+        self._database, self._context = _database(folder, **_DATABASE_OPTIONS), _context(file_io_sync=False)
         self._syncs: dict[Path, Future[None]] = {}
-        self._batch = _Batch()
-        self._committing: collections.deque[_Batch] = collections.deque()
+        # Each batch's transaction, and the checksum of each of its chunks with the chunk's size.
+        self._batches: collections.deque[tuple[Any, dict[Future[int], int]]] = collections.deque()
+        self._batches.append((self._ts.Transaction(atomic=True), {}))
 
-    def add(self, array: Outgoing) -> list[Future[Block]]:
-        if not array.pieces:
-            return []
-        store = self._create(array)
-        blocks = []
-        for start, fetch in array.pieces.items():
-            blocks += self._add_piece(store, start, fetch(), array.chunk_shape)
-            if self._batch.nbytes >= _BATCH_BYTES:
+    def add(self, array: Outgoing) -> dict[Box, Future[int]]:
+        blocks, store = {}, self._create(array) if array.pieces else None
+        for box, fetch in array.pieces.items():
+            piece, (transaction, sizes) = fetch(), self._batches[-1]
+            target = store.with_transaction(transaction)[boxes.index(box)]
+            target.write(piece, can_reference_source_data_indefinitely=True).result()
+            for chunk in boxes.split(box, array.chunk_shape):
+                blocks[chunk] = self._pool.submit(records.crc32, boxes.cut(piece, chunk, box))
+                sizes[blocks[chunk]] = boxes.size(chunk) * piece.itemsize
+            del piece
+            if sum(sizes.values()) >= _BATCH_BYTES:
                 self._commit(_BYTES_IN_FLIGHT)
         return blocks
 
     def _create(self, array: Outgoing) -> Any:
-        ts = versions.require("tensorstore")
         record = array.record
         spec = {
             "driver": "zarr",
@@ -138,68 +145,54 @@ class _Writer:
             "metadata": {"chunks": array.chunk_shape, "compressor": None, "dimension_separator": "."},
             "store_data_equal_to_fill_value": True,
         }
-        store: Any = ts.open(
-            spec,
-            shape=record.stored_shape,
-            dtype=record.stored_dtype,
-            open=True,
-            assume_metadata=True,
-            context=self._context,
-        ).result()
+        form = {"shape": record.stored_shape, "dtype": record.stored_dtype}
+        store = self._ts.open(spec, open=True, assume_metadata=True, context=self._context, **form).result()
         metadata = json.dumps(store.spec().to_json()["metadata"], separators=(",", ":"))
-        store.kvstore.with_transaction(self._batch.transaction).write(".zarray", metadata).result()
+        store.kvstore.with_transaction(self._batches[-1][0]).write(".zarray", metadata).result()
         return store
 
-    def _add_piece(
-        self, store: Any, start: tuple[int, ...], piece: np.ndarray, chunk_shape: tuple[int, ...]
-    ) -> list[Future[Block]]:
-        box = tuple(slice(low, low + size) for low, size in zip(start, piece.shape, strict=True))
-        target = store.with_transaction(self._batch.transaction)[box]
-        target.write(piece, can_reference_source_data_indefinitely=True).result()
-        blocks = [self._pool.submit(Block.of, *chunk) for chunk in records.chunks(start, piece, chunk_shape)]
-        self._batch.checksums += blocks
-        self._batch.nbytes += piece.nbytes
-        return blocks
-
     def _commit(self, bytes_to_leave: int) -> None:
-        self._batch.transaction.commit_async()
-        self._committing.append(self._batch)
-        self._batch = _Batch()
-        while self._committing and sum(batch.nbytes for batch in self._committing) > bytes_to_leave:
-            self._committing.popleft().finish()
-            for file in self._share.glob(f"{_VALUES}*"):
+        self._batches[-1][0].commit_async()
+        while self._batches and sum(sum(sizes.values()) for _, sizes in self._batches) > bytes_to_leave:
+            transaction, sizes = self._batches.popleft()
+            transaction.commit_sync()
+            wait(sizes)
+            self._progress(sum(sizes.values()))
+            for file in () if isinstance(self._folder, Url) else self._folder.glob(f"{_VALUES}*"):
                 # With another suffix, a file is still being written.
                 if not file.suffix and file not in self._syncs:
                     self._syncs[file] = self._pool.submit(sync, file)
+        self._batches.append((self._ts.Transaction(atomic=True), {}))
 
     def finish(self) -> None:
         self._commit(-1)
         for synced in self._syncs.values():
             synced.result()
-        if self._share.is_dir():
-            sync_all(self._share)
+        if isinstance(self._folder, Path) and self._folder.is_dir():
+            sync_all(self._folder)
 
     def abandon(self) -> None:
         """Waits for what is being written, which would otherwise outlast the removal of its folder."""
-        self._batch.transaction.abort()
-        for batch in self._committing:
-            batch.transaction.future.exception()
+        for transaction, _ in self._batches:
+            transaction.future.exception() if transaction.commit_started else transaction.abort()
 
 
-def write(folder: Path, process: int, arrays: Iterable[Outgoing]) -> list[list[Block]]:
+def write(folder: Path, arrays: Iterable[Outgoing], progress: Callable[[int], Any]) -> list[dict[Box, int]]:
     """Writes one process's pieces to a database of its own, and returns their checksums."""
     with _translated_errors(writing=True), ThreadPoolExecutor() as pool:
-        writer = _Writer(_share(folder, process), pool)
+        writer = _Writer(folder, pool, progress)
         try:
             blocks = [writer.add(array) for array in arrays]
             writer.finish()
         finally:
             writer.abandon()
-    return [[block.result() for block in array] for array in blocks]
+    return [{box: checksum.result() for box, checksum in array.items()} for array in blocks]
 
 
-def merge(folder: Path, processes: int, links: Sequence[tuple[Place, Place]]) -> int:
-    """Joins the processes' databases, and returns how many chunks the result holds.
+def merge(
+    folder: Path, parts: Sequence[Path], links: Sequence[tuple[Place, Place]] = (), **options: Any
+) -> int:
+    """Joins the databases below a folder into one, and returns how many chunks that holds.
 
     The second place of each link comes to show the array at the first. Only references are copied, and
     the caller syncs them.
@@ -207,19 +200,21 @@ def merge(folder: Path, processes: int, links: Sequence[tuple[Place, Place]]) ->
     ts = versions.require("tensorstore")
     context = _context(file_io_sync=False)
     with _translated_errors(writing=True):
-        joined = ts.KvStore.open(_database(folder, **_DATABASE_OPTIONS), context=context).result()
+        joined = ts.KvStore.open(_database(folder, **_DATABASE_OPTIONS | options), context=context).result()
         with ts.Transaction(atomic=True) as transaction:
             target = joined.with_transaction(transaction)
-            for process in range(processes):
-                share = ts.KvStore.open(_database(_share(folder, process)), context=context).result()
-                share.experimental_copy_range_to(target).result()
+            for part in (ts.KvStore.open(_database(part), context=context).result() for part in parts):
+                part.experimental_copy_range_to(target).result()
                 for source, alias in links:
-                    (share / _prefix(source)).experimental_copy_range_to(target / _prefix(alias)).result()
+                    (part / _prefix(source)).experimental_copy_range_to(target / _prefix(alias)).result()
         return sum(not key.endswith(b"/.zarray") for key in joined.list().result())
 
 
-def write_metadata(folder: Path, layout: Layout) -> None:
-    """Adds the files by which Orbax knows a finished checkpoint and its tree of NumPy arrays."""
+def show(layout: Layout, step: Path, data: Path) -> None:
+    """Adds the files by which Orbax knows a finished step and its tree of NumPy arrays.
+
+    A checkpointer opens the step's folder and a manager its item, so both get an index of the arrays in `data`.
+    """
     entries = {
         str(tuple(name for name, _ in keys)): {
             "key_metadata": [
@@ -240,10 +235,21 @@ def write_metadata(folder: Path, layout: Layout) -> None:
         "custom_metadata": OUR_MARK,
     }
     times = dict.fromkeys(("init_timestamp_nsecs", "commit_timestamp_nsecs"), time.time_ns())
-    step = {"item_handlers": _HANDLER, "metrics": {}, "performance_metrics": {}, "custom_metadata": {}}
-    (folder / TREE_FILE).write_text(json.dumps(tree))
-    (folder / STEP_FILE).write_text(json.dumps(step | times))
-    (folder / COMMIT_FILE).write_text("The checkpoint is complete.\n")
+    about = {
+        "item_handlers": {ITEM: _HANDLER},
+        "metrics": {},
+        "performance_metrics": {},
+        "custom_metadata": {},
+    }
+    for folder in (step / ITEM, step):
+        if folder != data:
+            # Orbax would take any other folder in the step for an item.
+            kinds = ("value_data_prefix", "btree_node_data_prefix", "version_tree_node_data_prefix")
+            merge(folder, [data], **dict.fromkeys(kinds, f"{data.relative_to(folder).as_posix()}/d/"))
+        (folder / TREE_FILE).write_bytes(json.dumps(tree).encode())
+    (step / STEP_FILE).write_bytes(json.dumps(about | times).encode())
+    for folder in (step / ITEM, step):
+        (folder / COMMIT_FILE).write_bytes(b"The checkpoint is complete.\n")
 
 
 class Reader:
@@ -269,8 +275,9 @@ class Reader:
                 self._spec | {"kvstore": store}, read=True, context=self._context, **expected
             ).result()
 
-    def read_into(self, stored: Any, out: np.ndarray, box: Box = ()) -> None:
-        """Fills a box of `out`, which has the stored array's shape."""
+    def read_into(self, stored: Any, box: Box, out: np.ndarray) -> None:
         ts = versions.require("tensorstore")
         with _translated_errors(writing=False):
-            ts.array(out, copy=False, write=True)[box].write(stored[box]).result()
+            ts.array(out, copy=False, write=True).write(
+                stored[boxes.index(box)].translate_to[0] if box else stored
+            ).result()

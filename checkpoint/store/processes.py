@@ -1,20 +1,22 @@
-"""Keeps the processes of `jax.distributed` in step through a save.
+"""Keeps the processes of `jax.distributed`, or the ranks of `torch.distributed`, in step through a save.
 
-They talk through its key-value store, not through device collectives, so a background thread may do it too.
+They talk over a channel that training does not use, so a background thread may do it too.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import datetime
+import functools
 import itertools
 import json
 import zlib
 from collections.abc import Callable
 from typing import Any
 
-import jax
+import torch
 
-from flaxbridge.base.compat import jax_core
+from flaxbridge.base.compat import jax_core, torch_modes
 
 ARRIVAL_SECONDS = 600
 _WRITING_SECONDS = 6 * 3600
@@ -30,14 +32,20 @@ class Group:
 
     index: int = 0
     count: int = 1
-    _client: Any = None
-    _name: str = ""
+    # Takes this process's message, the round and the seconds to wait, and gives the messages of all.
+    _share: Any = None
     _round: int = 0
 
     @classmethod
-    def everyone(cls) -> Group:
+    def of_jax(cls) -> Group:
         client, index, count = jax_core.distributed_runtime()
-        return cls() if client is None else cls(index, count, client, f"flaxbridge/save{next(_saves)}")
+        share = functools.partial(_through_jax, client, f"flaxbridge/save{next(_saves)}", index, count)
+        return cls() if client is None else cls(index, count, share)
+
+    @classmethod
+    def of_torch(cls) -> Group:
+        group = _gloo(torch.distributed.group.WORLD)
+        return cls(group.rank(), group.size(), functools.partial(_through_torch, group))
 
     def gather(self, action: Callable[[], Any]) -> list[Any]:
         """What `action` returns, as JSON, in each process. If it raises in one, this raises in all."""
@@ -62,20 +70,42 @@ class Group:
     def _exchange(self, message: Any) -> list[Any]:
         seconds = _WRITING_SECONDS if self._round else ARRIVAL_SECONDS
         self._round += 1
-        prefix = f"{self._name}/{self._round}"
-        self._client.key_value_set_bytes(
-            f"{prefix}/{self.index}", zlib.compress(json.dumps(message).encode())
-        )
-        messages = []
-        for index in range(self.count):
-            try:
-                data = self._client.blocking_key_value_get_bytes(f"{prefix}/{index}", int(1000 * seconds))
-            except jax.errors.JaxRuntimeError as error:
-                raise RuntimeError(
-                    f"Process {index} did not take part in the save within {seconds} seconds. Every process "
-                    "must call save_checkpoint, for the same steps in the same order."
-                ) from error
-            messages.append(json.loads(zlib.decompress(data)))
-        # Whoever has written in this round has read the one before.
-        self._client.key_value_delete(f"{self._name}/{self._round - 1}/{self.index}")
-        return messages
+        try:
+            messages = self._share(zlib.compress(json.dumps(message).encode()), self._round, seconds)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"A process left the save, or did not take part within {seconds} seconds. Every process must "
+                f"call save_checkpoint, for the same steps in the same order. ({error})"
+            ) from error
+        return [json.loads(zlib.decompress(data)) for data in messages]
+
+
+def _through_jax(
+    client: Any, name: str, index: int, count: int, data: bytes, turn: int, seconds: float
+) -> Any:
+    client.key_value_set_bytes(f"{name}/{turn}/{index}", data)
+    found = [
+        client.blocking_key_value_get_bytes(f"{name}/{turn}/{i}", int(1000 * seconds)) for i in range(count)
+    ]
+    # Whoever has written in this round has read the one before.
+    client.key_value_delete(f"{name}/{turn - 1}/{index}")
+    return found
+
+
+@functools.lru_cache(maxsize=1)
+def _gloo(world: Any) -> Any:
+    return torch.distributed.new_group(backend="gloo", timeout=datetime.timedelta(seconds=ARRIVAL_SECONDS))
+
+
+def _through_torch(group: Any, data: bytes, turn: int, seconds: float) -> Any:
+    """By the group's own method, which still works when a background save outlasts `destroy_process_group`."""
+
+    def gather(own: bytes) -> list[bytearray]:
+        found = [bytearray(len(own)) for _ in range(group.size())]
+        with torch_modes.plain_torch():
+            ours, *all_of_them = (torch.frombuffer(b, dtype=torch.uint8) for b in (bytearray(own), *found))
+            group.allgather(all_of_them, ours, timeout=datetime.timedelta(seconds=seconds)).wait()
+        return found
+
+    # zlib ignores what follows its stream.
+    return gather(data.ljust(max(map(int.from_bytes, gather(len(data).to_bytes(8))))))

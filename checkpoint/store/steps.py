@@ -15,6 +15,7 @@ from typing import IO
 
 from flaxbridge.checkpoint.store import manifest, step_folders
 from flaxbridge.checkpoint.store.syncing import sync, sync_all
+from flaxbridge.checkpoint.store.urls import Url
 
 if sys.platform != "win32":
     import fcntl
@@ -27,9 +28,9 @@ _STEP = re.compile(rf"(?:{re.escape(REPLACED)})?(0|[1-9][0-9]*)")
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     if re.match(r"\w\w+://", os.fspath(path)):
-        raise ValueError(
-            f"{path} is a URL, and checkpoints live in local folders. Mount it, or copy the files."
-        )
+        return Url.parse(os.fspath(path))
+    if re.match(r"(s3|gs|hf):[/\\]", os.fspath(path)):
+        raise ValueError(f"{path} is a URL that has lost a slash, as it does in a Path. Give it as a string.")
     path = Path(path).expanduser()
     # In Hugging Face's cache an index is a link, and its shards lie beside the link.
     return path.parent.resolve() / path.name if path.is_file() else path.resolve()
@@ -37,20 +38,18 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 def places(root: Path, step: int) -> list[Path]:
     """What a save of this step would replace."""
-    return [path for path in (root / str(step), root / f"{REPLACED}{step}") if os.path.lexists(path)]
+    return [path for path in (root / str(step), root / f"{REPLACED}{step}") if step_folders.is_taken(path)]
 
 
 def check_free(root: Path, step: int, *, overwrite: bool) -> None:
     if step_folders.is_orbax(root):
         raise ValueError(f"{root} is itself a checkpoint. Give the folder that holds the steps.")
     for path in places(root, step):
-        # Another saver may be removing it.
-        with contextlib.suppress(FileNotFoundError):
-            if others := [str(p.relative_to(root)) for p in step_folders.foreign(path)]:
-                raise FileExistsError(
-                    f"Step {step} can't be saved in {root}, even with overwrite: that would delete "
-                    f"{others[:10]}, which the step did not write. Move that away, or use another folder."
-                )
+        if others := [str(p.relative_to(root)) for p in step_folders.foreign(path)]:
+            raise FileExistsError(
+                f"Step {step} can't be saved in {root}, even with overwrite: that would delete "
+                f"{others[:10]}, which the step did not write. Move that away, or use another folder."
+            )
         if not overwrite:
             raise FileExistsError(
                 f"Step {step} already exists in {root}. To replace it, pass overwrite=True, or --overwrite "
@@ -145,29 +144,25 @@ def publish(finished: Path, root: Path, step: int, *, overwrite: bool) -> None:
     _discard(replaced, finished.parent)
 
 
-def prune(root: Path, keep: int, saved: int, work: Path) -> None:
-    """Removes our own steps below `saved`, but for the `keep - 1` highest.
+def outdated(root: Path, keep: int, saved: int) -> list[Path]:
+    """The folders of our own steps below `saved`, but for the `keep - 1` highest.
 
     A higher step may be another saver's, or all that is left after a rollback, so it never counts.
     """
-    numbers = {int(match[1]) for name in os.listdir(root) if (match := _STEP.fullmatch(name))}
+    numbers = {int(match[1]) for entry in root.iterdir() if (match := _STEP.fullmatch(entry.name))}
     lower = [
         folders
         for step in sorted(numbers, reverse=True)
         if step < saved and (folders := [p for p in places(root, step) if (p / manifest.NAME).is_file()])
     ]
-    for folders in lower[keep - 1 :]:
-        for folder in reversed(folders):
-            # Another saver may be removing it too.
-            with contextlib.suppress(FileNotFoundError):
-                _discard_step(folder, work)
+    return [folder for folders in lower[keep - 1 :] for folder in reversed(folders)]
 
 
-def _discard_step(folder: Path, work: Path) -> None:
+def discard(folder: Path, work: Path) -> None:
     """What a user has put in the step's folder stays where it is."""
     if folder.is_symlink() or not (others := step_folders.foreign(folder)):
         return _discard(folder, work)
     # The manifest goes last, so that the next save finishes a removal that was cut short.
-    for entry in sorted(folder.iterdir(), key=lambda entry: entry.name == manifest.NAME):
+    for entry in sorted(step_folders.children(folder), key=lambda entry: entry.name == manifest.NAME):
         if not any(other.is_relative_to(entry) for other in others):
             _discard(entry, work)

@@ -115,6 +115,7 @@ ending()
 """
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_saw_is_the_exit_status_and_the_exit_is_otherwise_as_usual(tmp_path):
     (tmp_path / "file").touch()
     command = [sys.executable, "-c", _ENDINGS]

@@ -12,8 +12,8 @@ import pytest
 import torch
 from flax import nnx
 
-from flaxbridge.checkpoint import CheckpointError, limits, load_checkpoint, save_checkpoint
-from flaxbridge.checkpoint.store import manifest, records
+from flaxbridge.checkpoint import CheckpointError, boxes, limits, load_checkpoint, save_checkpoint
+from flaxbridge.checkpoint.store import manifest
 from tests.checkpoint.compare import assert_same, flip
 
 VERSION_1 = pathlib.Path(__file__).parent / "data" / "version_1"
@@ -88,7 +88,7 @@ def test_100_flipped_bits_in_large_arrays_name_their_leaf(tmp_path):
 
 
 def test_100_flipped_bits_anywhere_in_the_files_are_reported(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_BYTES", 2**16)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 2**16)
     save_checkpoint({"large": torch.randn(601, 500), "tiny": jnp.ones(3), "small": np.ones(900)}, tmp_path, 0)
     files, rng = sorted(file for file in tmp_path.rglob("*") if file.is_file()), random.Random(0)
     for index in range(100):
@@ -149,6 +149,8 @@ def test_checksums_may_come_in_blocks_and_unknown_fields_are_ignored(folder):
         lambda d: d["arrays"][0].update(dtype="|O8"),
         lambda d: d["arrays"][0].update(shape=[-4]),
         lambda d: d["arrays"][0].update(blocks=[]),
+        lambda d: d["arrays"][0].update(blocks=[{"start": [n], "stop": [n + 2], "crc32": 0} for n in (0, 1)]),
+        lambda d: d.update(data="../outside"),
         lambda d: d["tree"].update(type="os.system"),
         lambda d: d["tree"].update(type="named_tuple", attributes={}),
         lambda d: d["tree"].update(keys=["only one"]),
@@ -163,10 +165,10 @@ def test_a_manifest_that_makes_no_sense_is_refused(folder, change):
         load_checkpoint(folder)
 
 
-def test_a_huge_shape_is_compared_with_the_store_before_memory_is_taken(folder):
+def test_a_huge_shape_is_refused_before_memory_is_taken(folder):
     blocks = [{"start": [0], "stop": [2**50], "crc32": 0}]
     rewrite(folder, lambda d: d["arrays"][0].update(shape=[2**50], blocks=blocks))
-    with pytest.raises(CheckpointError, match=r"state\['small'\]"):
+    with pytest.raises(CheckpointError, match=r"small.*past the limit"):
         load_checkpoint(folder)
 
 

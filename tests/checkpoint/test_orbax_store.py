@@ -1,4 +1,6 @@
 import json
+import os
+import shutil
 import subprocess
 import sys
 
@@ -8,8 +10,9 @@ import numpy as np
 import orbax.checkpoint as ocp
 import torch
 
-from flaxbridge.checkpoint import save_checkpoint
+from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
 from tests.checkpoint.compare import assert_same
+from tests.checkpoint.test_manifest import VERSION_1
 
 PLAIN_ORBAX = """
 import json, sys
@@ -31,6 +34,25 @@ def test_plain_orbax_restores_a_nested_tree_without_torch_or_flaxbridge(tmp_path
         "list": [None, "int32 [0, 1, 2, 3]"],
         "count": f"int64 {2**40}",
     }
+
+
+def test_a_manager_opens_our_steps_and_both_go_on_saving(tmp_path):
+    shutil.copytree(VERSION_1, tmp_path, dirs_exist_ok=True)
+    weight = np.arange(2000, dtype=np.float32)
+    save_checkpoint({"a.w": weight, "tied": weight}, tmp_path, 1)
+    with ocp.CheckpointManager(tmp_path, options=ocp.CheckpointManagerOptions(max_to_keep=2)) as manager:
+        assert manager.all_steps() == [0, 1]
+        restored = manager.restore(manager.latest_step())
+        assert_same(restored, {"a": {"w": weight}, "tied": weight})
+        like = jax.tree.map(jnp.zeros_like, restored)
+        assert isinstance(manager.restore(1, args=ocp.args.StandardRestore(like))["tied"], jax.Array)
+        manager.save(2, args=ocp.args.StandardSave(like))
+    assert sorted(os.listdir(tmp_path)) == ["1", "2"]
+    assert_same(load_checkpoint(tmp_path), like)
+    save_checkpoint({"w": weight}, tmp_path, 3, keep=1)
+    manager = ocp.CheckpointManager(tmp_path)
+    assert manager.all_steps() == [2, 3]
+    assert_same([manager.restore(2), manager.restore(3)], [like, {"w": weight}])
 
 
 def test_a_large_tie_shows_under_every_name(tmp_path):

@@ -32,6 +32,17 @@ def test_kills_leave_the_last_good_step(tmp_path):
     assert "8 of 8 kills" in run("crashes", "kill", tmp_path, "--times", "8")
 
 
+@pytest.mark.slow
+def test_kills_leave_the_last_good_step_in_s3():
+    assert "8 of 8 kills" in run("crashes", "kill", "s3", "--times", "8")
+
+
+@pytest.mark.slow
+def test_dtensors_cross_between_numbers_of_ranks_and_jax(tmp_path):
+    run("ranks", tmp_path)
+
+
+@pytest.mark.slow
 def test_training_resumed_in_a_new_process_matches_an_unbroken_run(tmp_path):
     run("resumed", tmp_path)
 

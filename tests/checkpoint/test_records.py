@@ -4,7 +4,8 @@ import orbax.checkpoint as ocp
 import pytest
 import torch
 
-from flaxbridge.checkpoint.store import orbax_store, records
+from flaxbridge.checkpoint import boxes
+from flaxbridge.checkpoint.store import orbax_store
 from tests.checkpoint.compare import assert_same
 from tests.checkpoint.states import sharding
 
@@ -21,11 +22,15 @@ from tests.checkpoint.states import sharding
     ],
 )
 def test_chunks_divide_a_shard_evenly(shard, chunk):
-    assert records.chunk_shape(shard, 4) == chunk
+    assert boxes.chunk_shape(shard, 4, exact=range(len(shard))) == chunk
+
+
+def test_an_axis_that_no_shard_cuts_need_not_be_divided_evenly():
+    assert boxes.chunk_shape((10_000_019,), 4) == (2_000_004,)
 
 
 def test_arrays_of_many_chunks_and_batches(round_trip, tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "CHUNK_BYTES", 64)
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 64)
     monkeypatch.setattr(orbax_store, "_BATCH_BYTES", 256)
     monkeypatch.setattr(orbax_store, "_BYTES_IN_FLIGHT", 512)
     state = {str(shape[0]): torch.randn(shape) for shape in [(2, 3, 40), (37, 5), (97,), (12, 12)]}

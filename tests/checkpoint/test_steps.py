@@ -51,8 +51,8 @@ def test_keep_spares_the_new_step_and_what_is_not_ours(tmp_path):
 
 
 def test_two_savers_never_delete_the_highest_step(tmp_path, monkeypatch):
-    both_published, prune = threading.Barrier(2, timeout=60), steps.prune
-    monkeypatch.setattr(steps, "prune", lambda *args: (both_published.wait(), prune(*args)))
+    both_published, outdated = threading.Barrier(2, timeout=60), steps.outdated
+    monkeypatch.setattr(steps, "outdated", lambda *args: (both_published.wait(), outdated(*args))[1])
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(lambda step: save(tmp_path, step, keep=1), (1, 2)))
     assert os.listdir(tmp_path) == ["2"]
@@ -96,7 +96,9 @@ def test_a_save_below_the_highest_step_warns_and_is_made(tmp_path, wait, higher)
 
 @pytest.mark.parametrize("overwrite", [True, False])
 @pytest.mark.parametrize("is_step", [True, False])
-@pytest.mark.parametrize("name", ["notes.txt", ".hidden", "d/notes.txt", "tokenizer/vocab.json"])
+@pytest.mark.parametrize(
+    "name", ["notes.txt", ".hidden", "d/notes.txt", "default/notes.txt", "tokenizer/vocab.json"]
+)
 def test_a_folder_with_anything_else_in_it_is_not_replaced(tmp_path, overwrite, is_step, name):
     if is_step:
         save(tmp_path, 42)
@@ -122,8 +124,8 @@ def test_a_run_or_a_file_with_a_steps_name_is_not_replaced(tmp_path):
 
 def test_a_file_that_arrives_during_the_save_is_not_replaced(tmp_path, monkeypatch):
     save(tmp_path, 1)
-    write = manifest.write
-    monkeypatch.setattr(manifest, "write", lambda *args: ((tmp_path / "1" / "late").touch(), write(*args)))
+    show = orbax_store.show
+    monkeypatch.setattr(orbax_store, "show", lambda *args: ((tmp_path / "1" / "late").touch(), show(*args)))
     with pytest.raises(FileExistsError, match="1/late"):
         save(tmp_path, 1, 5, overwrite=True)
     assert load(tmp_path) == 1
@@ -200,11 +202,11 @@ def test_a_lost_manifest_does_not_send_the_load_to_an_older_step(tmp_path):
 
 @pytest.mark.parametrize("step", [1, 2])
 def test_a_full_disk_leaves_the_last_good_step(tmp_path, monkeypatch, step):
-    def full(*_):
+    def full(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     save(tmp_path, 1)
-    monkeypatch.setattr(manifest, "write", full)
+    monkeypatch.setattr(manifest, "seal", full)
     with pytest.raises(OSError, match="No space"):
         save(tmp_path, step, 5, overwrite=True, keep=1)
     assert os.listdir(tmp_path) == ["1"]
@@ -254,7 +256,7 @@ def test_a_write_that_loses_arrays_is_not_published(tmp_path, monkeypatch):
     monkeypatch.setattr(
         orbax_store,
         "write",
-        lambda at, n, arrays: write(at, n, arrays[:1]) + write(at / "lost", n, arrays[1:]),
+        lambda at, arrays, count: write(at, arrays[:1], count) + write(at / "lost", arrays[1:], count),
     )
     with pytest.raises(OSError, match="Only 1 of 2 chunks"):
         save_checkpoint({"a": np.ones(1), "b": np.ones(1)}, tmp_path, 0)

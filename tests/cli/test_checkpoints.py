@@ -1,6 +1,7 @@
 import itertools
 import os
 import random
+import resource
 import subprocess
 import sys
 import tracemalloc
@@ -191,6 +192,18 @@ def test_a_flipped_bit_fails_verify_and_convert(command, tmp_path, name):
     for line in (f"verify {name}", f"convert {name} out", f"convert {name} out.pt"):
         assert "state['w'] can't be read" in command(line, 1)
     assert not list(tmp_path.glob("out/*")) and not (tmp_path / "out.pt").exists()
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "b.pt"])
+def test_a_write_that_the_system_refuses_leaves_nothing(command, name):
+    torch.save([torch.ones(2**21), torch.ones(2**21)], "start")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (12 * 2**20, limits[1]))
+    try:
+        assert "File too large" in command(f"convert start {name}", 1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir() == ["start"]
 
 
 def test_verify_goes_through_every_step(command, tmp_path):

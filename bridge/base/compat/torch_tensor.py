@@ -112,8 +112,3 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
             pairs[0][0].copy_(pairs[0][1])
         else:
             torch._foreach_copy_([target for target, _ in pairs], [source for _, source in pairs])
-
-
-def pickled_tensor_builder(*, names_dtype: bool) -> Callable[..., Any]:
-    """What `torch.save` records as making a tensor. Dtypes without a storage class are named in the call."""
-    return torch._utils._rebuild_tensor_v3 if names_dtype else torch._utils._rebuild_tensor_v2

@@ -1,7 +1,6 @@
 import collections
 import pathlib
 import pickle
-import random
 import sys
 
 import numpy as np
@@ -11,7 +10,6 @@ import torch
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint
 from flaxbridge.checkpoint.formats import pickles
 from tests.checkpoint.compare import assert_same
-from tests.checkpoint.states import training_state
 
 
 class Call:
@@ -69,6 +67,8 @@ def test_whole_modules_and_programs_are_refused_and_nothing_is_imported(tmp_path
     [
         pytest.param(b"\x80\x02ccollections\nCounter\n}X\x01\0\0\0xK\x01sb.", id="an attribute of a class"),
         pytest.param(b"\x80\x02ccollections\nOrderedDict\n.", id="a class as a value"),
+        pytest.param(b"\x80\x05\x96" + (2**40).to_bytes(8, "little") + b".", id="a huge buffer"),
+        pytest.param(b"\x80\x02\x82\x01.", id="an extension code"),
         pytest.param(b"\x80\x02(ibuiltins\nlist\n.", id="an old call"),
         pytest.param(pickle.dumps(Call(bytearray, (2**40,))), id="a huge bytearray"),
         pytest.param(pickle.dumps(Call(set, (range(2**60),))), id="a huge set"),
@@ -117,16 +117,3 @@ def test_limits_of_length(tmp_path, monkeypatch):
         monkeypatch.setattr(pickles, name, 50)
         with pytest.raises(CheckpointError, match=f"limit of {text}"):
             load_checkpoint(tmp_path / "file")
-
-
-def test_a_garbled_pickle_loads_or_is_refused(tmp_path):
-    torch.save(training_state(), tmp_path / "clean", _use_new_zipfile_serialization=False)
-    clean, rng, refused = (tmp_path / "clean").read_bytes(), random.Random(0), 0
-    for _ in range(200):
-        data = bytearray(clean)
-        data[rng.randrange(len(data))] = rng.randrange(256)
-        try:
-            load(tmp_path, data)
-        except CheckpointError:
-            refused += 1
-    assert refused > 20

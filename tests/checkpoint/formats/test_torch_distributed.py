@@ -23,6 +23,15 @@ def test_model_and_optimizer_state_come_back_bit_for_bit(tmp_path):
     assert_same(resumed["optimizer"].state_dict(), state["optimizer"])
 
 
+def test_chunks_in_safetensors(tmp_path):
+    state = {"epoch": 2, "model": {"w": torch.randn(3, 2).bfloat16(), "n": torch.tensor(7)}, "note": "x"}
+    writer = dcp.FileSystemWriter(
+        tmp_path, serialization_format=dcp.filesystem.SerializationFormat.SAFETENSORS
+    )
+    dcp.save(state, storage_writer=writer, no_dist=True)
+    assert_same(load_checkpoint(tmp_path, like=state), state)
+
+
 @pytest.fixture
 def folder(tmp_path):
     dcp.save({"a": {"w": torch.arange(100.0)}}, checkpoint_id=tmp_path, no_dist=True)

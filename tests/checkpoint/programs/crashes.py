@@ -13,6 +13,8 @@ import tensorstore  # noqa: F401 - imported once, for all the forks
 import torch
 
 from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
+from flaxbridge.checkpoint.store import steps
+from tests.checkpoint import servers
 from tests.checkpoint.programs import FORK, run
 
 
@@ -42,9 +44,14 @@ def check(root, saved):
     saved.value = loaded["version"]
 
 
+def count_unfinished(root, count):
+    count.value = sum(entry.name.startswith(".saving-") for entry in steps.absolute(root).iterdir())
+
+
 def kill(root, times, seed):
     rng, saved, interrupted = random.Random(seed), FORK.Value("q", 0, lock=False), 0
     run((save_checkpoint, state(0), root, 0))
+    unfinished = FORK.Value("q", 0, lock=False)
     for _ in range(times):
         begun = FORK.Semaphore(0)
         process = FORK.Process(target=save_forever, args=(root, saved, begun))
@@ -56,8 +63,10 @@ def kill(root, times, seed):
         time.sleep(rng.uniform(0, 2 * (time.perf_counter() - start)))
         process.kill()
         process.join()
-        interrupted += any(root.glob(".saving-*"))
-        run((check, root, saved))
+        # In an object store the marks of earlier kills stay for a day.
+        before = unfinished.value * isinstance(root, str)
+        run((check, root, saved), (count_unfinished, root, unfinished))
+        interrupted += unfinished.value > before
     assert interrupted, "no kill came during a save"
     print(f"{times} of {times} kills left the last good step loadable; {interrupted} came while writing.")
 
@@ -87,9 +96,16 @@ def fill(root, times, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trouble", choices=["kill", "fill"])
-    parser.add_argument("root", type=Path)
+    parser.add_argument("root", help="a folder, or s3 for a server that this starts")
     parser.add_argument("--times", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    {"kill": kill, "fill": fill}[options.trouble](options.root, options.times, options.seed)
+    trouble = {"kill": kill, "fill": fill}[options.trouble]
+    if options.root == "s3":
+        import s3fs  # noqa: F401 - likewise
+
+        with servers.running("s3", relayed=False):
+            trouble(f"s3://{servers.BUCKET}/run", options.times, options.seed)
+    else:
+        trouble(Path(options.root), options.times, options.seed)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import flaxbridge as fb
-from flaxbridge.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
+from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
 from flaxbridge.checkpoint.store import orbax_store, processes
 from tests.checkpoint.programs import run
 
@@ -64,9 +64,9 @@ def save_and_load(root, index):
     save_checkpoint(state["rows"], root / "rows", 0)
     boxes, read_into = [], orbax_store.Reader.read_into
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(orbax_store.Reader, "read_into", lambda *a: (boxes.append(a[-1]), read_into(*a)))
+        patch.setattr(orbax_store.Reader, "read_into", lambda *a: (boxes.append(a[-2]), read_into(*a)))
         load_checkpoint(root / "rows", like=state["rows"])
-    assert [box[0].start for box in boxes] == [32 * index, 32 * index + 16]
+    assert sorted(box[0].start for box in boxes) == [32 * index, 32 * index + 16]
 
     save_checkpoint({"position": index}, root / f"own{index}", 0)
     assert load_checkpoint(root / f"own{index}") == {"position": index}
@@ -96,7 +96,7 @@ def fail_together(root, index):
     save_checkpoint(state, root / "run", 2, overwrite=True)
     if index == 0:
         processes.ARRIVAL_SECONDS = 0.1
-        with pytest.raises(RuntimeError, match="Process 1 did not take part"):
+        with pytest.raises(RuntimeError, match="did not take part"):
             save_checkpoint(state, root / "run", 3)
 
 
@@ -112,40 +112,9 @@ def member(root, address, index):
     jax.distributed.shutdown()
 
 
-def torch_member(root, index):
-    import torch.distributed as dist
-    import torch.distributed.checkpoint as dcp
-    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
-
-    dist.init_process_group("gloo", store=dist.FileStore(str(root / "store"), 2), rank=index, world_size=2)
-    mesh, whole = init_device_mesh("cpu", (2,)), torch.tensor(WHOLE[:5, :3])
-    placements = {"rows": Shard(0), "columns": Shard(1), "replicated": Replicate()}
-    state = {name: distribute_tensor(whole, mesh, [placement]) for name, placement in placements.items()}
-    dcp.save(
-        state | {"one row": distribute_tensor(whole[:1], mesh, [Shard(0)])}, checkpoint_id=root / "torch"
-    )
-    dist.destroy_process_group()
-
-
-def alone(root):
-    loaded = load_checkpoint(root / "torch", framework="torch")
-    assert {name: t.tolist() for name, t in loaded.items()} == {
-        name: WHOLE[: 1 if name == "one row" else 5, :3].tolist()
-        for name in ("rows", "columns", "replicated", "one row")
-    }
-    (root / "torch" / "__1_0.distcp").unlink()
-    with pytest.raises(CheckpointError, match=r"__1_0\.distcp is missing"):
-        load_checkpoint(root / "torch")
-
-
 if __name__ == "__main__":
     root = Path(sys.argv[1])
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    import torch.distributed.checkpoint
-
     run(*[(member, root, address, index) for index in range(2)])
-    run(*[(torch_member, root, index) for index in range(2)])
-    run((alone, root))
