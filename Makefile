@@ -10,7 +10,7 @@ NOTEBOOKS ?= notebooks/*.ipynb
 # A bare version, or any requirement that pip takes.
 TORCH_REQUIREMENT := $(if $(filter 2.% 3.%,$(TORCH)),torch==$(TORCH),$(TORCH))
 FLOORS := $(if $(OLDEST),$(shell sed -n '/^dependencies/,/^.project.scripts/p' pyproject.toml \
-	| sed 's/\[[a-z]*\]//' | grep -oE '[a-z-]+>=[0-9.]+' | sed 's/>=/==/'))
+	| sed 's/\[[a-z0-9]*\]//' | grep -oE '[a-z0-9-]+>=[0-9.]+' | sed 's/>=/==/'))
 BIN := $(VENV)/bin
 # The libraries of examples/libraries need newer releases than our floors.
 EXTRAS := examples,dev,s3,gcs

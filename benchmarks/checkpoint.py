@@ -14,6 +14,7 @@ result, and the share of the bytes that `partial=True` reads from the disk for 1
 """
 
 import argparse
+import gc
 import json
 import math
 import os
@@ -183,6 +184,8 @@ def run_streaming(options: argparse.Namespace) -> None:
     wanted = load(few, "float32", False)
     figures = [f"{(read_from_disk() - before) / total:.2%} for {wanted / total:.2%}"]
     for dtype, by_columns in (("float32", False), ("float32", True), ("bfloat16", False)):
+        # JAX lets go of adopted memory only now.
+        gc.collect()
         nbytes, (seconds, _, peak) = measured(load, sizes, dtype, by_columns)
         figures.append(f"{peak - nbytes / GB:.2f} GB, {seconds:.1f} s")
     print(f"{options.peer:12}" + "".join(f"{figure:>20}" for figure in figures))

@@ -48,7 +48,7 @@ def test_the_oldest_job_installs_the_floors(tmp_path):
     command = ["make", "--dry-run", *arguments, f"VENV={tmp_path}"]
     # A make that runs this test hands its own variables down.
     plan = subprocess.check_output(command, cwd=ROOT, env={"PATH": os.environ["PATH"]}, text=True)
-    assert set(re.findall(r"([a-z-]+)==([\d.]+)", plan)) == floors(REQUIRED + EXTRAS)
+    assert set(re.findall(r"([a-z0-9-]+)==([\d.]+)", plan)) == floors(REQUIRED + EXTRAS)
     assert f">{tmp_path}/floors.txt" in plan and f"pip install -c {tmp_path}/floors.txt" in plan
 
 

@@ -238,7 +238,7 @@ def test_a_save_that_the_network_breaks_leaves_a_whole_step(place, monkeypatch):
     monkeypatch.setitem(orbax_store._RETRIES, "max_retries", 1)
     place.save(0, good := 0)
     place.relay.cuts_headers, failures = True, 0
-    for value in itertools.takewhile(lambda _: failures < 3, range(1, 60)):
+    for value in range(1, 60):
         place.relay.drop_rate = 0.04
         try:
             place.save(value // 2, value, overwrite=True, keep=1)
@@ -247,6 +247,8 @@ def test_a_save_that_the_network_breaks_leaves_a_whole_step(place, monkeypatch):
             failures += 1
         place.relay.drop_rate = 0
         assert good <= (good := place.load()) <= value
+        if failures == 3:
+            break
     assert failures == 3
 
 
