@@ -78,12 +78,16 @@ def cast(data: np.ndarray, old: str, out: np.ndarray, new: str) -> None:
     before, after = typed(data, old), typed(out, new)
     with np.errstate(all="ignore"):
         # Not every pair of the narrow types has a cast of its own.
-        before = before if np.can_cast(before.dtype, after.dtype, "unsafe") else before.astype(np.float32)
+        if not all(np.can_cast(a.dtype, b.dtype, "unsafe") for a, b in ((before, after), (after, before))):
+            before = before.astype(np.float64)
         after[...] = before
-        if (is_float(old) and is_float(new)) or ("complex" in old and "complex" in new):
+        if all(is_float(name) or "complex" in name for name in (old, new)):
             if not (finite := np.isfinite(after)).all() and np.isfinite(before[~finite]).any():
                 raise OverflowError(f"has values too large for {new}. Choose a dtype with more range.")
-        elif not np.array_equal(*(x.astype(np.clongdouble) for x in (before, after)), equal_nan=True):
+            return
+        back = after.real.astype(before.dtype)
+        # A negative number survives the way through an unsigned type.
+        if not np.array_equal(back, before, equal_nan=True) or ((after.real < 0) != (before < 0)).any():
             raise OverflowError(f"has values that {new} can't hold exactly. Keep it as {old}.")
 
 

@@ -47,7 +47,9 @@ _DATABASE_OPTIONS = {
     # Apart from the index, whose outdated nodes no checksum would cover in a large file.
     "value_data_prefix": _VALUES,
 }
-_NO_DAMAGE = ("ABORTED", "DEADLINE_EXCEEDED", "PERMISSION_DENIED", "UNAUTHENTICATED", "UNAVAILABLE")
+_NO_DAMAGE = re.compile(
+    "^(ABORTED|DEADLINE_EXCEEDED|PERMISSION_DENIED|UNAUTHENTICATED|UNAVAILABLE)|CURL error"
+)
 # About three minutes in all.
 _RETRIES = {"max_retries": 12, "initial_delay": "0.2s", "max_delay": "32s"}
 _BATCH_BYTES = 64 * 2**20
@@ -65,7 +67,7 @@ def _translated_errors(*, writing: bool) -> Iterator[None]:
             raise OSError(int(code[1]), reason) from error
         if reason == str(error) and not re.match("[A-Z_]+: ", reason):
             raise
-        raise (OSError if writing or reason.startswith(_NO_DAMAGE) else ValueError)(reason) from error
+        raise (OSError if writing or _NO_DAMAGE.search(reason) else ValueError)(reason) from error
 
 
 def _context(**resources: Any) -> Any:

@@ -10,9 +10,11 @@ import re
 import types
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 from pathlib import PurePosixPath
 from typing import Any
 
+from flaxbridge.base import versions
 from flaxbridge.checkpoint import boxes
 
 # For each scheme, the library that teaches it to fsspec, and our extra that installs that.
@@ -151,6 +153,11 @@ class Url:
         if self.scheme == "hf":
             raise OSError(
                 f"{self} is an Orbax checkpoint. Fetch it with `hf download`, and load that folder."
+            )
+        is_old = versions.release(metadata.version("tensorstore")) < (0, 1, 87)
+        if self.scheme == "s3" and is_old and not re.fullmatch(r"[\w./-]+", str(self.key), re.ASCII):
+            raise OSError(
+                f"{self} has characters that need escaping. Run `pip install 'tensorstore>=0.1.87'`."
             )
         bucket, _, path = f"{self.key}/".partition("/")
         spec: dict[str, Any] = {"driver": _SCHEMES[self.scheme][1], "bucket": bucket, "path": path}

@@ -1,5 +1,6 @@
 """What a load reads and holds: shards, `partial`, `cast` and the progress bar."""
 
+import itertools
 import sys
 import tracemalloc
 
@@ -22,6 +23,7 @@ from flaxbridge.checkpoint import (
     progress,
     save_checkpoint,
 )
+from flaxbridge.checkpoint.state import element_types
 from flaxbridge.cli import main
 from tests.checkpoint.compare import assert_same, flip
 from tests.checkpoint.states import sharding, torch_run, train
@@ -124,6 +126,44 @@ def test_cast_rounds_as_torch_does(round_trip, old):
         for new in (torch.float64, torch.bfloat16, torch.half, torch.float8_e4m3fn)
     ]
     assert_same(round_trip([saved] * 4, like=like, cast=True), [saved.to(tensor.dtype) for tensor in like])
+
+
+def test_ones_cross_between_all_dtypes():
+    names = [
+        name for name in element_types._JAX_TYPES - {"int1"} if element_types.numpy_type(name) is not None
+    ]
+    for old, new in itertools.product(names, repeat=2):
+        if element_types.can_cast(old, new):
+            element_types.cast(
+                np.ones(2, element_types.numpy_type(old)),
+                old,
+                out := np.zeros(2, element_types.numpy_type(new)),
+                new,
+            )
+            assert out.tolist() == [1, 1], (old, new)
+
+
+def test_loaded_arrays_can_be_donated(round_trip):
+    like = [
+        jax.ShapeDtypeStruct((4, 64), "float32", sharding=sharding((2, 2), *spec)) for spec in ((), ("x",))
+    ]
+    loaded = round_trip([torch.ones(4, 64), torch.ones(4, 64)], like=like)
+    for array in jax.jit(lambda arrays: [a + 1 for a in arrays], donate_argnums=0)(loaded):
+        assert all((np.asarray(shard.data) == 2).all() for shard in array.addressable_shards)
+
+
+@pytest.mark.gpu
+def test_a_load_onto_a_gpu_holds_a_few_arrays_on_the_host(tmp_path, monkeypatch):
+    monkeypatch.setattr(contents, "_BYTES_IN_FLIGHT", 2**21)
+    save_checkpoint([torch.full((2**18,), float(n)) for n in range(64)], tmp_path, 0)
+    for like in (jax.device_put(jnp.zeros(2**18), jax.devices("gpu")[0]), torch.zeros(2**18, device="cuda")):
+        tracemalloc.start()
+        try:
+            loaded = load_checkpoint(tmp_path, like=[like] * 64)
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+        assert [float(array[-1]) for array in loaded] == list(range(64)) and peak < 16 * 2**20
 
 
 def test_cast_keeps_ties_infinities_and_whole_numbers(round_trip, tied_model):

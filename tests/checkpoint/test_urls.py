@@ -5,6 +5,7 @@ import itertools
 import pathlib
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import fsspec
 import jax
@@ -14,6 +15,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from flaxbridge.base import versions
 from flaxbridge.checkpoint import CheckpointError, load_checkpoint, save_checkpoint
 from flaxbridge.checkpoint.store import buckets, orbax_store, urls
 from flaxbridge.cli import main
@@ -45,7 +47,7 @@ class Place:
         self.relay, self.files, self.key = (
             relay,
             fsspec.filesystem(scheme),
-            f"{servers.BUCKET}/{uuid.uuid4().hex} é",
+            f"{servers.BUCKET}/{uuid.uuid4().hex}",
         )
         self.url = f"{scheme}://{self.key}"
 
@@ -143,6 +145,17 @@ def test_steps_that_were_uploaded_load_and_are_replaced_or_pruned(place, tmp_pat
     assert place.load() == 5
     assert {name.split("/")[0] for name in place.names()} == {"1"}
     assert sum("/values/" in name for name in place.names()) == 1
+
+
+@slow
+def test_a_name_that_needs_escaping(place):
+    place.url += "/lr=1e+3 é [1]"
+    if place.url.startswith("s3") and versions.release(metadata.version("tensorstore")) < (0, 1, 87):
+        with pytest.raises(OSError, match=r"tensorstore>=0\.1\.87"):
+            place.save(1, 1)
+    else:
+        place.save(1, 1)
+        assert place.load() == 1
 
 
 @slow
