@@ -89,7 +89,7 @@ def test_100_flipped_bits_in_large_arrays_name_their_leaf(tmp_path):
 
 def test_100_flipped_bits_anywhere_in_the_files_are_reported(tmp_path, monkeypatch):
     monkeypatch.setattr(boxes, "CHUNK_BYTES", 2**16)
-    save_checkpoint({"large": torch.randn(601, 500), "tiny": jnp.ones(3), "small": np.ones(900)}, tmp_path, 0)
+    save_checkpoint({"large": torch.randn(600, 500), "tiny": jnp.ones(3), "small": np.ones(900)}, tmp_path, 0)
     files, rng = sorted(file for file in tmp_path.rglob("*") if file.is_file()), random.Random(0)
     for index in range(100):
         file = files[index % len(files)]
@@ -98,6 +98,18 @@ def test_100_flipped_bits_anywhere_in_the_files_are_reported(tmp_path, monkeypat
         with pytest.raises(CheckpointError, match=rf"{file.name}|state\['large'\]|state\['small'\]"):
             load_checkpoint(tmp_path)
         flip(file, *where)
+
+
+def test_the_padding_of_a_last_chunk_is_no_part_of_the_array(tmp_path, monkeypatch):
+    monkeypatch.setattr(boxes, "CHUNK_BYTES", 2**18)
+    save_checkpoint(state := torch.randn(601, 500), tmp_path, 0)
+    (file,) = tmp_path.rglob("values/*")
+    last = state[-1].numpy().tobytes()
+    flip(file, end := file.read_bytes().index(last) + len(last))
+    assert_same(load_checkpoint(tmp_path), state)
+    flip(file, end - 1)
+    with pytest.raises(CheckpointError, match="checksum"):
+        load_checkpoint(tmp_path)
 
 
 @pytest.mark.parametrize("damage", ["flip", "truncate", "remove"])

@@ -28,6 +28,7 @@ def run(program, *arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_kills_leave_the_last_good_step(tmp_path):
     assert "8 of 8 kills" in run("crashes", "kill", tmp_path, "--times", "8")
 

@@ -46,6 +46,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", WRITERS)
 def test_every_format_gives_any_shards_in_any_dtype(tmp_path, monkeypatch, name):
     monkeypatch.setattr(boxes, "CHUNK_BYTES", 200)

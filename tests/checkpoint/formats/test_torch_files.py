@@ -57,6 +57,7 @@ def test_a_file_saved_from_cuda_loads_on_the_cpu(tmp_path, monkeypatch, is_zip, 
     assert_same(loaded, {"w": weight})
 
 
+@pytest.mark.slow
 def test_lightnings_checkpoint(tmp_path):
     lightning = pytest.importorskip("lightning")
     from lightning.pytorch.plugins.environments import LightningEnvironment

@@ -13,7 +13,7 @@ import tensorstore  # noqa: F401 - imported once, for all the forks
 import torch
 
 from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
-from flaxbridge.checkpoint.store import steps
+from flaxbridge.checkpoint.store import buckets, steps
 from tests.checkpoint import servers
 from tests.checkpoint.programs import FORK, run
 
@@ -44,14 +44,14 @@ def check(root, saved):
     saved.value = loaded["version"]
 
 
-def count_unfinished(root, count):
-    count.value = sum(entry.name.startswith(".saving-") for entry in steps.absolute(root).iterdir())
+def check_and_count(root, saved, interrupted):
+    check(root, saved)
+    interrupted.value += any(entry.name.startswith(".saving-") for entry in steps.absolute(root).iterdir())
 
 
 def kill(root, times, seed):
-    rng, saved, interrupted = random.Random(seed), FORK.Value("q", 0, lock=False), 0
+    rng, (saved, interrupted) = random.Random(seed), (FORK.Value("q", 0, lock=False) for _ in range(2))
     run((save_checkpoint, state(0), root, 0))
-    unfinished = FORK.Value("q", 0, lock=False)
     for _ in range(times):
         begun = FORK.Semaphore(0)
         process = FORK.Process(target=save_forever, args=(root, saved, begun))
@@ -63,12 +63,9 @@ def kill(root, times, seed):
         time.sleep(rng.uniform(0, 2 * (time.perf_counter() - start)))
         process.kill()
         process.join()
-        # In an object store the marks of earlier kills stay for a day.
-        before = unfinished.value * isinstance(root, str)
-        run((check, root, saved), (count_unfinished, root, unfinished))
-        interrupted += unfinished.value > before
-    assert interrupted, "no kill came during a save"
-    print(f"{times} of {times} kills left the last good step loadable; {interrupted} came while writing.")
+        run((check_and_count, root, saved, interrupted))
+    assert (count := interrupted.value), "no kill came during a save"
+    print(f"{times} of {times} kills left the last good step loadable; {count} came while writing.")
 
 
 def fill(root, times, seed):
@@ -105,6 +102,8 @@ if __name__ == "__main__":
     if options.root == "s3":
         import s3fs  # noqa: F401 - likewise
 
+        # Each save then clears up after the last kill, as it would a day later, and may be killed at that too.
+        buckets._ABANDONED_SECONDS = 0
         with servers.running("s3", relayed=False):
             trouble(f"s3://{servers.BUCKET}/run", options.times, options.seed)
     else:
