@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,8 @@ def whole(shape: Sequence[int]) -> Box:
     return tuple(map(range, shape))
 
 
-def of_index(index: Sequence[slice], shape: Sequence[int]) -> Box:
+def of_index(index: Any, shape: Sequence[int]) -> Box:
+    """From the slices by which JAX names a shard."""
     return tuple(range(size)[part] for size, part in zip(shape, index, strict=True))
 
 
@@ -39,7 +41,7 @@ def within(box: Box, outer: Box) -> Box:
     return tuple(range(a.start - b.start, a.stop - b.start) for a, b in zip(box, outer, strict=True))
 
 
-def index(box: Box) -> tuple[slice, ...]:
+def index(box: Box) -> tuple[Any, ...]:
     return tuple(slice(side.start, side.stop) for side in box)
 
 

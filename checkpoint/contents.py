@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class Contents:
             found.setdefault(array.index, []).append(array)
         return found
 
-    def stream(self, requests: Iterable[Request], progress: Callable[[int], Any] = int) -> Iterator[Any]:
+    def stream(self, requests: Iterable[Request], progress: Callable[[int], Any] = int) -> Generator[Any]:
         """The boxes of each request in turn, while the next are being read. One error names all that are damaged."""
         # A tile that is being read, with its size, or the end of a request, with its result.
         queue: collections.deque[tuple[SavedArray, Future[None] | None, int, Any]] = collections.deque()

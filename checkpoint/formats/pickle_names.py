@@ -80,7 +80,7 @@ def _array_from_state(state: tuple[Any, ...]) -> FileArray:
     return _array(data, dtype, shape, "F" if is_column_major else "C")
 
 
-def _scalar(dtype: Any, data: Any) -> np.generic:
+def _scalar(dtype: Any, data: Any) -> Any:
     return _array(data, dtype, (), "C").to_numpy()[()]
 
 

@@ -93,7 +93,9 @@ class _Unpickler(pickle._Unpickler):
     ) -> None:
         self._stream, self._names, self._persistent = stream, names, persistent
         self._count = self._position = self._copied = 0
-        self.dispatch = {code: functools.partial(_Unpickler._run, code=code) for code in _INSTRUCTIONS}
+        vars(self)["dispatch"] = {
+            code: functools.partial(_Unpickler._run, code=code) for code in _INSTRUCTIONS
+        }
         super().__init__(
             types.SimpleNamespace(read=self._take, readline=lambda: stream.readline(2**16)), encoding="latin1"
         )
@@ -122,7 +124,7 @@ class _Unpickler(pickle._Unpickler):
         elif name == "BYTEARRAY8":
             stack.append(bytearray(self.read(int.from_bytes(self.read(8), "little"))))
         else:
-            pickle._Unpickler.dispatch[code](self)
+            pickle._Unpickler.dispatch[code](self)  # type: ignore[arg-type]
             if name.endswith("GET") and isinstance(stack[-1], Unfinished) and stack[-1].result is not None:
                 stack[-1] = stack[-1].result
 

@@ -89,7 +89,9 @@ def read(folder: Path) -> Contents:
         return _read_unindexed(folder, [file for file in files if _UNINDEXED.fullmatch(file.name)])
     elif lost := {int(f.name.split("_")[2]) for f in files if f.suffix == ".distcp"} - indices.keys():
         raise ValueError(f"the ranks {sorted(lost)} never finished it, or their index files are lost")
-    paths, forms, values, checksums = {}, {}, {}, []  # type: ignore[var-annotated]
+    paths, checksums = {}, []  # type: ignore[var-annotated]
+    forms: dict[str, tuple[str, tuple[int, ...]]] = {}
+    values: dict[str, dict[int, Any]] = {}
     chunks: dict[str, _Chunks] = {}
     in_safetensors = functools.cache(
         lambda file, at: _with_corners(Span(file, [range(at, file.stat().st_size)]))

@@ -171,7 +171,7 @@ class Matcher:
             exact = number.astype(dtype) if number.dtype.kind == dtype.kind else None
             is_exact = exact is not None and np.array_equal(exact, number, equal_nan=True)
             if is_exact or (self._cast and number.dtype != object):
-                array = describe(in_memory(exact if is_exact else number))
+                array = describe(in_memory(np.asarray(exact) if is_exact else number))
                 saved = dataclasses.replace(array, index=next(self._spare_indices), path=path)
         if isinstance(saved, SavedArray) and saved.shape == tuple(like.shape):
             fits = saved.dtype == target.dtype or {saved.dtype, target.dtype} in _SAME_INTEGERS

@@ -126,7 +126,9 @@ class _Writer:
         self._batches.append((self._ts.Transaction(atomic=True), {}))
 
     def add(self, array: Outgoing) -> dict[Box, Future[int]]:
-        blocks, store = {}, self._create(array) if array.pieces else None
+        if not array.pieces:
+            return {}
+        blocks, store = {}, self._create(array)
         for box, fetch in array.pieces.items():
             piece, (transaction, sizes) = fetch(), self._batches[-1]
             target = store.with_transaction(transaction)[boxes.index(box)]
@@ -247,7 +249,7 @@ def show(layout: Layout, step: Path, data: Path) -> None:
         if folder != data:
             # Orbax would take any other folder in the step for an item.
             kinds = ("value_data_prefix", "btree_node_data_prefix", "version_tree_node_data_prefix")
-            merge(folder, [data], **dict.fromkeys(kinds, f"{data.relative_to(folder).as_posix()}/d/"))
+            merge(folder, [data], (), **dict.fromkeys(kinds, f"{data.relative_to(folder).as_posix()}/d/"))
         (folder / TREE_FILE).write_bytes(json.dumps(tree).encode())
     (step / STEP_FILE).write_bytes(json.dumps(about | times).encode())
     for folder in (step / ITEM, step):

@@ -58,7 +58,7 @@ class Record:
         return box, values.view(self.stored_dtype)
 
     def to_json(self) -> dict[str, Any]:
-        blocks = [
+        blocks: list[dict[str, Any]] = [
             {"start": [side.start for side in box], "stop": [side.stop for side in box], "crc32": crc32}
             for box, crc32 in self.blocks.items()
         ]
