@@ -183,11 +183,14 @@ def run_streaming(options: argparse.Namespace) -> None:
     before = read_from_disk()
     wanted = load(few, "float32", False)
     figures = [f"{(read_from_disk() - before) / total:.2%} for {wanted / total:.2%}"]
+    # Counted from here for all, since the allocator keeps some of what one load has freed for the next.
+    held = status("VmRSS")
     for dtype, by_columns in (("float32", False), ("float32", True), ("bfloat16", False)):
         # JAX lets go of adopted memory only now.
         gc.collect()
-        nbytes, (seconds, _, peak) = measured(load, sizes, dtype, by_columns)
-        figures.append(f"{peak - nbytes / GB:.2f} GB, {seconds:.1f} s")
+        Path("/proc/self/clear_refs").write_text("5")
+        nbytes = load(sizes, dtype, by_columns)
+        figures.append(f"{(status('VmHWM') - held - nbytes) / GB:.2f} GB")
     print(f"{options.peer:12}" + "".join(f"{figure:>20}" for figure in figures))
 
 

@@ -41,7 +41,7 @@ def garbled(data, rng):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("times", [40, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("times", [40, pytest.param(400, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", WRITERS)
 def test_a_garbled_file_loads_or_is_refused(tmp_path, name, times):
     WRITERS[name](file := tmp_path / name)

@@ -64,7 +64,8 @@ def kill(root, times, seed):
         process.kill()
         process.join()
         run((check_and_count, root, saved, interrupted))
-    assert (count := interrupted.value), "no kill came during a save"
+    count = interrupted.value
+    assert count, "no kill came during a save"
     print(f"{times} of {times} kills left the last good step loadable; {count} came while writing.")
 
 
