@@ -58,6 +58,7 @@ def test_a_failure_is_raised_by_the_handle_and_by_the_next_call(tmp_path):
     assert load_checkpoint(blocked / "run") == 1
 
 
+@pytest.mark.slow
 def test_the_program_waits_for_its_last_save_and_imports_tensorstore_late(tmp_path):
     program = """
 import sys, numpy

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
+import pytest
 import torch
 
 from flaxbridge.checkpoint import load_checkpoint, save_checkpoint
@@ -23,6 +24,7 @@ print(json.dumps(jax.tree.map(lambda array: f"{array.dtype} {array.tolist()}", t
 """
 
 
+@pytest.mark.slow
 def test_plain_orbax_restores_a_nested_tree_without_torch_or_flaxbridge(tmp_path, tied_model):
     mesh = jax.sharding.Mesh(jax.devices("cpu"), "x")
     sharded = jax.device_put(jnp.arange(4), jax.NamedSharding(mesh, jax.P("x")))
