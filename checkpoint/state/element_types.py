@@ -57,6 +57,40 @@ def item_size(name: str) -> int:
     raise ValueError(f"the installed torch, JAX and NumPy have no dtype {name!r}")
 
 
+def typed(data: np.ndarray, name: str) -> np.ndarray:
+    """Bytes, or opaque elements, as elements of this type."""
+    return data.view(np.dtype(numpy_type(name)))
+
+
+def is_float(name: str) -> bool:
+    return name in ORBAX_TYPES and "float" in name
+
+
+def can_cast(old: str, new: str) -> bool:
+    return {old, new} <= _JAX_TYPES and ("complex" in old) <= ("complex" in new)
+
+
+def cast(data: np.ndarray, old: str, out: np.ndarray, new: str) -> None:
+    """Copies opaque elements. A float may be rounded to another float, and no other value may change."""
+    if old == new:
+        out[...] = data
+        return
+    before, after = typed(data, old), typed(out, new)
+    with np.errstate(all="ignore"):
+        # Not every pair of the narrow types has a cast of its own.
+        if not all(np.can_cast(a.dtype, b.dtype, "unsafe") for a, b in ((before, after), (after, before))):
+            before = before.astype(np.float64)
+        after[...] = before
+        if all(is_float(name) or "complex" in name for name in (old, new)):
+            if not (finite := np.isfinite(after)).all() and np.isfinite(before[~finite]).any():
+                raise OverflowError(f"has values too large for {new}. Choose a dtype with more range.")
+            return
+        back = after.real.astype(before.dtype)
+        # A negative number survives the way through an unsigned type.
+        if not np.array_equal(back, before, equal_nan=True) or ((after.real < 0) != (before < 0)).any():
+            raise OverflowError(f"has values that {new} can't hold exactly. Keep it as {old}.")
+
+
 def jax_holds(name: str) -> bool:
     """Whether a `jax.Array` can have this type right now; x64 decides for the 64-bit ones."""
     in_torch = torch_type(name)

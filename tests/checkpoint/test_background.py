@@ -58,6 +58,7 @@ def test_a_failure_is_raised_by_the_handle_and_by_the_next_call(tmp_path):
     assert load_checkpoint(blocked / "run") == 1
 
 
+@pytest.mark.slow
 def test_the_program_waits_for_its_last_save_and_imports_tensorstore_late(tmp_path):
     program = """
 import sys, numpy
@@ -115,6 +116,7 @@ ending()
 """
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_saw_is_the_exit_status_and_the_exit_is_otherwise_as_usual(tmp_path):
     (tmp_path / "file").touch()
     command = [sys.executable, "-c", _ENDINGS]
