@@ -1,37 +1,338 @@
-"""The children of a `FlaxNNModule`. They hold its tensors, and what is set on them is passed on to Flax's layers."""
+"""The torch modules that stand for a Flax model and its layers. What is done to them is passed on to Flax."""
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import jax
+import jax.numpy as jnp
+import numpy as np
 import torch
-from flax import nnx
 
-from flaxbridge.base import trees
-from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import places
-from flaxbridge.dispatch.state.snapshots import Snapshot
-from flaxbridge.nn.flax_modes import Path, nnx_nodes
+from flaxbridge.base import arrays, dtypes, errors, trees
+from flaxbridge.base.compat import torch_compiler, torch_modules
+from flaxbridge.nn import flax_arguments, flax_models, replay
+from flaxbridge.nn.flax_calls import Calls, type_of
+from flaxbridge.nn.flax_models import FlaxModel
+from flaxbridge.nn.flax_modes import Method, Path, Settings
+from flaxbridge.nn.pauses import Type
+from flaxbridge.nn.segments import Walk
+from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
-_OWN = {*torch_modules.MODULE_INTERNALS, "training"}
+_OWN = {*torch_modules.MODULE_INTERNALS, "training", "_programs", "_place", "_mode_was_set"}
 
 
-class Statistics(torch_modules.BatchNormBase):
+class Layer(torch.nn.Module):
+    """It holds the variables of one Flax layer, and its children hold those below."""
+
+    __module__, __qualname__ = "flaxbridge.nn", "FlaxNNModule._Layer"  # For pickles.
+    _flaxbridge_compiled = True
+    _programs: Calls
+    _place: Path = ()
+    _mode_was_set = False
+
+    def _start(self, calls: Calls) -> None:
+        """Makes this the wrapper of a whole model."""
+        if calls.root() is None:
+            calls.root = weakref.ref(self)
+        vars(self)["_programs"] = calls
+        self._grow()
+
+    def _is_own(self, layer: Any, place: Path) -> bool:
+        return isinstance(layer, Layer) and layer._programs is self._programs and layer._place == place
+
+    def _holders(self) -> dict[Path, Layer]:
+        """By place. A torch layer that has replaced a child may hold that child."""
+        found = (x for _, x in torch.nn.Module.named_modules(self) if isinstance(x, Layer))
+        return {x._place: x for x in found if x._programs is self._programs}
+
+    def _grow(self) -> None:
+        """Makes the children that the model needs."""
+        model, holders = self._programs.model, self._holders()
+        for place, path, start in model.layers:
+            if (parent := holders.get(place[:-1])) is None:
+                continue
+            if place not in holders:
+                # Written into torch's dict directly, as a Flax name may be one that torch uses: "apply", "training".
+                new = torch.nn.Module().train(parent.training if self._mode_was_set else start)
+                layer = torch_modules.child_slots(parent).setdefault(place[-1], new)
+                if type(layer) is not torch.nn.Module:  # Older pickles have plain modules too.
+                    continue
+                vars(layer).update(_programs=self._programs, _place=place, _mode_was_set=self._mode_was_set)
+                layer.__class__, holders[place] = Layer, layer
+            if type(layer := holders[place]) in (Layer, Layers, Statistics):
+                layer.__class__ = (
+                    Statistics if place in model.norms else Layers if place in model.lists else Layer
+                )
+            if path == () and () in model.norms:
+                vars(layer)["_holder"] = self
+
+    def _refill(self, model: FlaxModel, new: Mapping[Path, torch.Tensor]) -> None:
+        """Changes to another model. The variables that are not among `new` keep their tensors."""
+        calls, holders = self._programs, self._holders()
+        types = dict(zip((slot.path for slot in calls.model.slots), calls.types, strict=False))
+        for slot in calls.model.slots:
+            if (slot.path in new or slot not in model.slots) and (
+                owner := holders.get(slot.path[:-1])
+            ) is not None:
+                torch_modules.module_slots(owner)[not slot.trainable].pop(slot.path[-1], None)
+        for place in calls.paths.keys() - {(), *(x[0] for x in model.layers)}:
+            if place[:-1] in holders:
+                torch_modules.child_slots(holders[place[:-1]]).pop(place[-1], None)
+        calls.replace(model, [type_of(new[x.path]) if x.path in new else types[x.path] for x in model.slots])
+        self._grow()
+        self._hold(new)
+
+    def _hold(self, tensors: Mapping[Path, torch.Tensor]) -> None:
+        holders = self._holders()
+        for slot in self._programs.model.slots:
+            if slot.path in tensors and (owner := holders.get(slot.path[:-1])) is not None:
+                (parameters, buffers), tensor = torch_modules.module_slots(owner), tensors[slot.path]
+                if slot.path[-1] in parameters or slot.path[-1] in buffers:
+                    raise ValueError(f"Two variables would both be named {'.'.join(slot.path)}. Rename one.")
+                if slot.trainable and not isinstance(tensor, torch.nn.Parameter):
+                    tensor = torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype))
+                (parameters if slot.trainable else buffers)[slot.path[-1]] = tensor
+
+    def _follow(self) -> None:
+        """Takes over what was changed on the Flax side."""
+        if self._place and (root := self._programs.root()) is not None:
+            root._follow()
+
+    def _owner(self, place: Path) -> Any:
+        """None if it was replaced, or if it lies outside a child that has outlived its wrapper."""
+        depth = len(self._place)
+        if place[:depth] != self._place:
+            return None if (root := self._programs.root()) is None else root._owner(place)
+        owner: Any = self
+        for end in range(depth, len(place)):
+            owner = torch_modules.child_slots(owner).get(place[end])
+            if not self._is_own(owner, place[: end + 1]):
+                return None
+        return owner
+
+    def _tensors(self) -> list[Any]:
+        """One for each variable, or None."""
+        found, last, owner = [], None, None
+        for place, name, trainable in self._programs.places:
+            if place != last:
+                last, owner = place, self._owner(place)
+            found.append(None if owner is None else held_by(owner, name, trainable))
+        return found
+
+    def _needed(self, index: int) -> torch.Tensor:
+        place, name, trainable = self._programs.places[index]
+        if (owner := self._owner(place)) is not None:
+            return held_by(owner, name, trainable)
+        if self._place and self._programs.root() is None:
+            raise errors.StateError(
+                f"{'.'.join(self._place)} needs {'.'.join((*place, name))}, which its wrapper held. Keep that alive."
+            )
+        raise errors.StateError(
+            f"{self._programs.model.name} needs {'.'.join((*place, name))}, which belongs to a layer that was "
+            "replaced. A torch layer can take the place of a Flax layer only where that is called."
+        )
+
+    def _types_under(self, top: Path) -> list[tuple[int, Type]]:
+        found = [(i, x) for i, x in enumerate(self._programs.places) if x[0][: len(top)] == top]
+        owners = [(i, self._owner(place), rest) for i, (place, *rest) in found]
+        return [(i, type_of(held_by(owner, *rest))) for i, owner, rest in owners if owner is not None]
+
+    def _arrays(self) -> list[Any]:
+        return [copy_to_array(_whole(self._needed(i))) for i in range(len(self._programs.places))]
+
+    def _settings(self, method: Method) -> tuple[Settings, list[Statistics]]:
+        """Also gives the norms that average over all batches."""
+        self._follow()
+        model, top, depth = self._programs.model, self._programs.paths.get(self._place), len(self._place)
+        if top is None:
+            raise TypeError(
+                f"{'.'.join(self._place)} only holds variables of {model.name}. It can't be called."
+            )
+        start = next((x for place, _, x in model.layers if place == self._place), None) if depth else None
+        was_set = self._mode_was_set or self.training != (model.starts_training if start is None else start)
+        modes, paused, averaging = [], [], []
+        assigned = _assigned(self, top, _names_set_on(self) if depth else model.fields)
+        holders: dict[Path, tuple[Any, bool]] = {self._place: (self, was_set)}
+        for place, path, start in model.layers:
+            if place[:-1] not in holders:
+                continue
+            parent, is_set = holders[place[:-1]]
+            layer: Any = torch_modules.child_slots(parent).get(place[-1])
+            is_own = self._is_own(layer, place)
+            is_hooked = is_own and any(torch_modules.hook_slots(layer)) and not _ran_weight_hooks(layer)
+            # Code that has taken over a child's call gets the child as a module by itself.
+            if (
+                not is_own
+                or "forward" in vars(layer)
+                or (is_hooked and vars(layer).get(torch_modules.COMPILED_CALL))
+            ):
+                paused.append((path or place, place, True))
+                continue
+            differs = layer.training != (parent.training if is_set else start)
+            holders[place] = layer, is_set or differs
+            if path is None:
+                continue
+            paused += [(path, place, False)] * (is_hooked and path != top)
+            modes += [(path, layer.training)] * differs
+            averaging += [layer] * (
+                isinstance(layer, Statistics) and layer.momentum is None and layer.training
+            )
+            if len(vars(layer)) > len(_OWN):
+                assigned += _assigned(layer, path, _names_set_on(layer))
+        modes.sort(key=lambda x: len(x[0]))
+        training = self.training if was_set else None
+        return Settings(training, method, None, tuple(modes), tuple(assigned), top, tuple(paused)), averaging
+
+    def train(self, mode: bool = True) -> Any:
+        self._mode_was_set = True
+        return super().train(mode)
+
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Tensors and arrays are traced. Other arguments are static."""
+        if (call := replay.waiting.call) is not None and call[0] is self:
+            return call[1].enter(self._place, args, kwargs)
+        return self._method(None, *args, **kwargs)
+
+    def _method(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_exporting():
+            raise RuntimeError(
+                "torch.export can't record a call of Flax or JAX code. Use torch.compile, or flaxbridge.export."
+            )
+        if torch.compiler.is_dynamo_compiling():
+            from flaxbridge.nn import under_dynamo  # It imports Dynamo.
+
+            return under_dynamo.call(self, method, args, kwargs)
+        if torch_compiler.compile_is_watching():
+            return torch.compiler.disable(self._call)(method, args, kwargs)
+        if torch.jit.is_tracing():
+            raise RuntimeError("torch.jit.trace can't record a Flax module's call. Use torch.compile.")
+        return self._call(method, args, kwargs)
+
+    def _call(self, method: Method, args: Any, kwargs: Any) -> Any:
+        settings, averaging = self._settings(method)
+        before = [[tensor.clone() for tensor in norm.tensors()] for norm in averaging]
+        traced, state, given, device, objects, parts = self._programs.find(self, settings, args, kwargs)
+        if self._place or settings.paused or traced.axes:
+            walk = Walk(traced.course)
+            result, (changed, added) = replay.EagerReplay(self, walk, len(state), given, device)()
+            traced = walk.traced
+        else:
+            result, (changed, added) = traced.run(state + given, device)
+        if changed is not None:
+            flax_arguments.write_back(objects, parts, changed[1])
+            flax_arguments.update((args, kwargs), flax_arguments.with_objects(objects, changed[0]))
+        if added or traced.model is not self._programs.model:
+            root = self._programs.root()
+            (self if root is None else root)._refill(traced.model, added)
+        for norm, old in zip(averaging, before, strict=True):
+            norm.average(old)
+        return flax_arguments.with_objects(objects, result)
+
+    def _members(self) -> dict[str, Any]:
+        self._follow()
+        path = self._programs.paths.get(self._place)
+        layer = None if path is None else self._programs.layer_at(path)
+        return {} if layer is None else self._programs.model.members(layer)
+
+    def _member(self, name: str) -> tuple[str, Any]:
+        """The Flax layer's attribute: a "method", a "value", a Linen list of "layers", or else "none"."""
+        children = torch_modules.child_slots(self)
+        if f"{name}_0" in children and not isinstance(self._programs.model, flax_models.NnxModel):
+            names = [x for x in children if x.rpartition("_")[0] == name and x.rpartition("_")[2].isdigit()]
+            return "layers", tuple(sorted(names, key=lambda x: int(x.rpartition("_")[2])))
+        value = self._members().get(name, self)
+        if value is flax_models.METHOD:
+            return "method", None
+        is_plain = not trees.flatten(
+            value, lambda x: x is self or trees.is_array(x) or flax_models.is_layer(x)
+        )[0]
+        return ("value", value) if is_plain else ("none", None)
+
+    def __getattr__(self, name: str) -> Any:
+        for own in (
+            (*torch_modules.module_slots(self), torch_modules.child_slots(self)) if name[0] != "_" else ()
+        ):
+            if name in own:
+                return own[name]
+        if name[0] == "_":
+            return super().__getattr__(name)
+        if torch.compiler.is_dynamo_compiling():
+            from flaxbridge.nn import under_dynamo
+
+            kind, value = under_dynamo.member(self, name)
+        else:
+            kind, value = self._member(name)
+        if kind == "method":
+            return functools.partial(self._method, name)
+        if kind == "layers":
+            return tuple(torch_modules.child_slots(self)[x] for x in value)
+        return value if kind == "value" else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_new = isinstance(value, torch.nn.Module) and (*self._place, name) not in self._programs.paths
+        if (
+            is_new
+            and name != "parametrizations"
+            and (name in self._members() or self._member(name)[0] != "none")
+        ):
+            raise TypeError(
+                f"{self._programs.model.name} would go on using its own {'.'.join((*self._place, name))}, which has no "
+                "torch child to replace. Change it in the Flax module."
+            )
+        super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        return "" if self._place else self._programs.model.name
+
+    def _get_name(self) -> str:
+        path = self._programs.paths.get(self._place) if self._place else None
+        layer = None if path is None else self._programs.layer_at(path)
+        return type(self if layer is None else layer).__name__
+
+
+class Layers(Layer):
+    """A list or a dict of layers."""
+
+    __module__, __qualname__ = "flaxbridge.nn", "FlaxNNModule._Layers"
+
+    def _name(self, key: int | str) -> str:
+        name = str(key + len(self) if isinstance(key, int) and key < 0 else key)
+        if name not in torch_modules.child_slots(self):
+            raise (IndexError if isinstance(key, int) else KeyError)(
+                f"{'.'.join(self._place)} has no layer at {key!r}. Its functions and plain values are no children."
+            )
+        return name
+
+    def __len__(self) -> int:
+        names = list(torch_modules.child_slots(self))
+        return max(map(int, names)) + 1 if names and all(map(str.isdigit, names)) else len(names)
+
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return torch.nn.ModuleList(self[i] for i in range(len(self))[key])
+        return torch_modules.child_slots(self)[self._name(key)]
+
+    def __setitem__(self, key: int | str, layer: torch.nn.Module) -> None:
+        self.add_module(self._name(key), layer)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The layers of a list, and the keys of a dict."""
+        children = torch_modules.child_slots(self)
+        is_list = all(map(str.isdigit, children))
+        return iter([children[name] for name in sorted(children, key=int)] if is_list else children)
+
+
+class Statistics(Layer, torch_modules.BatchNormBase):
     """Holds the `mean` and `var` of a Flax batch norm, and is found by code that looks for torch's.
 
     Its `momentum` has torch's meaning. None averages over all batches, as `swa_utils.update_bn` has it do.
     """
 
-    __module__, __qualname__ = "flaxbridge.nn", "FlaxNNModule._Statistics"  # For pickles.
+    __module__, __qualname__ = "flaxbridge.nn", "FlaxNNModule._Statistics"
     momentum: Any = "Flax's"
-    __init__, extra_repr, forward = (
-        torch.nn.Module.__init__,
-        torch.nn.Module.extra_repr,
-        torch.nn.Module.forward,
-    )
     _load_from_state_dict = torch.nn.Module._load_from_state_dict
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -44,10 +345,10 @@ class Statistics(torch_modules.BatchNormBase):
             torch_modules.module_slots(self)[1].pop("batches", None)
 
     def __getattr__(self, name: str) -> Any:
-        if name == "num_features":
+        if name == "eps" or (name == "num_features" and name not in self._members()):
             raise AttributeError(
-                "A Flax batch norm has no num_features, and can't be converted to one of torch's, such as "
-                "SyncBatchNorm. Convert the torch layers only."
+                f"A Flax batch norm has no {name}, and can't be converted to one of torch's, such as SyncBatchNorm. "
+                "To share its statistics between processes, give it an axis_name in Flax."
             )
         return super().__getattr__(name)
 
@@ -68,121 +369,41 @@ class Statistics(torch_modules.BatchNormBase):
             tensor.copy_(old + (tensor - old) / count)
 
 
-def settings_of(root: torch.nn.Module, model: Any, is_set: bool) -> tuple[Any, Any, list[Statistics]]:
-    """`Settings.modes`, `Settings.assigned`, and the norms that average over all batches."""
-    modes, assigned, averaging = [], _assigned(root, (), model.fields), []
-    holders = {(): (root, is_set)}
-    for place, path, start in model.layers:
-        parent, is_set = holders[place[:-1]]
-        layer: Any = torch_modules.child_slots(parent).get(place[-1])
-        if type(layer) not in (torch.nn.Module, Statistics):
-            raise TypeError(
-                f"{'.'.join(place)} only stands for a layer of {model.name}, so it can't be replaced or removed. "
-                "Swap the layer in the Flax module."
-            )
-        if any(torch_modules.hook_slots(layer)):
-            _run_hooks(layer, place)
-        differs = layer.training != (parent.training if is_set else start)
-        holders[place] = layer, is_set or differs
-        if path is None:
-            continue
-        modes += [(path, layer.training)] * differs
-        averaging += [layer] * (type(layer) is Statistics and layer.momentum is None and layer.training)
-        if len(vars(layer)) > len(_OWN):
-            assigned += _assigned(layer, path, {name for name in vars(layer) if name[0] != "_"} - _OWN)
-    return tuple(sorted(modes, key=lambda x: len(x[0]))), tuple(assigned), averaging
+def held_by(owner: torch.nn.Module, name: str, trainable: bool) -> torch.Tensor:
+    own = torch_modules.module_slots(owner)[0 if trainable else 1]
+    return own[name] if name in own else getattr(owner, name)  # Pruning, say, has made it an attribute.
+
+
+def tensor_near(array: Any, others: list[Any]) -> torch.Tensor:
+    """A copy on the device of the first of `others`, or else on the CPU."""
+    other = next((x for x in others if x is not None), None)
+    if isinstance(other, Tensor):
+        return Tensor.wrap(jnp.array(array))
+    return arrays.from_numpy(np.asarray(array)).to("cpu" if other is None else other.device)
+
+
+def _whole(tensor: Any) -> torch.Tensor:
+    """A parameter that FSDP has sharded is gathered, for which every process must ask."""
+    return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _names_set_on(layer: torch.nn.Module) -> set[str]:
+    return {name for name in vars(layer) if name[0] != "_"} - _OWN
 
 
 def _assigned(layer: torch.nn.Module, path: Path, names: Any) -> list[Any]:
     values = {name: getattr(layer, name) for name in sorted(names & vars(layer).keys())}
-    if type(layer) is Statistics and not isinstance(momentum := values.pop("momentum", ""), str):
+    if isinstance(layer, Statistics) and not isinstance(momentum := values.pop("momentum", ""), str):
         values["momentum"] = 0.0 if momentum is None else 1 - momentum
     parts = {name: trees.flatten(value, trees.is_tensor) for name, value in values.items()}
     return [(path, name, spec) for name, (tensors, spec) in parts.items() if not tensors]
 
 
-def _run_hooks(layer: torch.nn.Module, place: Path) -> None:
-    """Those that make a weight for each call, as pruning's do."""
+def _ran_weight_hooks(layer: torch.nn.Module) -> bool:
+    """Hooks that only make a weight for each call, as pruning's do, need no pause."""
     before, *others = torch_modules.hook_slots(layer)
     if any(others) or not all(isinstance(hook, torch_modules.WEIGHT_HOOKS) for hook in before.values()):
-        raise NotImplementedError(
-            f"A hook on {'.'.join(place)} would never run, since the Flax module's call is one program. Put it on "
-            "the FlaxNNModule or on a parameter, or sow the value in Flax and ask for it with mutable=."
-        )
+        return False
     for hook in before.values():
         hook(layer, ())
-
-
-class Probe:
-    """Lets the guards of a compiled model around the wrapper see when the Flax module changes."""
-
-    def __init__(self, original: Original | None, configs: list[Any]) -> None:
-        self.original, self.configs, self.version, self._snapshot = (
-            original,
-            configs,
-            0,
-            Snapshot((), configs),
-        )
-
-    def poll(self) -> tuple[int, int]:
-        if not self._snapshot.holds():
-            self.version, self._snapshot = self.version + 1, Snapshot((), self.configs)
-        return self.version, self.original.poll() if self.original else 0
-
-    @property
-    def _flaxbridge_polled(self) -> list[Any]:
-        return self.original.containers if self.original else []
-
-
-jax.tree_util.register_pytree_node(Probe, lambda x: (x.configs, x.poll()), lambda *_: None)  # type: ignore[arg-type]
-places.STATES[Probe] = places.Kind(lambda x: {"": x.poll()})
-
-
-class Original:
-    """Notices changes to the NNX module that was wrapped. It lets go of the weights once the user has."""
-
-    def __init__(self, module: nnx.Module) -> None:
-        self.owner: Any = weakref.ref(module)
-        self.module: Any = object.__new__(type(module))
-        object.__setattr__(self.module, "__dict__", vars(module))
-        self.version = self.followed = 0
-        self.nodes = self.present_nodes()
-        self._watch()
-
-    def present_nodes(self) -> dict[Path, Any]:
-        return nnx_nodes(self.module, nnx.Pytree | nnx.Variable)
-
-    def _watch(self) -> None:
-        dicts = [vars(x) for x in self.present_nodes().values() if isinstance(x, nnx.Pytree)]
-        self.containers = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
-        self._snapshot = Snapshot(self.containers)
-
-    def poll(self) -> int:
-        """A number that grows whenever an attribute of a layer may have changed."""
-        if not self._snapshot.holds():
-            self.version += 1
-            self._watch()
-        return self.version
-
-    def let_go(self, hollow: Any) -> None:
-        """Goes on with a copy that has no weights, and in it those layers that the user still holds."""
-        paths = {id(x): path for path, x in self.nodes.items()}
-        layers = [weakref.ref(x) for path, x in self.nodes.items() if path and isinstance(x, nnx.Pytree)]
-        self.module, self.owner, self.containers, self._snapshot = hollow, None, [], Snapshot(())
-        self.nodes = self.present_nodes()
-        living = (x for ref in layers if ref() is not None for _, x in nnx.iter_graph(ref()))
-        held = {id(self.nodes[paths[id(x)]]): x for x in living if _is_node(x) and id(x) in paths}
-        for attributes in (vars(x) for x in self.nodes.values() if isinstance(x, nnx.Pytree)):
-            attributes |= trees.map_leaves(lambda x: held.get(id(x), x), attributes, _is_node)
-        self.nodes = self.present_nodes()
-        self._watch()
-
-
-def _is_node(x: Any) -> bool:
-    return isinstance(x, nnx.Pytree | nnx.Variable)
-
-
-def identity(nodes: Mapping[Path, Any], path: Path) -> Any:
-    """What a tensor was made from: the nearest variable or layer, and the rest of its path."""
-    size = next(n for n in range(len(path), -1, -1) if path[:n] in nodes)
-    return id(nodes[path[:size]]), path[size:]
+    return True

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import re
 import zlib
@@ -17,11 +19,12 @@ from flax import linen, nnx, traverse_util
 from flax.core import scope
 
 from flaxbridge.base import dtypes, errors, trees
-from flaxbridge.base.compat import flax_modules
+from flaxbridge.base.compat import flax_modules, jax_core
 from flaxbridge.nn import flax_modes
 from flaxbridge.nn.flax_modes import Method, Path, Settings
 
 _NOT_FIELDS = {"name", "parent", "training"}
+_NO_COLLECTION = flax.errors.ScopeCollectionNotFound, flax.errors.ModifyScopeVariableError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,11 +45,22 @@ class FlaxModel(Protocol):
     """The torch children, parents first: each one's place, the path of its Flax layer, and its first mode."""
     norms: set[Path]
     """The places of those that stand for a batch norm's statistics."""
+    lists: set[Path]
+    """The places of those that stand for a list or a dict."""
     fields: set[str]
     """The names of the module's own plain attributes."""
 
-    def function(self, method: Method) -> Callable[..., Any]:
-        """The method as a function that takes the module first."""
+    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+        """The layer without its weights, or None if it is not known. `types` describe the model's arrays."""
+
+    def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:
+        """What the call runs, as a function that takes the layer first."""
+
+    def members(self, layer: Any) -> dict[str, Any]:
+        """A layer's own attributes, with `METHOD` for each method."""
+
+    def likeness(self) -> Any:
+        """Equal for two models of the same code and settings."""
 
     def build(self, arrays: Sequence[Any], settings: Settings) -> Any:
         """What Flax users hold, filled with `arrays`: Linen variables, or an NNX module."""
@@ -59,11 +73,25 @@ class FlaxModel(Protocol):
 
     def call(
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
-    ) -> tuple[Any, list[Any]]:
-        """The method's result, and the arrays after it."""
+    ) -> tuple[Any, list[Any], FlaxModel]:
+        """The method's result, the arrays after it, and their model: another one if it has added variables."""
 
 
-def _is_held_by_torch(leaf: Any) -> bool:
+METHOD = object()
+
+
+def methods_of(layer: Any) -> dict[str, Any]:
+    """Those that the libraries' base classes don't have."""
+    shared = {*dir(linen.Module), *dir(nnx.Module)}
+    names = [name for name in dir(type(layer)) if name not in shared and not name.startswith("_")]
+    return {name: METHOD for name in names if inspect.isroutine(getattr(type(layer), name, None))}
+
+
+def is_layer(x: Any) -> bool:
+    return isinstance(x, linen.Module | nnx.Pytree | nnx.Variable)
+
+
+def is_held_by_torch(leaf: Any) -> bool:
     # A Python number in a variable is state like any other, as it is under nnx.jit.
     if isinstance(leaf, int | float | np.number):
         return True
@@ -82,18 +110,18 @@ def keys_of(path: Sequence[Any]) -> list[str]:
     return [jax.tree_util.keystr((k,), simple=True) for k in path if getattr(k, "name", None) != "value"]
 
 
-def _names(path: Sequence[Any]) -> tuple[str, ...]:
+def names_of(path: Sequence[Any]) -> tuple[str, ...]:
     return tuple(piece for key in keys_of(path) for piece in key.split("."))
 
 
-class _Leaves:
+class Leaves:
     """A pytree, split into the arrays that torch holds and the rest."""
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, is_held: Callable[[Any], bool] = is_held_by_torch) -> None:
         found, self.structure = jax.tree.flatten_with_path(tree)
-        self.held = [i for i, (_, leaf) in enumerate(found) if _is_held_by_torch(leaf)]
+        self.is_held, self.held = is_held, [i for i, (_, leaf) in enumerate(found) if is_held(leaf)]
         self.paths = [found[i][0] for i in self.held]
-        self.rest = [None if _is_held_by_torch(leaf) else leaf for _, leaf in found]
+        self.rest = [None if is_held(leaf) else leaf for _, leaf in found]
         self.keys = {i: jax.random.key_impl(leaf) for i, (_, leaf) in enumerate(found) if dtypes.is_key(leaf)}
 
     def are_keys(self) -> list[bool]:
@@ -113,13 +141,16 @@ class _Leaves:
         return jax.tree.unflatten(self.structure, leaves)
 
     def take(self, tree: Any) -> list[Any]:
-        found = {path: leaf for path, leaf in jax.tree.flatten_with_path(tree)[0] if _is_held_by_torch(leaf)}
-        if changed := sorted(".".join(_names(path)) for path in found.keys() ^ set(self.paths)):
+        found = {path: leaf for path, leaf in jax.tree.flatten_with_path(tree)[0] if self.is_held(leaf)}
+        if changed := sorted(".".join(names_of(path)) for path in found.keys() ^ set(self.paths)):
             raise ValueError(
-                f"The call adds or removes Flax variables: {', '.join(changed)}. A torch module's buffers are "
-                "fixed. Create them when the Flax module is initialised, or return the values instead."
+                f"The call adds or removes Flax variables: {', '.join(changed)}. Only a method other than "
+                "__call__ may. Create them in one or when the module is initialised, or return the values instead."
             )
         return [_as_stored(found[path]) for path in self.paths]
+
+
+_Leaves = Leaves  # Its name in pickles of release 0.1.0.
 
 
 def function_of(module: Any, method: Method) -> Callable[..., Any]:
@@ -132,7 +163,7 @@ def function_of(module: Any, method: Method) -> Callable[..., Any]:
     return lambda module, /, *args, **kwargs: getattr(module, name)(*args, **kwargs)  # A submodule, say.
 
 
-def _places(paths: Iterable[Path]) -> list[Path]:
+def places_of(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(path[:n] for path in paths for n in range(1, len(path) + 1)))
 
 
@@ -144,9 +175,10 @@ def _norms(slots: list[Slot]) -> set[Path]:
 class LinenModel:
     starts_training = True
 
-    def __init__(self, module: linen.Module, variables: Mapping[str, Any]) -> None:
+    def __init__(self, module: linen.Module, variables: Mapping[str, Any], seen: Any = None) -> None:
         self.module, self.name = module, type(module).__name__
-        self.leaves = _Leaves(variables)
+        self.leaves, self.seen = Leaves(variables), dict(seen or {})
+        """The layers of compact methods, which exist only in a call."""
         self.mutable = [collection for collection in variables if collection != "params"]
         self.slots = [
             Slot(
@@ -155,34 +187,72 @@ class LinenModel:
                 path[0] == "batch_stats",
                 is_key,
             )
-            for path, is_key in zip(map(_names, self.leaves.paths), self.leaves.are_keys(), strict=True)
+            for path, is_key in zip(map(names_of, self.leaves.paths), self.leaves.are_keys(), strict=True)
         ]
         self.norms, self.fields = (
             _norms(self.slots),
             {x.name for x in dataclasses.fields(module)} - _NOT_FIELDS,
         )
-        own = set(_places(slot.path[:-1] for slot in self.slots if slot.trainable))
+        self.lists: set[Path] = set()
+        own = set(places_of(slot.path[:-1] for slot in self.slots if slot.trainable))
         self.layers = [
             (place, place if place in own else place[1:] if place in self.norms or place[1:] else None, True)
-            for place in _places(slot.path[:-1] for slot in self.slots)
+            for place in places_of(slot.path[:-1] for slot in self.slots)
         ]
 
     @staticmethod
     def initialise(
-        module: linen.Module, start: jax.Array, key: jax.Array, args: Any, kwargs: dict[str, Any]
+        module: linen.Module, start: jax.Array, key: jax.Array, args: Any, kwargs: dict[str, Any], seen: Any
     ) -> Any:
         """The parameters come from `start`, and the other streams from `key`."""
         kwargs = dict(kwargs)
         fn, given = function_of(module, kwargs.pop("method", None)), kwargs.pop("rngs", None)
         if given is None or isinstance(given, Mapping):
             given = {"params": start, **(given or {})}
-        with flax_modes.in_linen(module, fn, Settings(None, None, None), args, kwargs) as kwargs:
+        with (
+            _noting(seen),
+            flax_modes.in_linen(module, fn, Settings(None, None, None), args, kwargs) as kwargs,
+        ):
             return _with_streams(
                 lambda rngs: module.init(rngs, *args, method=fn, **kwargs), key, given, ("params", "dropout")
             )
 
-    def function(self, method: Method) -> Callable[..., Any]:
-        return function_of(self.module, method)
+    def _bound(self, root: linen.Module, path: Path) -> linen.Module | None:
+        layer: Any = root
+        for end in range(1, len(path) + 1):
+            getattr(layer, "setup_has_run", None)  # A missing attribute makes Linen call `setup`.
+            held = [x for name, x in vars(layer or root).items() if name not in ("parent", "_parent_ref")]
+            declared = trees.flatten(held, lambda x: isinstance(x, linen.Module))[0]
+            layer = next((x for x in declared if x.scope is not None and x.path == path[:end]), None)
+        if layer is not None or path not in self.seen:
+            return layer
+        place: Any = root.scope
+        for name in path:
+            place = place.push(name, reuse=True)
+        return self.seen[path].clone(parent=place)
+
+    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+        found = [self.seen.get(path) if path else self.module]
+
+        def look(root: linen.Module) -> None:
+            layer = self._bound(root, path)
+            found.append(layer and layer.clone(parent=None))
+
+        if found[0] is None:
+            jax.eval_shape(
+                lambda x: self.call(x, jax.random.key(0), Settings(None, look, None), (), {})[1], types
+            )
+        return found[-1]
+
+    def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:
+        return function_of(layer, settings.method)
+
+    def members(self, layer: Any) -> dict[str, Any]:
+        fields = {x.name for x in dataclasses.fields(layer)} - _NOT_FIELDS
+        return methods_of(layer) | {name: getattr(layer, name) for name in fields}
+
+    def likeness(self) -> Any:
+        return self.module, self.leaves.structure
 
     def build(self, arrays: Sequence[Any], settings: Settings) -> Any:
         return self.leaves.fill(arrays)
@@ -195,19 +265,55 @@ class LinenModel:
 
     def call(
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
-    ) -> tuple[Any, list[Any]]:
-        fn, variables, kwargs = self.function(settings.method), self.leaves.fill(arrays), dict(kwargs)
+    ) -> tuple[Any, list[Any], FlaxModel]:
+        variables, kwargs = self.leaves.fill(arrays), dict(kwargs)
         given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
-        mutable = scope.union_filters(self.mutable, asked)
+        may_grow, kept = settings.method not in (None, "__call__"), list(self.mutable)
+
+        def method(root: linen.Module) -> Any:
+            if (layer := self._bound(root, settings.top)) is None:
+                raise TypeError(
+                    f"{'.'.join(settings.top)} is made by a compact method, so it exists only in a call. "
+                    f"Call {self.name} once first."
+                )
+            fn = function_of(layer, settings.method)
+            with flax_modes.in_linen(layer, fn, settings, args, kwargs) as given:
+                return fn(layer, *args, **given)
 
         def apply(rngs: dict[str, jax.Array]) -> Any:
-            return self.module.apply(variables, *args, rngs=rngs, mutable=mutable, method=fn, **kwargs)
+            try:
+                return self.module.apply(
+                    variables, rngs=rngs, mutable=scope.union_filters(kept, asked), method=method
+                )
+            except _NO_COLLECTION as error:
+                new = {*re.findall(r'collection "(.+?)"|"(\S+)" collection', str(error))[0]} - {
+                    "",
+                    "params",
+                    *kept,
+                }
+                if not (may_grow and new):
+                    raise
+            kept.extend(new)
+            return apply(rngs)
 
-        with flax_modes.in_linen(self.module, fn, settings, args, kwargs) as kwargs:
+        with _noting(self.seen):
             result, updated = _with_streams(apply, key, given, ("dropout",))
         if asked is not False:
             result = result, {name: tree for name, tree in updated.items() if scope.in_filter(asked, name)}
-        return result, self.leaves.take({name: updated.get(name, tree) for name, tree in variables.items()})
+        after = {name: updated.get(name, tree) for name, tree in variables.items()}
+        after |= {name: updated[name] for name in kept if name in updated}
+        has_grown = may_grow and set(Leaves(after).paths) != set(self.leaves.paths)
+        model = LinenModel(self.module, after, self.seen) if has_grown else self
+        return result, model.leaves.take(after), model
+
+
+def _noting(seen: dict[Path, linen.Module]) -> contextlib.AbstractContextManager[Any]:
+    def note(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        if (layer := context.module).scope is not None and layer.path and layer.path not in seen:
+            seen[layer.path] = layer.clone(parent=None)
+        return method(*args, **kwargs)
+
+    return linen.intercept_methods(note)
 
 
 def _fields(module: linen.Module) -> Iterator[Any]:
@@ -268,19 +374,21 @@ def without_sown_variables(module: nnx.Module, known: Container[Path] | None = N
 
 
 class NnxModel:
-    def __init__(self, module: nnx.Module) -> None:
-        self.name = type(module).__name__
+    def __init__(self, module: nnx.Module, added: Sequence[tuple[Path, str]] = ()) -> None:
+        """`added` are the attributes that methods have set, each with its layer."""
+        self.name, self.added = type(module).__name__, list(dict.fromkeys(added))
         self.graph, params, others, self.streams = self._split(module)
-        self.leaves = _Leaves((params, others))
-        statistics = {_names(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.BatchStat))}
-        places = [(_names(path[1:]), path[0].idx == 0) for path in self.leaves.paths]
+        self.leaves = Leaves((params, others))
+        statistics = {
+            names_of(path) for path, _ in jax.tree.leaves_with_path(nnx.state(module, nnx.BatchStat))
+        }
+        places = [(names_of(path[1:]), path[0].idx == 0) for path in self.leaves.paths]
         self.slots = [
             Slot(name, trainable, name in statistics, is_key)
             for (name, trainable), is_key in zip(places, self.leaves.are_keys(), strict=True)
         ]
-        flags = {
-            path: [*flax_modes.nnx_flags(x).values()] for path, x in flax_modes.nnx_nodes(module).items()
-        }
+        nodes = flax_modes.nnx_nodes(module)
+        flags = {path: [*flax_modes.nnx_flags(x).values()] for path, x in nodes.items()}
         every = [flag for found in flags.values() for flag in found]
         self.starts_training = not any(every) or False in every
         self.norms, self.fields = (
@@ -288,11 +396,14 @@ class NnxModel:
             {name for name in vars(module) if name[0] != "_"} - _NOT_FIELDS,
         )
         starts: dict[Path, bool] = {(): self.starts_training}
-        for place in _places([*(slot.path[:-1] for slot in self.slots), *(p for p in flags if flags[p])]):
+        for place in places_of(
+            [*(slot.path[:-1] for slot in self.slots), *(p for p in flags if "." not in "".join(p))]
+        ):
             starts[place] = not any(flags[place]) if flags.get(place) else starts[place[:-1]]
         self.layers: list[tuple[Path, Path | None, bool]] = [
             (place, place, start) for place, start in starts.items() if place
         ]
+        self.lists = {place for place in starts if isinstance(nodes.get(place, []), Sequence | Mapping)}
         if () in self.norms:
             self.layers.append((("statistics",), (), self.starts_training))
             self.norms.add(("statistics",))
@@ -303,8 +414,22 @@ class NnxModel:
         graph, params, streams, others = parts
         return graph, params, others, streams
 
-    def function(self, method: Method) -> Callable[..., Any]:
-        return function_of(self.hollow()[0], method)
+    @functools.cached_property
+    def _hollow_layers(self) -> dict[Path, Any]:
+        with jax_core.eagerly():
+            return flax_modes.nnx_nodes(self.hollow()[0])
+
+    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+        return self._hollow_layers.get(path)
+
+    def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:
+        return function_of(layer, settings.method)
+
+    def members(self, layer: Any) -> dict[str, Any]:
+        return methods_of(layer) | {name: x for name, x in vars(layer).items() if not name.startswith("_")}
+
+    def likeness(self) -> Any:
+        return self.graph, self.leaves.structure
 
     def hollow(self) -> tuple[Any, ...]:
         return (nnx.merge(self.graph, *self.leaves.hollow(), self.streams),)
@@ -330,10 +455,11 @@ class NnxModel:
 
     def call(
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
-    ) -> tuple[Any, list[Any]]:
+    ) -> tuple[Any, list[Any], FlaxModel]:
         own, passed = jax.random.split(key)
         module = self.build(arrays, settings, own)
-        fn = function_of(module, settings.method)
+        layers = flax_modes.nnx_nodes(module)
+        fn = function_of(top := layers.get(settings.top, ()), settings.method)
         kwargs, left_out = (
             flax_modes.prepare_nnx_call(module, fn, settings, args, kwargs),
             flax_modes.not_given(fn, args, {}),
@@ -342,15 +468,17 @@ class NnxModel:
         if "rngs" in left_out and "rngs" not in kwargs:
             kwargs = kwargs | {"rngs": nnx.Rngs(passed)}
         module.set_attributes(_may_grow=False, raise_if_not_found=False)
-        before = _plain_attributes(module)
-        result = fn(module, *args, **kwargs)
-        if changed := sorted({name for name, _ in before ^ _plain_attributes(module)}):
+        before, held = _plain_attributes(module), {path: dict(vars(x)) for path, x in layers.items()}
+        result, model = fn(top, *args, **kwargs), self
+        if settings.method not in (None, "__call__"):
+            model = self._grown(layers, held)
+        if model is self and (changed := sorted({name for name, _ in before ^ _plain_attributes(module)})):
             raise errors.StateError(
                 f"The call changes the attribute {', '.join(changed)}, which a compiled call would do only once. "
                 "Keep it in an nnx.Variable."
             )
         params, others = self._split(module)[1:3]
-        known = {path for path, _ in nnx.to_flat_state(self.leaves.fill(arrays)[1])}
+        known = {path for path, _ in nnx.to_flat_state(model.leaves.hollow()[1])}
         variables = list(nnx.to_flat_state(others))
         returned = {} if asked is False else _collections(variables, asked)
         outputs = {path for found in returned.values() for path in found}
@@ -361,7 +489,28 @@ class NnxModel:
         ]
         if asked is not False:
             result = result, {name: traverse_util.unflatten_dict(found) for name, found in returned.items()}
-        return result, self.leaves.take((params, nnx.from_flat_state(kept)))
+        return result, model.leaves.take((params, nnx.from_flat_state(kept))), model
+
+    def _grown(self, layers: dict[Path, Any], before: dict[Path, dict[str, Any]]) -> NnxModel:
+        """The model with the attributes that a method has set, if it has put variables in any."""
+        changes = {
+            (path, name): x
+            for path, layer in layers.items()
+            for name, x in vars(layer).items()
+            if not name.startswith("_pytree") and x is not before[path].get(name, vars)
+            if not (_is_sown(x) or isinstance(x, nnx.Intermediate))
+        }
+        if not trees.flatten(list(changes.values()), is_layer)[0]:
+            return self
+        own = flax_modes.nnx_nodes(module := self.hollow()[0])
+        for (path, name), x in changes.items():
+            assign(own[path], name, x)
+        grown = NnxModel(module, [*self.added, *changes])
+        return self if (grown.graph, grown.slots) == (self.graph, self.slots) else grown
+
+
+def assign(layer: nnx.Module, name: str, value: Any) -> None:
+    setattr(layer, name, nnx.data(value) if trees.flatten(value, is_layer)[0] else value)
 
 
 def _collections(variables: list[Any], asked: Any) -> dict[str, dict[Any, Any]]:

@@ -15,7 +15,7 @@ from flax import linen, nnx
 
 from flaxbridge.base import trees
 from flaxbridge.interop.pure import names_keyword
-from flaxbridge.nn import autocast
+from flaxbridge.nn import autocast, pauses
 
 Method = str | Callable[..., Any] | None
 Path = tuple[str, ...]
@@ -43,6 +43,13 @@ class Settings(NamedTuple):
     """The layers with a mode of their own, parents first."""
     assigned: tuple[tuple[Path, str, trees.Spec], ...] = ()
     """The attributes that were set on layers."""
+    top: Path = ()
+    """The layer that is called."""
+    paused: tuple[tuple[Path, Path, bool], ...] = ()
+    """The layers whose children have hooks or were replaced: the path, the child's place, and which of the two."""
+
+    def children_at(self, path: Path) -> list[tuple[Path, bool]]:
+        return [(place, replaced) for own, place, replaced in self.paused if own == path]
 
     def mode_at(self, path: Path) -> bool | None:
         return next((mode for top, mode in reversed(self.modes) if path[: len(top)] == top), None)
@@ -117,6 +124,10 @@ def in_linen(module: linen.Module, fn: Any, settings: Settings, args: Any, kwarg
         layer, own = context.module, getattr(context.orig_method, "func", context.orig_method)
         if layer.scope is None:
             return method(*args, **kwargs)
+        children = settings.children_at(layer.path) if context.method_name == "__call__" else []
+        return pauses.through(children, own, functools.partial(adjusted, method, layer, own), *args, **kwargs)
+
+    def adjusted(method: Any, layer: linen.Module, own: Any, /, *args: Any, **kwargs: Any) -> Any:
         fields, mode = _own_fields(layer), settings.mode_at(layer.path)
         mode, changes = overall if mode is None else mode, settings.assigned_at(layer.path, layer)
         if mode is not None or (settings.training is not None and not given):
@@ -177,6 +188,9 @@ def prepare_nnx_call(module: nnx.Module, fn: Any, settings: Settings, args: Any,
         overruled = settings.mode_at(path) is not None and callable(layer) and bool(nnx_flags(layer))
         if overruled or (policy and policy.restores):
             object.__setattr__(layer, "__class__", _intercepted(layer.__class__, overruled, policy))
+        if callable(layer) and (children := settings.children_at(path)):
+            _refuse_shared(module, layer, children)
+            object.__setattr__(layer, "__class__", _paused(layer.__class__, tuple(children)))
     defaults, (given, taken) = not_given(fn, args, kwargs), _flags_of(fn, args, kwargs)
     # A default of None leaves the choice to the layers.
     flags = {flag for flag in taken if not given and defaults.get(flag, False) is not None}
@@ -195,3 +209,24 @@ def _intercepted(base: Any, overruled: bool, policy: autocast.Policy | None) -> 
         return autocast.finish(policy, base.__call__(self, *args, **kwargs), (args, kwargs))
 
     return type(base)(base.__name__, (base,), {"__call__": call})
+
+
+@functools.lru_cache(1024)
+def _paused(base: Any, children: tuple[tuple[Path, bool], ...]) -> Any:
+    @functools.wraps(base.__call__)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        own = functools.partial(base.__call__, self)
+        return pauses.through(list(children), base.__call__, own, *args, **kwargs)
+
+    return type(base)(base.__name__, (base,), {"__call__": call})
+
+
+def _refuse_shared(module: nnx.Module, layer: nnx.Module, children: list[tuple[Path, bool]]) -> None:
+    """In torch, a layer that is replaced under one name stays under its others."""
+    for place in (place for place, replaced in children if replaced):
+        held = [dict(vars(x)) for x in nnx_nodes(module).values()]
+        if sum(x is layer for x in trees.flatten(held, lambda x: isinstance(x, nnx.Module))[0]) > 1:
+            raise NotImplementedError(
+                f"{'.'.join(place)} can't be replaced, since the Flax module holds that layer under another name "
+                "too. Give each name a layer of its own there."
+            )

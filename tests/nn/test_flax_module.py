@@ -361,11 +361,3 @@ def test_hooks_accumulation_and_clipping_act_as_on_a_torch_layer():
     assert_same(
         [seen[1], module.kernel.grad.T, module.bias.grad], [seen[0], native.weight.grad, native.bias.grad]
     )
-
-
-def test_inside_a_compiled_model():
-    model, x = nn.Sequential(nn.Linear(3, 3), wrapped("nnx"), nn.Tanh()), torch.randn(8, 3)
-    twin = copy.deepcopy(model)
-    for called in (model, torch.compile(twin, backend="aot_eager")):
-        train_in_torch(called, x)
-    assert_same(twin.state_dict(), model.state_dict())

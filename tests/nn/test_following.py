@@ -339,7 +339,7 @@ def test_a_dropped_nnx_module_is_freed_and_the_layers_still_held_are_followed():
     assert not module(x).any() and all(a is b for a, b in zip(module.parameters(), before, strict=True))
 
 
-def test_what_is_set_on_a_child_is_passed_on_or_refused():
+def test_what_is_set_on_a_child_is_passed_on():
     module, native, x = wrapped("nnx"), NnxNet(1.0), torch.randn(8, 3)
     module(x)
     module.dropout.rate = 1.0
@@ -350,8 +350,3 @@ def test_what_is_set_on_a_child_is_passed_on_or_refused():
         layer.kernel_orig.data += 1
         assert_same(y := dense(x), x @ (layer.kernel_orig * layer.kernel_mask))
         y.sum().backward()
-    with module.norm.register_forward_hook(print), pytest.raises(NotImplementedError, match="hook on norm"):
-        module(x)
-    module.dropout = nn.Identity()
-    with pytest.raises(TypeError, match="Swap the layer in the Flax module"):
-        module(x)

@@ -1,18 +1,22 @@
 """`FlaxNNModule` in the loops that other libraries run."""
 
+import copy
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
 import torch
-from flax import nnx
+from flax import linen, nnx
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 import flaxbridge as fb
 from tests.compare import assert_same
-from tests.nn.models import ENV, wrapped
+from tests.nn.models import ENV, function_module, twins, wrapped
 
 
 def batches():
@@ -60,36 +64,96 @@ def test_lightning_trains_checkpoints_and_resumes(tmp_path):
     )
 
 
-def network(seed):
-    # No BatchNorm, whose statistics are each process's own, as torch's are.
-    rngs = nnx.Rngs(seed)
-    layers = nnx.Linear(3, 4, rngs=rngs), nnx.LayerNorm(4, rngs=rngs), nnx.gelu, nnx.Linear(4, 2, rngs=rngs)
-    return fb.FlaxNNModule(ENV, nnx.Sequential(*layers))
+def normalised(kind, axis_name="batch"):
+    if kind == "nnx":
+        rngs = nnx.Rngs(0)
+        norm = nnx.BatchNorm(4, axis_name=axis_name, rngs=rngs)
+        layers = nnx.Linear(3, 4, use_bias=False, rngs=rngs), norm, nnx.gelu, nnx.Linear(4, 2, rngs=rngs)
+        return fb.FlaxNNModule(ENV, nnx.Sequential(*layers))
+    torch.manual_seed(0)
+    layers = [linen.Dense(4, False), linen.BatchNorm(False, axis_name=axis_name), linen.gelu, linen.Dense(2)]
+    return fb.FlaxNNModule(ENV, linen.Sequential(layers), (torch.zeros(1, 3),))
 
 
-def run_rank(rank, folder):
-    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
-    module = network(rank)
-    train(torch.nn.parallel.DistributedDataParallel(module), batches()[:, rank::2])
-    torch.save(module.state_dict(), f"{folder}/{rank}.pt")
+@pytest.mark.parametrize("kind", ["linen", pytest.param("nnx", marks=pytest.mark.slow)])
+def test_a_batch_norm_that_names_an_axis_trains_in_one_process(kind):
+    modules = normalised(kind), normalised(kind, None)
+    for module in modules:
+        train(module, batches()[:2])
+    assert_same(*(module.state_dict() for module in modules))
+
+
+def whole_state(module):
+    return {name: getattr(x, "full_tensor", x.clone)() for name, x in module.state_dict().items()}
+
+
+def under_ddp(rank):
+    ways = [("linen", lambda m: m), ("nnx", lambda m: m), ("nnx", fb.compile)]
+    ways += [("nnx", lambda m: torch.compile(m, backend="aot_eager", fullgraph=True))]
+    for kind, compiled in ways:
+        train(DistributedDataParallel(compiled(module := normalised(kind))), batches()[:, rank::2])
+        train(alone := normalised(kind, None), batches())
+        assert_same(module.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-5)
+    gather = function_module(
+        lambda m, x: x if m.is_initializing() else jax.lax.all_gather(x, "i"), torch.ones(1)
+    )
+    with pytest.raises(NotImplementedError, match="only psum and pmean"):
+        gather(torch.ones(1))
+
+
+def under_fsdp(rank):
+    data = batches() / 2
+    for kind, by_block, compiled in ("nnx", False, False), ("linen", True, False), ("nnx", True, True):
+        torch.manual_seed(0)
+        train(alone := copy.deepcopy(module := twins(kind)[0]), data)
+        for block in module.blocks if by_block else ():
+            if compiled:
+                block.compile(backend="aot_eager")
+            fully_shard(block)
+        train(fully_shard(module), data[:, rank::2])
+        assert_same(whole_state(module), alone.state_dict(), rtol=1e-4, atol=1e-5)
+        assert_same(*(jax.tree.leaves(m.to_flax()) for m in (module, alone)), rtol=1e-4, atol=1e-5)
+    train(module := fully_shard(normalised("nnx")), data[:, rank::2])
+    train(alone := normalised("nnx", None), data)
+    assert_same(whole_state(module), alone.state_dict(), rtol=1e-4, atol=1e-5)
+
+    half = copy.deepcopy(module := twins("nnx")[0]).bfloat16()
+    for part in (*module.blocks, module):
+        fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    assert_same([module(data[0]), module(data[0])], [half(data[0].bfloat16())] * 2, rtol=0.05, atol=0.02)
+
+    # Between the passes, a process holds no copy of a whole weight.
+    layer = fully_shard(
+        fb.FlaxNNModule(ENV, nnx.Linear(512, 512, rngs=nnx.Rngs(0))), reshard_after_forward=True
+    )
+    saved, x = [], torch.ones(1, 512, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        y = layer(x)
+    assert saved and not any(x.untyped_storage().nbytes() for x in saved if x.numel() == 512**2)
+    y.sum().backward()
+    assert_same(x.grad[0], layer.kernel.full_tensor().sum(1), rtol=1e-4, atol=1e-5)
+
+
+def run_rank(name, rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=int(rank), world_size=2)
+    globals()[name](int(rank))
     torch.distributed.destroy_process_group()
 
 
 @pytest.mark.slow
-def test_two_processes_under_ddp_end_where_one_does(tmp_path):
+@pytest.mark.parametrize("name", ["under_ddp", "under_fsdp"])
+def test_two_processes_end_where_one_does(name, tmp_path):
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    code = "import sys, tests.nn.test_torch_loops as t; t.run_rank(int(sys.argv[1]), sys.argv[2])"
+    code = "import sys, tests.nn.test_torch_loops as t; t.run_rank(*sys.argv[1:])"
     ranks = [
         subprocess.Popen(
-            [sys.executable, "-c", code, rank, tmp_path], cwd=Path(__file__).parents[2], env=environment
+            [sys.executable, "-c", code, name, rank, tmp_path], cwd=Path(__file__).parents[2], env=environment
         )
         for rank in "01"
     ]
     try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
+        assert [rank.wait(900) for rank in ranks] == [0, 0]
     finally:
         for rank in ranks:
             rank.kill()
-    train(alone := network(0), batches())
-    assert_same([torch.load(tmp_path / f"{rank}.pt") for rank in "01"], [alone.state_dict()] * 2)

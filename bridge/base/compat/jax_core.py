@@ -52,6 +52,11 @@ def eagerly() -> Any:
     return core.eval_context()
 
 
+def with_axes(sizes: dict[str, int]) -> Any:
+    """A context in which collectives over these named axes are recorded as they are."""
+    return core.extend_axis_env_nd(sizes.items())
+
+
 def trace_settings() -> Hashable:
     """The JAX settings that change a trace, as `jax.jit` keys its own cache on them."""
     return config.trace_context()

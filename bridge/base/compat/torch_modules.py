@@ -86,6 +86,11 @@ def hook_slots(module: torch.nn.Module) -> tuple[dict[int, Any], ...]:
     )
 
 
+def is_fully_sharded(module: torch.nn.Module) -> bool:
+    """Whether FSDP frees the memory of its parameters between the forward and the backward pass."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def has_legacy_backward_hook(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks) and not module._is_full_backward_hook
 

@@ -1,0 +1,90 @@
+"""Notices changes to the Flax module that a `FlaxNNModule` was made of."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+from flax import nnx
+
+from flaxbridge.base import trees
+from flaxbridge.dispatch.state import places
+from flaxbridge.dispatch.state.snapshots import Snapshot
+from flaxbridge.nn.flax_modes import Path, nnx_nodes
+
+
+class Probe:
+    """Lets the guards of a compiled model around the wrapper see when the Flax module changes."""
+
+    def __init__(self, original: Original | None, configs: list[Any]) -> None:
+        self.original, self.configs, self.version, self._snapshot = (
+            original,
+            configs,
+            0,
+            Snapshot((), configs),
+        )
+
+    def poll(self) -> tuple[int, int]:
+        if not self._snapshot.holds():
+            self.version, self._snapshot = self.version + 1, Snapshot((), self.configs)
+        return self.version, self.original.poll() if self.original else 0
+
+    @property
+    def _flaxbridge_polled(self) -> list[Any]:
+        return self.original.containers if self.original else []
+
+
+jax.tree_util.register_pytree_node(Probe, lambda x: (x.configs, x.poll()), lambda *_: None)  # type: ignore[arg-type]
+places.STATES[Probe] = places.Kind(lambda x: {"": x.poll()})
+
+
+class Original:
+    """Notices changes to the NNX module that was wrapped. It lets go of the weights once the user has."""
+
+    def __init__(self, module: nnx.Module) -> None:
+        self.owner: Any = weakref.ref(module)
+        self.module: Any = object.__new__(type(module))
+        object.__setattr__(self.module, "__dict__", vars(module))
+        self.version = self.followed = 0
+        self.nodes = self.present_nodes()
+        self._watch()
+
+    def present_nodes(self) -> dict[Path, Any]:
+        return nnx_nodes(self.module, nnx.Pytree | nnx.Variable)
+
+    def _watch(self) -> None:
+        dicts = [vars(x) for x in self.present_nodes().values() if isinstance(x, nnx.Pytree)]
+        self.containers = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
+        self._snapshot = Snapshot(self.containers)
+
+    def poll(self) -> int:
+        """A number that grows whenever an attribute of a layer may have changed."""
+        if not self._snapshot.holds():
+            self.version += 1
+            self._watch()
+        return self.version
+
+    def let_go(self, hollow: Any) -> None:
+        """Goes on with a copy that has no weights, and in it those layers that the user still holds."""
+        paths = {id(x): path for path, x in self.nodes.items()}
+        layers = [weakref.ref(x) for path, x in self.nodes.items() if path and isinstance(x, nnx.Pytree)]
+        self.module, self.owner, self.containers, self._snapshot = hollow, None, [], Snapshot(())
+        self.nodes = self.present_nodes()
+        living = (x for ref in layers if ref() is not None for _, x in nnx.iter_graph(ref()))
+        held = {id(self.nodes[paths[id(x)]]): x for x in living if _is_node(x) and id(x) in paths}
+        for attributes in (vars(x) for x in self.nodes.values() if isinstance(x, nnx.Pytree)):
+            attributes |= trees.map_leaves(lambda x: held.get(id(x), x), attributes, _is_node)
+        self.nodes = self.present_nodes()
+        self._watch()
+
+
+def _is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def identity(nodes: Mapping[Path, Any], path: Path) -> Any:
+    """What a tensor was made from: the nearest variable or layer, and the rest of its path."""
+    size = next(n for n in range(len(path), -1, -1) if path[:n] in nodes)
+    return id(nodes[path[:size]]), path[size:]
