@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -15,8 +16,11 @@ import numpy as np
 import torch
 
 from flaxbridge.base import arrays, dtypes, trees
-from flaxbridge.checkpoint.porting import names, settings, torch_side
-from flaxbridge.checkpoint.porting.flax_side import flax_side
+from flaxbridge.checkpoint.porting import flattening, names, orders, probes, settings, torch_side
+from flaxbridge.checkpoint.porting.equations import Equation
+from flaxbridge.checkpoint.porting.flax_side import FlaxSide, flax_side
+from flaxbridge.checkpoint.porting.links import PortingError
+from flaxbridge.checkpoint.porting.matching import match
 from flaxbridge.checkpoint.porting.torch_side import CHANNELS_FIRST, Layer
 from flaxbridge.dispatch.environment import disable_temporarily
 
@@ -47,6 +51,7 @@ class _Call:
     layer: Any
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
+    is_traced: bool = False
 
 
 def compare_layers(
@@ -74,30 +79,76 @@ def compare_layers(
     """
     flax, rules = flax_side(flax_model), names.renamer(rename)
     args, kwargs = trees.map_leaves(_plain, (args, kwargs), _is_array)
-    ours = _run_torch(torch_module, args, kwargs)
+    ours = run_torch(torch_module, args, kwargs)
     if flax_args is None:
         args = tuple(_as_flax_takes(x, ours[0]) for x in args)
     else:
         args, kwargs = tuple(flax_args) if isinstance(flax_args, tuple | list) else (flax_args,), {}
-    theirs = collections.defaultdict(list)
-
-    def listener(name: str, layer: Any, inputs: Any, outputs: Any) -> None:
-        theirs[name].append(_Call(layer, _values(inputs), _values(outputs)))
-
     args, kwargs = trees.map_leaves(
         lambda x: arrays.tensor_to_default_device(dtypes.narrow(_plain(x))), (args, kwargs), _is_array
     )
+    flax.take_sample(args, kwargs)
+    layers = list(torch_side.layers_of(torch_module))
+    seen = flattening.in_torch(layers, flax.sample_shape())[0]
+    theirs, result = _run_flax(flax, args, kwargs)
+    whole = _Call(flax.layers.get(""), theirs[""][-1].inputs if theirs[""] else [], _values(result))
+    view, found = flax, orders.Orders()
+    # Weights that can't be ported are no reason not to compare the rest.
+    with contextlib.suppress(PortingError), probes.undisturbed():
+        view = (matching := match(layers, flax, rules)).flax
+        found = orders.find(matching, layers, seen, lambda _: False)
+
+    index, calls = names.Index({*theirs, *view.layers}), collections.defaultdict(list)
+    for call in ours[:-1]:
+        if len(places := rules(call.layer.name)) == 1:
+            calls[view.origin(index.find(places[0]))].append(call)
+    partners = {}
+    for place, own in calls.items():
+        # Under `vmap` a layer is heard once for each example, and no one call is torch's.
+        if len(own) == len(theirs[place]) or not any(x.is_traced for x in theirs[place]):
+            partners |= dict(zip(map(id, own), theirs[place], strict=False))
+    pairs = []
+    for call in ours[:-1]:
+        if (other := partners.get(id(call))) and other.outputs and call.outputs:
+            pairs.append((_in_flax_order(call, found), other))
+    return _judge([*pairs, (ours[-1], whole)], tolerance)
+
+
+def _in_flax_order(call: _Call, found: orders.Orders) -> _Call:
+    def moved(values: list[np.ndarray], order: np.ndarray | None) -> list[np.ndarray]:
+        return values if order is None else [x[..., order] for x in values]
+
+    name = call.layer.name
+    return _Call(
+        call.layer, moved(call.inputs, found.inputs.get(name)), moved(call.outputs, found.outputs.get(name))
+    )
+
+
+def _run_flax(flax: FlaxSide, args: Any, kwargs: Any) -> tuple[dict[str, list[_Call]], Any]:
+    """The calls of each layer in their order, and the result."""
+    calls = collections.defaultdict(list)
+    holders = {name.rpartition(".")[0] for name in flax.arrays}
+    # JAX keeps callbacks in order only on one device.
+    is_heard = all(len(x.devices()) == 1 for x in flax.arrays.values() if isinstance(x, jax.Array))
+
+    def note(name: str, layer: Any, is_traced: bool, inputs: Any, outputs: Any) -> None:
+        found = _values(outputs)
+        with contextlib.suppress(PortingError):  # It need not be that of a linear layer.
+            found = list(map(Equation.read(flax.equation(name)).with_features_last, found))
+        calls[name].append(_Call(layer, _values(inputs), found, is_traced))
+
+    def listener(name: str, layer: Any, inputs: Any, outputs: Any) -> None:
+        flax.note(name, layer, inputs)
+        given = [trees.flatten(x, _is_array)[0] for x in (inputs, outputs)]
+        if not any(isinstance(x, jax.core.Tracer) for x in given[1]):
+            note(name, layer, False, *given)
+        elif is_heard and name in holders:
+            jax.debug.callback(functools.partial(note, name, layer, True), *given, ordered=True)
+
     with jax.default_matmul_precision("highest"):
         result = flax.run(args, kwargs, listener)
-    whole = _Call(flax.layers.get(""), theirs[""][-1].inputs if theirs[""] else [], _values(result))
-
-    index, pairs = names.Index(theirs), []
-    for call in ours[:-1]:
-        places = [index.find(place) for place in rules(call.layer.name)]
-        other = theirs[places[0]].pop(0) if len(places) == 1 and theirs[places[0]] else None
-        if other and other.outputs and call.outputs:
-            pairs.append((call, other))
-    return _judge([*pairs, (ours[-1], whole)], tolerance)
+    jax.effects_barrier()
+    return calls, result
 
 
 def _judge(pairs: list[tuple[_Call, _Call]], tolerance: float | None) -> Comparison:
@@ -133,7 +184,7 @@ def _judge(pairs: list[tuple[_Call, _Call]], tolerance: float | None) -> Compari
     return Comparison(first is None, first, errors, tuple(notes))
 
 
-def _run_torch(module: torch.nn.Module, args: Any, kwargs: Any) -> list[_Call]:
+def run_torch(module: torch.nn.Module, args: Any, kwargs: Any) -> list[_Call]:
     """The calls of the innermost layers in their order, and then that of the model."""
     calls: list[_Call] = []
     inputs = {}
@@ -184,14 +235,18 @@ def _error(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
     if not ours or not theirs:
         return math.inf
     table = np.array(
-        [[min(relative_error(x, y) for x in _arrangements(tensor)) for y in theirs] for tensor in ours]
+        [
+            [min(relative_error(x, y) for x in _arrangements(tensor, y.shape)) for y in theirs]
+            for tensor in ours
+        ]
     )
     return float(table.min(axis=int(len(ours) <= len(theirs))).max())
 
 
-def _arrangements(x: np.ndarray) -> list[np.ndarray]:
-    """As it is, with the channels last, with the batch before time, and without the axis of an RNN's layers."""
-    return [x] if x.ndim < 3 else [x, np.moveaxis(x, 1, -1), x.swapaxes(0, 1), *(x if len(x) == 1 else ())]
+def _arrangements(x: np.ndarray, shape: tuple[int, ...]) -> list[np.ndarray]:
+    """As it is, with the channels last, with the batch before time, and with other axes, as for attention's heads."""
+    found = [x] if x.ndim < 3 else [x, np.moveaxis(x, 1, -1), x.swapaxes(0, 1)]
+    return found + ([x.reshape(shape)] if x.ndim != len(shape) and x.size == math.prod(shape) else [])
 
 
 def relative_error(x: np.ndarray, y: np.ndarray) -> float:

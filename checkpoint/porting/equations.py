@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+import numpy as np
+
 from flaxbridge.checkpoint.porting.links import PortingError
 
 
@@ -38,3 +40,14 @@ class Equation:
     def order(self) -> list[int]:
         """The transposition that brings the kernel's inputs before its outputs."""
         return [self.kernel.index(axis) for axis in self.rows + self.columns]
+
+    def _places(self, rank: int) -> list[int]:
+        output = self.output.replace("...", "." * (rank - len(self.output) + 3))
+        return [output.index(axis) for axis in self.columns]
+
+    def spread(self, columns: np.ndarray, rank: int) -> np.ndarray:
+        """A value for each of torch's outputs, laid out to broadcast against an output of this rank."""
+        return np.expand_dims(columns, [i for i in range(rank) if i not in self._places(rank)])
+
+    def with_features_last(self, output: np.ndarray) -> np.ndarray:
+        return np.moveaxis(output, self._places(output.ndim), range(-len(self.columns), 0))

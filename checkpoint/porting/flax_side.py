@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx, traverse_util
 
+from flaxbridge.checkpoint.porting.flow import Flow
 from flaxbridge.checkpoint.porting.links import Shape
 from flaxbridge.checkpoint.porting.names import is_under, join, parents
 from flaxbridge.nn.flax_models import LinenModel, keys_of
@@ -59,6 +59,15 @@ def is_narrow(dtype: Any) -> bool:
     return "float16" in str(dtype)
 
 
+def _is_equation(x: Any) -> bool:
+    return isinstance(x, str) and "->" in x and "," in x
+
+
+def _is_lifted(layer: Any) -> bool:
+    """Whether it is a Linen layer under `scan` or `vmap`, and not the plain one that runs in there."""
+    return type(layer).__name__.startswith(("Scan", "Vmap")) and type(layer).__module__.startswith("flax.")
+
+
 def _for_trials(layer: Any) -> dict[str, Any]:
     fields = layer.__dataclass_fields__ if isinstance(layer, linen.Module) else vars(layer)
     held = {name: getattr(layer, name) for name in fields if name != "parent"}
@@ -72,7 +81,7 @@ def _unbound(layer: linen.Module, **changes: Any) -> linen.Module:
     return layer.clone(parent=None, name=None, **_for_trials(layer) | changes)
 
 
-def _concrete(array: Any) -> np.ndarray:
+def concrete(array: Any) -> np.ndarray:
     return (
         np.zeros(array.shape, array.dtype) if isinstance(array, jax.ShapeDtypeStruct) else np.asarray(array)
     )
@@ -86,17 +95,58 @@ class FlaxSide:
         # What sample inputs have shown: the shape of each layer's input, and the equations given in calls.
         self.inputs: dict[str, Shape] = {}
         self.equations: dict[str, str] = {}
+        self.calls: dict[str, bool] = {}
+        """For an Einsum of the user's own that is given its equation, whether that comes before the input."""
+        self._sample: tuple[Any, Any] | None = None
+        self._guesses: list[jax.ShapeDtypeStruct] = []
+        self._flow: Flow | None = None
 
     def equation(self, name: str) -> str | None:
-        return self.equations.get(name, self.layers[name].einsum_str)
+        """That of Flax's `Einsum`, or of a layer of the user's own that holds one or is given one."""
+        held = [x for x in getattr(self.layers.get(name), "__dict__", {}).values() if _is_equation(x)]
+        return self.equations.get(name, held[0] if len(held) == 1 else None)
 
-    def _note(self, name: str, layer: Any, call: Any, result: Any = None) -> None:
-        self.layers.setdefault(name, layer)
+    def note(self, name: str, layer: Any, call: Any, result: Any = None) -> None:
+        if name not in self.layers or _is_lifted(self.layers[name]):
+            self.layers[name] = layer
         given = [*call[0], *call[1].values()]
-        if given and hasattr(given[0], "shape"):
-            self.inputs.setdefault(name, given[0].shape)
-        if class_of(layer) == "Einsum" and (texts := [x for x in given if isinstance(x, str)]):
+        if shapes := [x.shape for x in given if hasattr(x, "shape")]:
+            self.inputs.setdefault(name, shapes[0])
+        if texts := list(filter(_is_equation, given)):
             self.equations[name] = texts[0]
+            self.calls |= {} if class_of(layer) else {name: given[0] is texts[0]}
+
+    def _called(self, name: str, args: Any) -> Any:
+        args = jax.tree.map(jnp.asarray, args)
+        if name not in self.calls:
+            return args
+        return (self.equations[name], *args) if self.calls[name] else (*args, self.equations[name])
+
+    def origin(self, name: str) -> str:
+        """The name of the layer in the Flax model itself, where one layer may stand for a stack of them."""
+        return name
+
+    def take_sample(self, args: Any, kwargs: Any) -> None:
+        self._sample = None if args is None else (args, kwargs)
+
+    def sample_shape(self) -> Shape | None:
+        return getattr(next(iter(self._sample[0]), None), "shape", None) if self._sample else None
+
+    def flow(self) -> Flow | None:
+        """On the sample, or else on the guess that gets furthest."""
+        if self._flow is None and self.has_code:
+            model = self.layers[""]
+            calls = [self._sample] if self._sample else [((x,), y) for x, y in _calls(model, self._guesses)]
+            for args, kwargs in calls:
+                found = self._flow_of(args, kwargs)
+                if found.is_whole or len(found) > len(self._flow or ()):
+                    self._flow = found
+                if found.is_whole:
+                    break
+        return self._flow
+
+    def _flow_of(self, args: Any, kwargs: Any) -> Flow:
+        raise NotImplementedError
 
     def outermost(self, name: str) -> str:
         """The layer, or the wrapper that changes its weights before each call."""
@@ -105,6 +155,7 @@ class FlaxSide:
 
     def explore(self, guesses: Iterable[jax.ShapeDtypeStruct]) -> None:
         """Looks for layers that exist only in a call, with inputs that the model may or may not take."""
+        self._guesses = list(guesses)
 
     def stand_in(self, name: str, values: Mapping[str, np.ndarray]) -> Callable[..., Any]:
         """A copy of a layer for a trial, with these values in the place of its own."""
@@ -116,6 +167,10 @@ class FlaxSide:
     def identity(self, name: str) -> Any:
         """Equal for the names of one shared variable."""
         return name
+
+    def variable(self, name: str) -> Any:
+        """The identity of the variable that holds the array, alone or with others."""
+        return self.identity(name)
 
     def filled(self, values: Mapping[str, np.ndarray]) -> Any:
         """The NNX module, or new variables, with these values in the place of the old ones."""
@@ -185,13 +240,14 @@ class _Nnx(FlaxSide):
     def __init__(self, module: nnx.Module, sample_args: Any = None) -> None:
         super().__init__()
         self.module, self.variables = module, {}
+        self.take_sample(sample_args, {})
         for name, node in _walk(module):
             if isinstance(node, nnx.Module):
                 self.layers[name] = node
             elif _is_weight(node):
                 self.variables[name], self.arrays[name] = node, node.get_value()
         if sample_args is not None:
-            nnx.eval_shape(lambda copy: _Nnx(copy).run(sample_args, {}, self._note) is None, module)
+            nnx.eval_shape(lambda copy: _Nnx(copy).run(sample_args, {}, self.note) is None, module)
 
     def stand_in(self, name: str, values: Mapping[str, np.ndarray]) -> Callable[..., Any]:
         twin: Any = nnx.clone(self.layers[name])
@@ -199,14 +255,18 @@ class _Nnx(FlaxSide):
             if isinstance(node, nnx.Module):
                 vars(node).update(_for_trials(node))
             elif _is_weight(node):
-                node.set_value(jnp.asarray(values[path] if path in values else _concrete(node.get_value())))
+                node.set_value(jnp.asarray(values[path] if path in values else concrete(node.get_value())))
         for _, node in nnx.iter_graph(twin):
             if isinstance(node, nnx.RngState):  # Those of a model from eval_shape have no values.
                 node.set_value(jax.random.key(0) if isinstance(node, nnx.RngKey) else jnp.uint32(0))
-        if name in self.equations:
+        if name in self.equations and name not in self.calls:
             twin.einsum_str = self.equations[name]
         twin.eval(decode=False)
-        return lambda *args, **kwargs: twin(*jax.tree.map(jnp.asarray, args), **kwargs)
+        return lambda *args, **kwargs: twin(*self._called(name, args), **kwargs)
+
+    def _flow_of(self, args: Any, kwargs: Any) -> Flow:
+        graph, state = nnx.split(self.module)
+        return Flow(lambda state, *call: _Nnx(nnx.merge(graph, state)).run(*call), state, args, kwargs)
 
     def identity(self, name: str) -> Any:
         return id(self.variables[name])
@@ -243,7 +303,7 @@ def _call(module: linen.Module, variables: Any, args: Any, kwargs: Any) -> Any:
     return model.call(model.leaves.take(variables), jax.random.key(0), settings, args, kwargs)[0]
 
 
-def _calls(module: linen.Module, guesses: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _calls(module: Any, guesses: Iterable[Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
     """Each guess at the first input, with guesses at the others: the same again, one number a sample, or None."""
     parameters = list(inspect.signature(module).parameters.values())[1:] if callable(module) else []
     required = {p.name for p in parameters if p.default is p.empty and not p.kind.name.startswith("VAR")}
@@ -259,12 +319,13 @@ class _Variables(FlaxSide):
     def __init__(self, module: linen.Module | None, variables: Mapping[str, Any], sample_args: Any) -> None:
         super().__init__()
         self.module, self.variables, self.has_code = module, variables, module is not None
+        self.take_sample(sample_args, {})
         self.has_collections = "params" in variables or "batch_stats" in variables or not variables
         for path, leaf in jax.tree.flatten_with_path(variables)[0]:
             if hasattr(leaf, "shape") and (name := self._name(path)):
                 self.arrays[name] = leaf
         if sample_args is not None:
-            jax.eval_shape(functools.partial(self._trace, self._note, sample_args), variables)
+            jax.eval_shape(lambda x: self._run(x, sample_args, {}, self.note) is None, variables)
         elif module is not None:
             self._find_declared(module.bind(self._collections(variables)))
 
@@ -291,25 +352,31 @@ class _Variables(FlaxSide):
                 if isinstance(layer, linen.Module) and layer.name == key:
                     self.layers[name] = layer
 
-    def _trace(self, listener: Listener, args: Any, variables: Any) -> None:
+    def _run(self, variables: Any, args: Any, kwargs: Any, listener: Listener) -> Any:
         with self._listening(listener):
-            self._apply(variables, args, {})
+            return self._apply(variables, args, kwargs)
+
+    def _flow_of(self, args: Any, kwargs: Any) -> Flow:
+        return Flow(self._run, self.variables, args, kwargs)
 
     def explore(self, guesses: Iterable[jax.ShapeDtypeStruct]) -> None:
         def skip(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
             layer = context.module
+            if layer.scope is not None and not callable(layer):
+                self.layers.setdefault(join(*layer.path), layer)
             if context.method_name == "__call__" and layer.scope is not None:
-                self._note(join(*layer.path), layer, (args, kwargs))
+                self.note(join(*layer.path), layer, (args, kwargs))
                 # The width of a flattened image depends on its size, which is a guess.
                 if type(layer) is linen.Dense and join(*layer.path, "kernel") in self.arrays:
                     return jnp.zeros((*args[0].shape[:-1], layer.features), args[0].dtype)
             return method(*args, **kwargs)
 
+        super().explore(guesses)
         if self.module is None or self.inputs:
             return
         wanted, known = {name.rpartition(".")[0] for name in self.arrays}, dict(self.layers)
-        for x, others in _calls(self.module, guesses):
-            if wanted <= self.layers.keys():
+        for x, others in _calls(self.module, self._guesses):
+            if all(name in self.layers and self._is_known(name) for name in wanted):
                 break
             # Layers that a wrong guess leaves unseen are reported as such.
             with contextlib.suppress(Exception), linen.intercept_methods(skip):
@@ -318,24 +385,31 @@ class _Variables(FlaxSide):
                     break
             if others:
                 # A wrong argument may take another branch, in which compact layers get each other's names.
-                self.layers, self.equations = dict(known), {}
+                self.layers, self.equations, self.calls = dict(known), {}, {}
         # Guessed sizes say nothing of the real ones.
         self.inputs = {}
+
+    def _is_known(self, name: str) -> bool:
+        """Whether a call would tell nothing new of a layer."""
+        layer = self.layers[name]
+        return not _is_lifted(layer) and (
+            "einsum" not in type(layer).__name__.lower() or bool(self.equation(name))
+        )
 
     def stand_in(self, name: str, values: Mapping[str, np.ndarray]) -> Callable[..., Any]:
         inside: dict[tuple[str, ...], Any] = {}
         for path, leaf in jax.tree.flatten_with_path(self.variables)[0]:
             if (full := self._name(path)) in self.arrays and is_under(full, name):
                 collection = keys_of(path)[0] if self.has_collections else "params"
-                value = values[full] if full in values else _concrete(leaf)
+                value = values[full] if full in values else concrete(leaf)
                 inside[collection, *join(full[len(name) :]).split(".")] = jnp.asarray(value)
         variables, layer = {"params": {}} | traverse_util.unflatten_dict(inside), self.layers[name]
         # A table may have been cut short.
         table = variables["params"].get("embedding") if isinstance(layer, linen.Embed) else None
         twin = _unbound(layer, **{} if table is None else {"num_embeddings": len(table)})
-        if name in self.equations:
+        if name in self.equations and name not in self.calls:
             twin = twin.clone(einsum_str=self.equations[name])
-        return lambda *args, **kwargs: _call(twin, variables, jax.tree.map(jnp.asarray, args), kwargs)
+        return lambda *args, **kwargs: _call(twin, variables, self._called(name, args), kwargs)
 
     def _apply(self, variables: Any, args: Any, kwargs: Any) -> Any:
         if self.module is None:
@@ -344,12 +418,13 @@ class _Variables(FlaxSide):
             )
         return _call(self.module, self._collections(variables), args, kwargs)
 
-    @staticmethod
-    def _listening(listener: Listener) -> contextlib.AbstractContextManager[Any]:
+    def _listening(self, listener: Listener) -> contextlib.AbstractContextManager[Any]:
         def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
             result = method(*args, **kwargs)
             if context.method_name == "__call__" and context.module.scope is not None:
                 listener(join(*context.module.path), context.module, (args, kwargs), result)
+            elif context.module.scope is not None and not callable(context.module):
+                self.layers.setdefault(join(*context.module.path), context.module)
             return result
 
         return linen.intercept_methods(intercept)
@@ -362,5 +437,4 @@ class _Variables(FlaxSide):
         return jax.tree.map_with_path(fill, self.variables)
 
     def run(self, args: Any, kwargs: Any, listener: Listener) -> Any:
-        with self._listening(listener):
-            return self._apply(self.variables, args, kwargs)
+        return self._run(self.variables, args, kwargs, listener)

@@ -30,7 +30,7 @@ def links_of(layer: Layer, places: list[str], flax: FlaxSide) -> list[Link]:
 
 
 def _linear(layer: Layer, places: list[str], flax: FlaxSide) -> list[Link]:
-    rows, columns, orders = zip(*axes_of(layer, places, flax), strict=True)
+    rows, columns, orders = zip(*axes_of(layer.widths, places, flax), strict=True)
     widths = [math.prod(shape) for shape in columns]
     kernels, biases = ([join(place, leaf) for place in places] for leaf in ("kernel", "bias"))
     shapes = [(*before, *after) for before, after in zip(rows, columns, strict=True)]
@@ -48,12 +48,14 @@ def _linear(layer: Layer, places: list[str], flax: FlaxSide) -> list[Link]:
     return [weight, split_link("bias", biases, shapes, widths, False)]
 
 
-def axes_of(layer: Layer, places: list[str], flax: FlaxSide) -> list[tuple[Shape, Shape, Sequence[int]]]:
+def axes_of(
+    ends: tuple[int, int], places: list[str], flax: FlaxSide
+) -> list[tuple[Shape, Shape, Sequence[int]]]:
     """For each kernel, the sizes of its inputs and of its outputs, and the transposition to that order.
 
     A general dense layer or an Einsum may have several axes for either, such as (heads, head size).
     """
-    inputs, outputs = layer.widths
+    inputs, outputs = ends
     kernels = [join(place, "kernel") for place in places]
     found = [flax.arrays[name].shape if name in flax.arrays else () for name in kernels]
     widths = [math.prod(shape) // max(inputs, 1) for shape in found] if len(places) > 1 else [outputs]
@@ -68,7 +70,7 @@ def axes_of(layer: Layer, places: list[str], flax: FlaxSide) -> list[tuple[Shape
             raise PortingError(
                 f"the layout of {place} depends on its equation. Pass (module, variables) and sample_args"
             )
-        if class_of(other) == "Einsum":
+        if class_of(other) == "Einsum" or flax.equation(place):
             equation = Equation.read(flax.equation(place))
             sizes, cut = tuple(shape[axis] for axis in equation.order), len(equation.rows)
             if (taken := (math.prod(sizes[:cut]), math.prod(sizes[cut:]))) != (inputs, width):

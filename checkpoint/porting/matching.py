@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.nn.utils import parametrize
 
-from flaxbridge.checkpoint.porting import layouts, recurrent, settings
+from flaxbridge.checkpoint.porting import layouts, recurrent, settings, views
 from flaxbridge.checkpoint.porting.flax_side import FlaxSide, kind_of
 from flaxbridge.checkpoint.porting.links import Link, PortingError
 from flaxbridge.checkpoint.porting.names import Index, is_under, join
@@ -19,6 +19,8 @@ from flaxbridge.nn import TorchToLinen, TorchToNNX
 
 @dataclasses.dataclass
 class Matching:
+    flax: FlaxSide
+    """The Flax model as the links name it."""
     links: list[tuple[Layer, Link]] = dataclasses.field(default_factory=list)
     pairs: list[tuple[Layer, list[str]]] = dataclasses.field(default_factory=list)
     """Each ported layer, with the names of the Flax layers that should compute the same."""
@@ -28,7 +30,9 @@ class Matching:
 
 
 def match(layers: Sequence[Layer], flax: FlaxSide, rename: Callable[[str], list[str]]) -> Matching:
-    result, index = Matching(), Index(flax.names())
+    result = Matching(flax)
+    result.flax = flax = views.as_in_torch(flax, layers, rename, result.differences, result.leftovers)
+    index = Index(flax.names())
     # A tied tensor or a shared variable is accounted for once any of its names is.
     seen_tensors: set[int] = set()
     seen_arrays: set[Hashable] = set()

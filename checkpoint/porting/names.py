@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
 # One name, several that share a fused or stacked layer, or None to leave the layer out.
 NewName = str | Sequence[str] | None
-Rename = Mapping[str, NewName] | Callable[[str], NewName] | None
+Rename = Mapping[Any, NewName] | Callable[[str], NewName] | None
 
 
 def join(*names: str) -> str:
@@ -20,14 +21,20 @@ def parents(name: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(len(parts))]
 
 
+def part_of(name: str) -> tuple[str, int]:
+    """`qkv[1]` gives `qkv` and 1, and a plain name itself and -1."""
+    match = re.fullmatch(r"(.*)\[(\d+)\]", name)
+    return (match[1], int(match[2])) if match else (name, -1)
+
+
 def is_under(name: str, above: str) -> bool:
     """Whether `name` is `above`, or lies in it."""
     return not above or f"{name}.".startswith(f"{above}.")
 
 
-def _spelling(name: str) -> str:
+def spelling(name: str) -> str:
     """The same for `blocks.0` and Linen's `blocks_0`, and for `0` and a Flax Sequential's `layers.0`."""
-    return re.sub(r"(^|\.)layers(?=\.\d+(\.|$))", "", re.sub(r"_(\d+)(?=\.|$)", r".\1", name)).lstrip(".")
+    return re.sub(r"(^|\.)layers(?=\.\d+(\.|$))", "", re.sub(r"_(\d+)(?=[.[]|$)", r".\1", name)).lstrip(".")
 
 
 class Index:
@@ -36,10 +43,10 @@ class Index:
     def __init__(self, names: Iterable[str]) -> None:
         self.spellings: dict[str, set[str]] = {}
         for name in names:
-            self.spellings.setdefault(_spelling(name), set()).add(name)
+            self.spellings.setdefault(spelling(name), set()).add(name)
 
     def find(self, name: str) -> str:
-        found = self.spellings.get(_spelling(name), set())
+        found = self.spellings.get(spelling(name), set())
         return next(iter(found)) if len(found) == 1 else name
 
 
@@ -48,12 +55,20 @@ def renamer(rename: Rename) -> Callable[[str], list[str]]:
     if rename is None:
         return lambda name: [name]
     if isinstance(rename, Mapping):
-        rules = [(join(str(old)), _new_names(new, old)) for old, new in rename.items()]
+        rules = [rule for old, new in rename.items() for rule in _rules(old, new)]
         rules.sort(key=lambda rule: (-rule[0].count("."), rule[0].count("*")))
         return lambda name: _apply(rules, name)
     if callable(rename):
         return lambda name: _new_names(rename(name), name)
     raise TypeError(f"rename is a mapping or a function of a layer's name, not a {type(rename).__name__}.")
+
+
+def _rules(old: Any, new: NewName) -> list[tuple[str, list[str]]]:
+    """Several old names are the parts of one new layer."""
+    if not isinstance(old, tuple):
+        return [(join(str(old)), _new_names(new, old))]
+    names = _new_names(new, str(old))
+    return [(join(part), [f"{name}[{i}]" for name in names]) for i, part in enumerate(old)]
 
 
 def _new_names(new: NewName, old: str) -> list[str]:
@@ -85,6 +100,10 @@ def _fill(pattern: str, captured: Sequence[str]) -> str:
 
 def inverse(rename: Callable[[str], list[str]], names: Iterable[str]) -> Callable[[str], list[str]]:
     """Undoes rules that were written for `names`."""
-    origins = {new: name for name in sorted(names, key=len, reverse=True) for new in rename(name)}
+    origins: dict[str, dict[int, str]] = {}
+    for name in sorted(names, key=len, reverse=True):
+        for i, new in enumerate(found := rename(name)):
+            whole, position = part_of(new)
+            origins.setdefault(whole, {})[position] = f"{name}[{i}]" if found[1:] else name
     index = Index(origins)
-    return lambda name: [origins.get(index.find(name), name)]
+    return lambda name: [x for _, x in sorted(origins.get(index.find(name), {0: name}).items())]

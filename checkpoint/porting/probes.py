@@ -5,8 +5,10 @@ An input here has the batch first and the features last, whatever the layers tak
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -21,9 +23,33 @@ from flaxbridge.checkpoint.porting.flax_side import FlaxSide, class_of
 from flaxbridge.checkpoint.porting.links import Shape
 from flaxbridge.checkpoint.porting.names import join
 from flaxbridge.checkpoint.porting.torch_side import CHANNELS_FIRST, Layer
+from flaxbridge.dispatch.environment import disable_temporarily
 
 # Takes a layer as a function and the inputs, and gives the output with its features last.
 Way = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def undisturbed() -> Iterator[None]:
+    """Full precision on the CPU, whatever the caller has set, and the random generators put back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
+            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
+        for context in (
+            disable_temporarily(),
+            torch.random.fork_rng(devices=[]),
+            torch.device("cpu"),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.backends.mkldnn.flags(False, None, None, None),
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.transfer_guard("allow"),
+        ):
+            stack.enter_context(context)
+        yield
 
 
 def noise(shape: Shape, scale: float = 1.0, low: float = -1.0, seed: int = 0) -> np.ndarray:
@@ -128,7 +154,7 @@ def flax_ways(layer: Layer, places: list[str], flax: FlaxSide, rank: int, is_pla
     if layer.kind in recurrent.GATES:
         return [functools.partial(_flax_cells, layer)]
     if layer.kind == "Linear":
-        parts = [functools.partial(_flax_linear, flax, place) for place in places]
+        parts = [functools.partial(flax_linear, flax, place) for place in places]
         return [lambda calls, x: np.concatenate([f(c, x) for f, c in zip(parts, calls, strict=True)], -1)]
     ways: list[Way] = [
         _flax_as_given,
@@ -145,10 +171,14 @@ def _flax_as_given(calls: list[Any], *inputs: np.ndarray) -> Any:
     return _first(calls[0](*inputs))
 
 
-def _flax_linear(flax: FlaxSide, place: str, call: Any, x: np.ndarray) -> np.ndarray:
+def flax_linear(flax: FlaxSide, place: str, call: Any, x: np.ndarray) -> np.ndarray:
     kernel = getattr(flax.arrays.get(join(place, "kernel")), "shape", ())
-    if class_of(flax.layers[place]) != "Einsum":
+    if not flax.equation(place):
         rows = kernel[: np.size(getattr(flax.layers[place], "axis", -1))] if len(kernel) > 2 else x.shape[-1:]
+        if math.prod(rows) != x.shape[-1]:  # A layer of the user's own need not say which axes it sums.
+            rows = next(
+                (kernel[:n] for n in range(len(kernel)) if math.prod(kernel[:n]) == x.shape[-1]), rows
+            )
         y = np.asarray(_first(call(x.reshape(*x.shape[:-1], *rows))))
         return y.reshape(*y.shape[: x.ndim - 1], -1)
     eq = Equation.read(flax.equation(place))
@@ -157,7 +187,7 @@ def _flax_linear(flax: FlaxSide, place: str, call: Any, x: np.ndarray) -> np.nda
     # The axes of the heads may stand anywhere, as in "btd,dhk->bhtk".
     before, after = ("".join(a for a in side if a not in eq.kernel) for side in (eq.input, eq.output))
     if not before and x.ndim > 1:
-        return np.stack([_flax_linear(flax, place, call, row) for row in x])
+        return np.stack([flax_linear(flax, place, call, row) for row in x])
     count = len(before.replace("...", ".."))
     leading = (-1, *x.shape[1:-1], *[1] * count)[:count]
     given = x.reshape(*leading, *(kernel[eq.kernel.index(axis)] for axis in eq.rows))

@@ -39,7 +39,7 @@ _CONTAINERS = (list, set, dict, collections.OrderedDict)
 CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNorm", "GroupNorm", "InstanceNorm")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
     name: str
     module: Any
@@ -194,7 +194,7 @@ def stand_in(
     for part in inside:
         state = copied(vars(part)) | {"training": False, "_compiled_call_impl": None}
         if not hooks:
-            state |= {key: {} for key in state if _is_own_code(key)}
+            state |= {key: collections.OrderedDict() for key in state if _is_own_code(key)}
         # Accelerate's forward only moves the inputs to the device that the layer was on.
         if not hooks or "_hf_hook" in state:
             state.pop("forward", None)

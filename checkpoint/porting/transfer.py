@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ import numpy as np
 import torch
 
 from flaxbridge.base import arrays, dtypes
-from flaxbridge.checkpoint.porting import names, probes, torch_side, trial
+from flaxbridge.checkpoint.porting import call_order, names, orders, torch_side, trial
 from flaxbridge.checkpoint.porting.flax_side import flax_side
 from flaxbridge.checkpoint.porting.links import Convert, PortingError, PortingWarning
 from flaxbridge.checkpoint.porting.matching import Matching, match
@@ -41,21 +42,27 @@ def port_to_flax(
         rename: from torch's names of layers to Flax's, as a mapping or a function. None leaves a layer out.
         strict: whether weights that are left over on either side raise `PortingError`, or only warn.
         sample_args: inputs of the Flax model. They show the layers of a compact Linen module, and how each is called.
+            With them and no `rename`, layers whose names differ are paired in the order in which they run.
         unchecked: torch's names of layers to port without running them, in which `*` stands for anything.
 
     Example:
         variables = port_to_flax(model, module.init(key, x), rename={"fc1": "Dense_0", "fc2": "Dense_1"})
     """
     flax, layers = flax_side(flax_target, to_jax(sample_args)), list(torch_side.layers_of(torch_module))
-    flax.explore(probes.guesses(layers))
+    seen = orders.explore(layers, flax)
     matching = match(layers, flax, names.renamer(rename))
-    staged = _Staged(matching)
+    if rename is None and strict and matching.leftovers and flax.has_code and sample_args is not None:
+        port = functools.partial(port_to_flax, sample_args=sample_args, unchecked=unchecked)
+        if rules := call_order.rename_for(torch_module, flax_target, to_jax(sample_args), port, to_flax=True):
+            matching = match(layers, flax, names.renamer(rules))
+    flax, staged = matching.flax, _Staged(matching)
+    found = trial.check(matching, layers, seen, unchecked)
     for layer, link in matching.links:
+        link = found.applied(layer, link)
         targets = [(name, flax.identity(name), flax.arrays[name].dtype) for name in link.arrays]
         staged.add(
             layer, link.to_flax, [layer.tensors[name] for name in link.tensors], torch_side.read, targets
         )
-    trial.check(matching, layers, flax, unchecked)
     _report(matching, strict)
     return flax.filled(staged.values)
 
@@ -79,14 +86,21 @@ def port_to_torch(
     """
     flax, rules = flax_side(flax_source, to_jax(sample_args)), names.renamer(rename)
     layers = list(torch_side.layers_of(torch_module))
-    flax.explore(probes.guesses(layers))
+    seen = orders.explore(layers, flax)
     matching = match(layers, flax, rules)
     if matching.leftovers and rename is not None:
         backward = match(layers, flax, names.inverse(rules, flax.names()))
         matching = min(matching, backward, key=lambda m: len(m.leftovers))
-    staged = _Staged(matching)
-    tensors: dict[str, torch.Tensor] = {}
+    elif strict and matching.leftovers and flax.has_code and sample_args is not None:
+        port = functools.partial(port_to_torch, sample_args=sample_args, unchecked=unchecked)
+        if guess := call_order.rename_for(
+            torch_module, flax_source, to_jax(sample_args), port, to_flax=False
+        ):
+            matching = match(layers, flax, names.renamer(guess))
+    flax, staged = matching.flax, _Staged(matching)
+    found, tensors = trial.check(matching, layers, seen, unchecked), dict[str, torch.Tensor]()
     for layer, link in matching.links:
+        link = found.applied(layer, link)
         own = {names.join(layer.name, name): layer.tensors[name] for name in link.tensors}
         tensors |= own
         matching.misfits += [
@@ -94,7 +108,6 @@ def port_to_torch(
         ]
         targets = [(name, id(tensor), dtypes.jax_dtype(tensor.dtype)) for name, tensor in own.items()]
         staged.add(layer, link.to_torch, [flax.arrays[name] for name in link.arrays], np.asarray, targets)
-    trial.check(matching, layers, flax, unchecked)
     _report(matching, strict)
     # Inference mode lets this write to a model that was made in it, too.
     for name, value in staged.values.items():
@@ -171,7 +184,8 @@ def _report(matching: Matching, strict: bool) -> None:
 
     if matching.misfits or (strict and matching.leftovers):
         hint = (
-            "\nMatch layers with rename={'torch name': 'Flax name'}, or pass strict=False to port the rest."
+            "\nMatch layers with rename={'torch name': 'Flax name'}, or by their order with sample_args. Or pass "
+            "strict=False to port the rest."
             if matching.leftovers
             else ""
         )

@@ -5,14 +5,12 @@ What runs are copies, in float32 and eval mode, with random weights: fresh ones,
 
 from __future__ import annotations
 
-import contextlib
 import fnmatch
 import itertools
 import math
 import operator
-import random
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,14 +20,13 @@ from flax import linen, nnx
 
 from flaxbridge.base import arrays
 from flaxbridge.base.compat.torch_modules import DERIVED_ATTRIBUTES
-from flaxbridge.checkpoint.porting import fused, layouts, probes, recurrent, settings, torch_side
+from flaxbridge.checkpoint.porting import cuts, layouts, orders, probes, recurrent, settings, torch_side
 from flaxbridge.checkpoint.porting.comparison import relative_error
 from flaxbridge.checkpoint.porting.flax_side import FlaxSide, class_of, is_narrow, is_plain, kind_of
 from flaxbridge.checkpoint.porting.links import Link, PortingError, Shape
 from flaxbridge.checkpoint.porting.matching import Matching
 from flaxbridge.checkpoint.porting.names import join, parents
 from flaxbridge.checkpoint.porting.torch_side import Layer
-from flaxbridge.dispatch.environment import disable_temporarily
 
 # The size of weights and inputs, and the relative error allowed. Small values show an epsilon, and large ones a clamp.
 _SCALES = {1.0: 1e-4, 1e-3: 1e-2, 1e-5: 1e-2, 16.0: 1e-2}
@@ -45,12 +42,16 @@ _IDLE_IN_TORCH = re.compile("|".join({"num_batches_tracked", *DERIVED_ATTRIBUTES
 
 
 def check(
-    matching: Matching, layers: Sequence[Layer], flax: FlaxSide, unchecked: str | Sequence[str]
-) -> None:
-    """Adds to the matching's misfits each pair that differs or can't be run."""
+    matching: Matching, layers: Sequence[Layer], seen: orders.Flattened, unchecked: str | Sequence[str]
+) -> orders.Orders:
+    """Adds to the matching's misfits each pair that differs or can't be run. Gives the orders of their features."""
     if matching.misfits:
-        return
-    patterns = [unchecked] if isinstance(unchecked, str) else unchecked
+        return orders.Orders()
+    flax, patterns = matching.flax, [unchecked] if isinstance(unchecked, str) else unchecked
+
+    def is_checked(name: str) -> bool:
+        return not any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
+
     modules = {layer.name: layer.module for layer in layers}
     inside: dict[str, list[tuple[Layer, Link]]] = {}
     for owner, link in matching.links:
@@ -59,14 +60,17 @@ def check(
     pairs = [
         _Pair(layer, places, inside.get(layer.name, []), flax, matching.differences)
         for layer, places in matching.pairs
-        if not any(fnmatch.fnmatchcase(layer.name, pattern) for pattern in patterns)
+        if is_checked(layer.name)
     ]
     alike: dict[Hashable, list[_Pair]] = {}
     for pair in pairs:
         alike.setdefault(pair.likeness(), []).append(pair)
-    with _undisturbed():
+    with probes.undisturbed():
+        found = orders.find(matching, layers, seen, is_checked)
         findings = [(group, min(group, key=lambda pair: pair.size).fault()) for group in alike.values()]
-        findings += [([pair], pair.fault_of_cuts(modules)) for pair in pairs]
+        findings += [
+            ([pair], pair.fault_of_cuts(modules)) for pair in pairs if pair.layer.name not in found.outputs
+        ]
     for group, fault in findings:
         if fault:
             skipped = _brief(group)
@@ -78,35 +82,13 @@ def check(
         matching.differences.append(
             f"{unseen} were not run, as their Flax layers can't be seen. Pass sample_args"
         )
+    return found
 
 
 def _brief(pairs: list[_Pair]) -> list[str]:
     """Their names, with `*` for each position where there are many."""
     names = [pair.layer.name for pair in pairs]
     return names if len(names) <= 8 else sorted({re.sub(r"(?<=\.)\d+\b", "*", name) for name in names})
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """Full precision on the CPU, whatever the caller has set, and the random generators put back afterwards."""
-    with contextlib.ExitStack() as stack:
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
-            stack.enter_context(jax.default_device(jax.local_devices(backend="cpu")[0]))
-        for context in (
-            disable_temporarily(),
-            torch.random.fork_rng(devices=[]),
-            torch.device("cpu"),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.backends.mkldnn.flags(False, None, None, None),
-            jax.default_matmul_precision("highest"),
-            jax.numpy_rank_promotion("allow"),
-            jax.transfer_guard("allow"),
-        ):
-            stack.enter_context(context)
-        yield
 
 
 class _Pair:
@@ -126,8 +108,10 @@ class _Pair:
             places = recurrent.cells_at(layer, places, flax) or places
         self.places = places
         self.others: list[Any] = [flax.layers.get(place) for place in places]
-        self.is_unseen = bool(layer.kind) and None in self.others
         self.can_run = all(map(callable, self.others))
+        self.is_unseen = (bool(layer.kind) and None in self.others) or (
+            layer.kind == "Linear" and not self.can_run
+        )
         self.links = [([owner.tensors[name] for name in link.tensors], link) for owner, link in links]
         self.size = sum(tensor.numel() for tensor in layer.tensors.values())
         self.is_plain = torch_side.is_plain(layer.module)
@@ -155,7 +139,7 @@ class _Pair:
         """Equal for pairs of the same classes and settings."""
         any_size = self.are_plain and all(class_of(other) in _ANY_SIZE for other in self.others)
         ported = {id(tensor) for tensors, _ in self.links for tensor in tensors}
-        ported |= {self.flax.identity(name) for _, link in self.links for name in link.arrays}
+        ported |= {self.flax.variable(name) for _, link in self.links for name in link.arrays}
         seen: set[int] = set()
 
         def describe(x: Any, idle: re.Pattern[str]) -> Any:
@@ -327,19 +311,21 @@ class _Pair:
         layer = self.layer
         if layer.kind != "Linear" or not all(join(p, "kernel") in self.flax.arrays for p in self.places):
             return None
-        parts = [columns for _, columns, _ in layouts.axes_of(layer, self.places, self.flax)]
+        parts = [columns for _, columns, _ in layouts.axes_of(layer.widths, self.places, self.flax)]
         is_spread, (inputs, outputs) = len(parts) > 1, layer.widths
-        owners = [modules[name] for name in reversed(parents(layer.name)) if layer.name]
-        owners = [x for x in owners if not type(x).forward.__module__.startswith("torch.nn.")]
+        owners = cuts.owners_of(layer, modules)
         if not owners or not (is_spread or (len(parts[0]) > 1 and outputs > inputs)):
             return None
-        owner, pieces = owners[0], fused.pieces_of(layer, owners if is_spread else owners[:1])
+        owner, pieces = (
+            owners[0],
+            cuts.masks(cuts.in_torch(layer, owners if is_spread else owners[:1]), outputs),
+        )
         if is_spread and not any(piece.sum() in map(math.prod, parts) for piece in pieces):
             self.notes.append(
                 f"{layer}: its parts are taken to lie one after another, as {type(owner).__name__} was not seen to "
                 f"cut it so. Check with compare_layers, and then pass unchecked={[layer.name]}"
             )
-        if all(fused.fits(piece, parts) for piece in pieces):
+        if all(cuts.fits(piece, parts) for piece in pieces):
             return None
         return (
             f"{type(owner).__name__} cuts the output in other places than Flax, where it has the shapes {parts}. One "

@@ -44,8 +44,10 @@ def test_flattening_in_another_order_is_found():
     other = nnx.Sequential(
         nnx.Conv(2, 3, 1, rngs=rngs), lambda x: x.reshape(1, -1), nnx.Linear(9, 2, rngs=rngs)
     )
-    result = compare_layers(model, port_to_flax(model, other), torch.randn(1, 2, 3))
-    assert result.layer == "2" and "between 0 and there" in str(result)
+    x = torch.randn(1, 2, 3)
+    assert compare_layers(model, port_to_flax(model, other, sample_args=x.mT), x).ok
+    other.layers[2].kernel[...] = jax.numpy.asarray(model[2].weight.detach().numpy().T)
+    assert compare_layers(model, other, x).layer == "2"
     assert type(other.layers[0]) is nnx.Conv
 
 

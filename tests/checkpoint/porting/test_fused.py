@@ -1,13 +1,15 @@
-"""A fused projection ports only where both models cut its output in the same places."""
+"""A fused projection ports by the places where each model cuts its output."""
 
+import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import transformers
 from flax import linen, nnx
 from torch import nn
 
-from flaxbridge.checkpoint import PortingError, PortingWarning, port_to_flax, port_to_torch
-from tests.checkpoint.porting.models import KEY, assert_close, holder
+from flaxbridge.checkpoint import PortingError, PortingWarning, compare_layers, port_to_flax, port_to_torch
+from tests.checkpoint.porting.models import KEY, assert_close, assert_same_bits, holder
 
 RENAME = {"qkv": ("query", "key", "value"), "proj": "out"}
 
@@ -41,16 +43,30 @@ def test_consecutive_parts_port(cut, heads):
     assert_close(port_to_flax(model, flax, rename=RENAME)(x.numpy()), model(x))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("heads", [2, 3])
 @pytest.mark.parametrize("cut", INTERLEAVED)
-def test_interleaved_parts_are_refused(cut, heads):
-    model, module = Attention(cut, heads), linen.MultiHeadAttention(heads)
-    variables = module.init(KEY, torch.ones(1, 3, 12).numpy())
-    for flax in nnx.MultiHeadAttention(heads, 12, rngs=nnx.Rngs(0)), (module, variables), variables:
-        with pytest.raises(PortingError, match=r"qkv \(Linear\) and Flax's query.*interleaved by head"):
-            port_to_flax(model, flax, rename=RENAME)
-        with pytest.raises(PortingError, match="interleaved by head"):
-            port_to_torch(flax, model, rename=RENAME)
+def test_interleaved_parts_port(cut, heads):
+    model, module, x = Attention(cut, heads), linen.MultiHeadAttention(heads), torch.randn(1, 3, 12)
+    variables = port_to_flax(model, jax.eval_shape(module.init, KEY, x.numpy()), rename=RENAME)
+    assert_close(module.apply(variables, x.numpy()), model(x))
+    assert_same_bits(port_to_torch(variables, Attention(cut, heads), rename=RENAME), model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cut", "axis"), [(CONSECUTIVE[0], 3), (INTERLEAVED[0], 2), (INTERLEAVED[1], 3)])
+def test_two_fused_layers_may_be_cut_differently(cut, axis):
+    class Fused(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            y = linen.Dense(36, name="qkv")(x).reshape(1, 3, *((3, 2) if axis == 2 else (2, 3)), 6)
+            y = linen.dot_product_attention(*(part.squeeze(axis) for part in jnp.split(y, 3, axis)))
+            return linen.Dense(12, name="proj")(y.reshape(x.shape))
+
+    model, x = Attention(cut, 2), torch.randn(1, 3, 12)
+    variables = port_to_flax(model, (Fused(), Fused().init(KEY, x.numpy())), sample_args=x)
+    assert_close(Fused().apply(variables, x.numpy()), model(x))
+    assert compare_layers(model, (Fused(), variables), x).ok
 
 
 def test_a_loop_over_interleaved_heads_is_refused():
@@ -91,12 +107,10 @@ def test_hugging_faces_layouts(family, path, name, is_interleaved):
     model = transformers.AutoModel.from_config(config).get_submodule(path)
     flax = nnx.MultiHeadAttention(2, 16, use_bias=getattr(model, name).bias is not None, rngs=nnx.Rngs(0))
     rename = {name: ("query", "key", "value"), **dict.fromkeys(("dense", "o_proj", "out_proj"), "out")}
-    if is_interleaved:
-        with pytest.raises(PortingError, match="interleaved by head"):
-            port_to_flax(model, flax, rename=rename)
-    else:
-        port_to_flax(model, flax, rename=rename)
-        assert_close(flax.key.kernel[...].reshape(16, 16), getattr(model, name).weight[16:32].T)
+    port_to_flax(model, flax, rename=rename)
+    weight = getattr(model, name).weight
+    keys = weight.view(2, 3, 8, 16)[:, 1].flatten(0, 1) if is_interleaved else weight[16:32]
+    assert_close(flax.key.kernel[...].reshape(16, 16), keys.T)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +122,9 @@ def test_the_cut_is_seen_behind_a_change_of_values(change):
     model = Attention(lambda y, heads: CONSECUTIVE[0](change(y), heads), 2)
     port_to_flax(model, flax, rename=RENAME)
     assert_close(flax.key.kernel[...].reshape(12, 12), model.qkv.weight[12:24].T)
-    with pytest.raises(PortingError, match="interleaved by head"):
-        port_to_flax(Attention(lambda y, heads: INTERLEAVED[0](change(y), heads), 2), flax, rename=RENAME)
+    model = Attention(lambda y, heads: INTERLEAVED[0](change(y), heads), 2)
+    port_to_flax(model, flax, rename=RENAME)
+    assert_close(flax.key.bias[...], model.qkv.bias.view(2, 3, 6)[:, 1])
 
 
 def test_the_cut_is_seen_from_a_layer_above_that_knows_the_arguments():
@@ -126,9 +141,8 @@ def test_the_cut_is_seen_from_a_layer_above_that_knows_the_arguments():
             return self.attention(x, self.gain(x))
 
     flax, rename = nnx.MultiHeadAttention(2, 12, rngs=nnx.Rngs(0)), RENAME | {"attention": "", "gain": None}
-    port_to_flax(Block(CONSECUTIVE[0]), flax, rename=rename)
-    with pytest.raises(PortingError, match="interleaved by head"):
-        port_to_flax(Block(INTERLEAVED[0]), flax, rename=rename)
+    port_to_flax(model := Block(INTERLEAVED[0]), flax, rename=rename)
+    assert_close(flax.key.bias[...], model.attention.qkv.bias.view(2, 3, 6)[:, 1])
 
 
 def test_a_cut_that_cannot_be_seen_is_reported():

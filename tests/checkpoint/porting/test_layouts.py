@@ -226,5 +226,5 @@ def test_a_grouped_transposed_convolution_becomes_a_block_diagonal_kernel():
 
 
 def test_a_norm_that_computes_something_else_is_not_taken_for_the_standard_one():
-    with pytest.raises(PortingError, match=r"torch's weight \(4,\) has no weight in Flax"):
+    with pytest.raises(PortingError, match="outputs differ"):
         port_to_flax(GemmaRMSNorm(4), nnx.RMSNorm(4, rngs=nnx.Rngs(0)))

@@ -1,4 +1,4 @@
-"""Sees how a torch model cuts up the output of a fused linear layer, which running that layer can't show."""
+"""Sees how each model cuts up the output of a fused linear layer, which running that layer can't show."""
 
 from __future__ import annotations
 
@@ -6,16 +6,25 @@ import contextlib
 import inspect
 import math
 import re
+from collections.abc import Iterable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import torch
 
 from flaxbridge.checkpoint.porting import torch_side
+from flaxbridge.checkpoint.porting.equations import Equation
+from flaxbridge.checkpoint.porting.flax_side import FlaxSide
 from flaxbridge.checkpoint.porting.links import Shape
+from flaxbridge.checkpoint.porting.names import parents
 from flaxbridge.checkpoint.porting.torch_side import Layer
+from flaxbridge.program.graph import bind
 
 _ELEMENTWISE = re.compile(r"_*[ir]?(add|sub|mul|div|truediv|clamp|clip|relu|gelu|silu|tanh|sigmoid)_*")
+_MOVING = {"reshape", "squeeze", "transpose", "slice", "dynamic_slice", "gather", "split", "unstack"}
+_IN_PLACE = {"add", "sub", "mul", "div", "max", "min", "clamp", "convert_element_type", "name", "copy"}
+_IN_PLACE |= {"sharding_constraint", "reshard"}
 
 
 class _Cuts(torch.overrides.TorchFunctionMode):
@@ -53,15 +62,21 @@ class _Cuts(torch.overrides.TorchFunctionMode):
         return result
 
 
-def pieces_of(layer: Layer, owners: list[torch.nn.Module]) -> list[np.ndarray]:
-    """Masks of the outputs that stay together in the model's code. Empty if it wasn't seen to cut them.
+def owners_of(layer: Layer, modules: dict[str, torch.nn.Module]) -> list[torch.nn.Module]:
+    """The modules with code of their own that hold the layer, the nearest first."""
+    owners = [modules[name] for name in reversed(parents(layer.name)) if layer.name]
+    return [x for x in owners if not type(x).forward.__module__.startswith("torch.nn.")]
 
-    `owners` hold the layer, the nearest first. One whose arguments can't be guessed gets them from the next.
+
+def in_torch(layer: Layer, owners: list[torch.nn.Module]) -> set[frozenset[int]]:
+    """The outputs that stay together in the model's code. Empty if it wasn't seen to cut them.
+
+    An owner whose arguments can't be guessed gets them from the next.
     """
-    return next(filter(None, (_pieces_in(owner, layer) for owner in owners)), [])
+    return next(filter(None, (_pieces_in(owner, layer) for owner in owners)), set())
 
 
-def _pieces_in(owner: torch.nn.Module, layer: Layer) -> list[np.ndarray]:
+def _pieces_in(owner: torch.nn.Module, layer: Layer) -> set[frozenset[int]]:
     inputs, outputs = layer.widths
     twins: dict[int, Any] = {}
     twin = torch_side.stand_in(owner, _zeros_like, twins, hooks=False)
@@ -78,12 +93,69 @@ def _pieces_in(owner: torch.nn.Module, layer: Layer) -> list[np.ndarray]:
             twin.forward(x, **rest)
         if cuts.pieces:
             break
-    # One head of all three parts says nothing until it is cut again. A run of neighbours does.
+    return cuts.pieces
+
+
+def masks(pieces: set[frozenset[int]], outputs: int) -> list[np.ndarray]:
+    """One head of all three parts says nothing until it is cut again. A run of neighbours does."""
     return [
         np.isin(np.arange(outputs), list(piece))
-        for piece in cuts.pieces
-        if max(piece) - min(piece) < len(piece) or not any(other < piece for other in cuts.pieces)
+        for piece in pieces
+        if max(piece) - min(piece) < len(piece) or not any(other < piece for other in pieces)
     ]
+
+
+def in_flax(flax: FlaxSide, place: str, shape: Shape) -> set[frozenset[int]]:
+    """The same for a Flax layer whose outputs have this shape."""
+    found = flow.find("output", flax.origin(place)) if (flow := flax.flow()) else None
+    if found is None:
+        return set()
+    (graph, start), tags = found, np.arange(math.prod(shape), dtype=np.float32)
+    whole = graph.types[start].shape
+    if (text := flax.equation(place)) is not None:
+        tags = Equation.read(text).spread(tags.reshape(shape), len(whole))
+    elif ends := [whole[i:] for i in range(len(whole)) if math.prod(whole[i:]) == tags.size]:
+        tags = tags.reshape(ends[-1])
+    else:
+        return set()
+    values, tagged = (
+        graph.constants | {start: jnp.broadcast_to(tags, whole)},
+        {start: frozenset(range(tags.size))},
+    )
+    for step in graph.steps:
+        sources, is_known = [i for i in step.inputs if i in tagged], all(i in values for i in step.inputs)
+        if not sources and is_known and step.inputs and all(graph.types[i].size < 64 for i in step.outputs):
+            if not any(map(graph.is_inexact, step.outputs)) and all(
+                values[i] is not None for i in step.inputs
+            ):
+                values |= zip(
+                    step.outputs, bind(step, [values[i] for i in step.inputs]), strict=True
+                )  # Positions.
+        elif sources and step.name in _MOVING and is_known:
+            for i, x in zip(step.outputs, bind(step, [values[i] for i in step.inputs]), strict=True):
+                values[i], tagged[i] = x, frozenset(np.unique(x).astype(int).tolist())
+        elif (
+            len(sources) == 1
+            and step.name in _IN_PLACE
+            and graph.types[step.outputs[0]].shape == values[sources[0]].shape
+        ):
+            values[step.outputs[0]], tagged[step.outputs[0]] = values[sources[0]], tagged[sources[0]]
+    return {x for x in tagged.values() if len(x) < tags.size}
+
+
+def parts_among(pieces: Iterable[frozenset[int]], widths: list[int]) -> list[np.ndarray] | None:
+    """The one way to make up all outputs from pieces of these widths, each starting before the next."""
+    left, found = set(range(sum(widths))), []
+    for width in widths:
+        first = min(left)
+        options = [x for x in pieces if len(x) == width and first in x and x <= left]
+        if len(options) != 1:
+            return None
+        left -= options[0]
+        found.append(np.array(sorted(options[0])))
+    # Three heads, each with all three parts, are no three parts. They show by being cut in three again.
+    thirds = [x for x in pieces if 3 * len(x) == widths[0] and x < set(found[0].tolist())]
+    return None if len(thirds) > 2 else found
 
 
 def _zeros_like(tensor: torch.Tensor) -> torch.Tensor:
