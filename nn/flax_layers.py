@@ -22,6 +22,9 @@ from flaxbridge.nn.segments import Walk
 from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
 _OWN = {*torch_modules.MODULE_INTERNALS, "training", "_programs", "_place", "_mode_was_set"}
+NOT_EXPORTED = (
+    "torch.export and torch.jit.trace can't record Flax or JAX code. Use torch.compile, or flaxbridge.export."
+)
 
 
 class Layer(torch.nn.Module):
@@ -197,18 +200,14 @@ class Layer(torch.nn.Module):
         return self._method(None, *args, **kwargs)
 
     def _method(self, method: Method, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_exporting():
-            raise RuntimeError(
-                "torch.export can't record a call of Flax or JAX code. Use torch.compile, or flaxbridge.export."
-            )
         if torch.compiler.is_dynamo_compiling():
             from flaxbridge.nn import under_dynamo  # It imports Dynamo.
 
             return under_dynamo.call(self, method, args, kwargs)
         if torch_compiler.compile_is_watching():
             return torch.compiler.disable(self._call)(method, args, kwargs)
-        if torch.jit.is_tracing():
-            raise RuntimeError("torch.jit.trace can't record a Flax module's call. Use torch.compile.")
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():
+            raise RuntimeError(NOT_EXPORTED)
         return self._call(method, args, kwargs)
 
     def _call(self, method: Method, args: Any, kwargs: Any) -> Any:

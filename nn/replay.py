@@ -17,8 +17,9 @@ from flaxbridge.tensor.context import context
 
 
 class _Waiting(threading.local):
-    call: Any = None
-    """A child with hooks that is being called, and the replay that its `forward` goes on with."""
+    def __init__(self) -> None:
+        self.call: Any = None
+        """A child with hooks that is being called, and the replay that its `forward` goes on with."""
 
 
 waiting = _Waiting()

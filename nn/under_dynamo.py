@@ -151,6 +151,8 @@ def _plan_member(layer: Any, name: str) -> tuple[str, Any]:
 
 
 def _plan_call(layer: Any, method: Method, outline: Any, leaves: list[Any]) -> tuple[int, int, torch.device]:
+    if torch.compiler.is_exporting():
+        raise RuntimeError(flax_layers.NOT_EXPORTED)
     if torch_autograd.needs_transformable_function():
         raise NotImplementedError("It runs under torch.func.")
     _guard(layer)

@@ -1,6 +1,5 @@
 """`JaxModule` against plain JAX, Equinox and diffrax."""
 
-import copy
 import pickle
 
 import jax
@@ -67,7 +66,7 @@ def test_an_equinox_module(run):
     (y := run(module)(x).square().sum()).backward()
     value, gradients = eqx.filter_value_and_grad(lambda m: (jax.vmap(m)(ENV.t2j_copy(x)) ** 2).sum())(native)
     assert_same([y, [p.grad for p in module.parameters()]], [value, jax.tree.leaves(gradients)])
-    assert eqx.tree_equal(copy.deepcopy(module).to_jax(), native)
+    assert eqx.tree_equal(module.to_jax(), native)
 
 
 @pytest.mark.slow

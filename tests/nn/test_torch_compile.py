@@ -182,7 +182,7 @@ def test_what_no_graph_can_hold_is_a_break_with_its_reason():
     assert seen[:2] == seen[2:]
     with pytest.raises(TypeError, match=r"can't take x of shape \(8, 5\)"):
         compiled(torch.ones(8, 5))
-    with pytest.raises(RuntimeError, match=r"torch\.export can't record"):
+    with pytest.raises(RuntimeError, match="can't record"):
         torch.export.export(net, (x,))
 
 
