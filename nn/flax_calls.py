@@ -87,7 +87,7 @@ class Calls:
         self.model, self.types, self._fitting = model, types, ""
         self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
         self.paths: dict[Path, Path | None] = {(): (), **{place: path for place, path, _ in model.layers}}
-        self._cache, self._layers = cache.Cache(), dict[Path, Any]()
+        self._cache = cache.Cache()
         self._likeness: tuple[_Likeness, Snapshot] | None = None
 
     def likeness(self) -> object:
@@ -104,10 +104,9 @@ class Calls:
         return described, (cloudpickle.dumps((*self.model.hollow(), self._fitting)), self.types)
 
     def layer_at(self, path: Path) -> Any:
-        if self._layers.get(path) is None:
-            types = [jax.ShapeDtypeStruct(shape, dtypes.canonical(dtype)) for shape, dtype in self.types]
-            self._layers[path] = self.model.layer_at(path, types)
-        return self._layers[path]
+        return self.model.layer_at(
+            path, (jax.ShapeDtypeStruct(x, dtypes.canonical(t)) for x, t in self.types)
+        )
 
     def find(self, top: Any, settings: Settings, args: Any, kwargs: Any) -> Call:
         """A call of the layer `top`, traced if it is the first of its kind."""

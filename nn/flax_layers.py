@@ -69,6 +69,8 @@ class Layer(torch.nn.Module):
                 layer.__class__ = (
                     Statistics if place in model.norms else Layers if place in model.lists else Layer
                 )
+            if place in model.lists:
+                vars(layer)["_keys"] = model.lists[place]
             if path == () and () in model.norms:
                 vars(layer)["_holder"] = self
 
@@ -297,21 +299,25 @@ class Layers(Layer):
 
     __module__, __qualname__ = "flaxbridge.nn", "FlaxNNModule._Layers"
 
+    _keys: tuple[Any, ...]
+
     def _name(self, key: int | str) -> str:
-        name = str(key + len(self) if isinstance(key, int) and key < 0 else key)
+        name = str(self._keys[key] if self._is_list() and isinstance(key, int) else key)
         if name not in torch_modules.child_slots(self):
-            raise (IndexError if isinstance(key, int) else KeyError)(
-                f"{'.'.join(self._place)} has no layer at {key!r}. Its functions and plain values are no children."
+            raise KeyError(
+                f"{'.'.join(self._place)} has no layer at {key!r}. Functions and values are no children."
             )
         return name
 
+    def _is_list(self) -> bool:
+        return self._keys == tuple(range(len(self._keys)))
+
     def __len__(self) -> int:
-        names = list(torch_modules.child_slots(self))
-        return max(map(int, names)) + 1 if names and all(map(str.isdigit, names)) else len(names)
+        return len(self._keys)
 
     def __getitem__(self, key: int | str | slice) -> Any:
         if isinstance(key, slice):
-            return torch.nn.ModuleList(self[i] for i in range(len(self))[key])
+            return torch.nn.ModuleList(self[i] for i in self._keys[key])
         return torch_modules.child_slots(self)[self._name(key)]
 
     def __setitem__(self, key: int | str, layer: torch.nn.Module) -> None:
@@ -319,9 +325,7 @@ class Layers(Layer):
 
     def __iter__(self) -> Iterator[Any]:
         """The layers of a list, and the keys of a dict."""
-        children = torch_modules.child_slots(self)
-        is_list = all(map(str.isdigit, children))
-        return iter([children[name] for name in sorted(children, key=int)] if is_list else children)
+        return iter([self[i] for i in self._keys] if self._is_list() else self._keys)
 
 
 class Statistics(Layer, torch_modules.BatchNormBase):

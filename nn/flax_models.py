@@ -45,12 +45,12 @@ class FlaxModel(Protocol):
     """The torch children, parents first: each one's place, the path of its Flax layer, and its first mode."""
     norms: set[Path]
     """The places of those that stand for a batch norm's statistics."""
-    lists: set[Path]
-    """The places of those that stand for a list or a dict."""
+    lists: dict[Path, tuple[Any, ...]]
+    """The places of those that stand for a list or a dict, with its positions or keys."""
     fields: set[str]
     """The names of the module's own plain attributes."""
 
-    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+    def layer_at(self, path: Path, types: Iterable[Any]) -> Any:
         """The layer without its weights, or None if it is not known. `types` describe the model's arrays."""
 
     def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:
@@ -167,6 +167,11 @@ def places_of(paths: Iterable[Path]) -> list[Path]:
     return list(dict.fromkeys(path[:n] for path in paths for n in range(1, len(path) + 1)))
 
 
+def lists_among(nodes: Mapping[Path, Any], places: Iterable[Path]) -> dict[Path, tuple[Any, ...]]:
+    found = {place: nodes[place] for place in places if isinstance(nodes.get(place), Sequence | Mapping)}
+    return {place: tuple(x if isinstance(x, Mapping) else range(len(x))) for place, x in found.items()}
+
+
 def _norms(slots: list[Slot]) -> set[Path]:
     paths = {slot.path for slot in slots if slot.is_statistic}
     return {path[:-1] for path in paths if path[-1] == "mean" and (*path[:-1], "var") in paths}
@@ -174,11 +179,12 @@ def _norms(slots: list[Slot]) -> set[Path]:
 
 class LinenModel:
     starts_training = True
+    _has_looked = False
 
     def __init__(self, module: linen.Module, variables: Mapping[str, Any], seen: Any = None) -> None:
         self.module, self.name = module, type(module).__name__
         self.leaves, self.seen = Leaves(variables), dict(seen or {})
-        """The layers of compact methods, which exist only in a call."""
+        """The layers by path, without variables. Those of a compact method show only in a call."""
         self.mutable = [collection for collection in variables if collection != "params"]
         self.slots = [
             Slot(
@@ -193,7 +199,7 @@ class LinenModel:
             _norms(self.slots),
             {x.name for x in dataclasses.fields(module)} - _NOT_FIELDS,
         )
-        self.lists: set[Path] = set()
+        self.lists: dict[Path, tuple[Any, ...]] = {}
         own = set(places_of(slot.path[:-1] for slot in self.slots if slot.trainable))
         self.layers = [
             (place, place if place in own else place[1:] if place in self.norms or place[1:] else None, True)
@@ -231,18 +237,18 @@ class LinenModel:
             place = place.push(name, reuse=True)
         return self.seen[path].clone(parent=place)
 
-    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
-        found = [self.seen.get(path) if path else self.module]
-
+    def layer_at(self, path: Path, types: Iterable[Any]) -> Any:
         def look(root: linen.Module) -> None:
-            layer = self._bound(root, path)
-            found.append(layer and layer.clone(parent=None))
+            for own in {own for _, own, _ in self.layers if own} - self.seen.keys():
+                # The `setup` of a scanned layer can't run outside its scan.
+                with contextlib.suppress(flax.errors.FlaxError):
+                    if (layer := self._bound(root, own)) is not None:
+                        self.seen[own] = layer.unbind()[0]
 
-        if found[0] is None:
-            jax.eval_shape(
-                lambda x: self.call(x, jax.random.key(0), Settings(None, look, None), (), {})[1], types
-            )
-        return found[-1]
+        if path and path not in self.seen and not self._has_looked:
+            self._has_looked, settings = True, Settings(None, look, None)
+            jax.eval_shape(lambda x: self.call(x, jax.random.key(0), settings, (), {})[1], list(types))
+        return self.seen.get(path) if path else self.module
 
     def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:
         return function_of(layer, settings.method)
@@ -286,11 +292,8 @@ class LinenModel:
                     variables, rngs=rngs, mutable=scope.union_filters(kept, asked), method=method
                 )
             except _NO_COLLECTION as error:
-                new = {*re.findall(r'collection "(.+?)"|"(\S+)" collection', str(error))[0]} - {
-                    "",
-                    "params",
-                    *kept,
-                }
+                named = re.findall(r'(?<=collection ")[^"]+', str(error))
+                new = set(named) - {"params", *kept}
                 if not (may_grow and new):
                     raise
             kept.extend(new)
@@ -310,7 +313,7 @@ class LinenModel:
 def _noting(seen: dict[Path, linen.Module]) -> contextlib.AbstractContextManager[Any]:
     def note(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         if (layer := context.module).scope is not None and layer.path and layer.path not in seen:
-            seen[layer.path] = layer.clone(parent=None)
+            seen[layer.path] = layer.unbind()[0]
         return method(*args, **kwargs)
 
     return linen.intercept_methods(note)
@@ -403,7 +406,7 @@ class NnxModel:
         self.layers: list[tuple[Path, Path | None, bool]] = [
             (place, place, start) for place, start in starts.items() if place
         ]
-        self.lists = {place for place in starts if isinstance(nodes.get(place, []), Sequence | Mapping)}
+        self.lists = lists_among(flax_modes.nnx_nodes(module, Sequence | Mapping), starts)
         if () in self.norms:
             self.layers.append((("statistics",), (), self.starts_training))
             self.norms.add(("statistics",))
@@ -419,7 +422,7 @@ class NnxModel:
         with jax_core.eagerly():
             return flax_modes.nnx_nodes(self.hollow()[0])
 
-    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+    def layer_at(self, path: Path, types: Iterable[Any]) -> Any:
         return self._hollow_layers.get(path)
 
     def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:

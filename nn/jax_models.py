@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -82,10 +82,10 @@ class FunctionModel:
         for place in flax_models.places_of([*(path[:-1] for path in paths), *modules]):
             starts[place] = not flags[place] if place in flags else starts[place[:-1]]
         self.layers: list[tuple[Path, Path | None, bool]] = [(p, p, x) for p, x in starts.items() if p]
-        self.lists = {p for p in starts if isinstance(self._nodes.get(p), list | tuple | Mapping)}
+        self.lists = flax_models.lists_among(self._nodes, starts)
         self.norms, self.fields = set[Path](), set(self.members(self._nodes[()])) - {"training"}
 
-    def layer_at(self, path: Path, types: Sequence[Any]) -> Any:
+    def layer_at(self, path: Path, types: Iterable[Any]) -> Any:
         return self._nodes.get(path)
 
     def function(self, layer: Any, settings: Settings) -> Callable[..., Any]:

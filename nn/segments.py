@@ -203,11 +203,11 @@ class Course:
         self.types, self._retrace = types, retrace
         self.answers: dict[int, Answer] = {}
         """Those of the last call that ran through, which are the best guess for the next."""
-        self._plans: dict[Hashable, _Plan] = {(): _Plan(first)}
+        self._first, self._plans = first, dict[Hashable, _Plan]()
 
     def plan(self, answers: dict[int, Answer]) -> _Plan:
         if (key := tuple(answers.items())) not in self._plans:
-            self._plans[key] = _Plan(self._retrace(answers))
+            self._plans[key] = _Plan(self._retrace(answers) if answers else self._first)
         return self._plans[key]
 
 

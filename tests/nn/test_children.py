@@ -14,7 +14,7 @@ from torch import nn
 
 import flaxbridge as fb
 from tests.compare import assert_same
-from tests.nn.models import ENV, NnxNet, torch_gradients, twins, wrapped
+from tests.nn.models import ENV, LinenStack, NnxNet, torch_gradients, twins, wrapped
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 KINDS = ["nnx", pytest.param("linen", marks=pytest.mark.slow)]
@@ -198,6 +198,8 @@ def test_what_torch_cannot_take_over_is_refused():
     module.layers[0] = nn.Identity()
     with pytest.raises(NotImplementedError, match="another name"):
         module(x)
+    with pytest.raises(KeyError, match="no layer at 1"):
+        list(fb.FlaxNNModule(ENV, nnx.Sequential(nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.relu)).layers)
     module = fb.FlaxNNModule(ENV, NnxNet())
     del module.norm
     with pytest.raises(TypeError, match="norm was removed"):
@@ -233,9 +235,21 @@ def test_a_childs_cache_is_made_again_and_survives_a_change_to_the_nnx_module():
         jax.jit(fb.interop.jax_view(lambda: module.layers[0].init_cache((5, 3, 4))))()
 
 
+@pytest.mark.slow
+def test_linen_layers_are_found_without_a_sample():
+    (first, native), x = twins("linen"), torch.randn(5, 3)
+    module = fb.FlaxNNModule(ENV, LinenStack(), variables=first.to_flax())
+    assert_same([module.stem(x), module.blocks[0](h := native.stem(x))], [h, native.blocks[0](h)])
+    assert module.head.features == 2 and "(head): Dense()" in str(module)
+    with pytest.raises(TypeError, match="only in a call"):
+        module.blocks[1].up(h)
+    assert_same(module.blocks[0].up(h), native.blocks[0].up(h))
+
+
 class Remembering(linen.Module):
+    @linen.compact
     def init_cache(self, size):
-        self.put_variable("cache", "total", jnp.zeros(size))
+        self.variable("cache", "total", jnp.zeros, size).value = jnp.zeros(size)
 
     def __call__(self, x):
         self.put_variable("cache", "total", total := self.get_variable("cache", "total") + x)

@@ -11,6 +11,7 @@ from flax import linen, nnx
 from torch import nn
 from torch._dynamo.testing import CompileCounter
 from torch._dynamo.utils import counters
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import flaxbridge as fb
@@ -149,7 +150,7 @@ def test_children_methods_hooks_and_replacements_stay_in_the_graph(kind):
 
 
 @pytest.mark.slow
-def test_large_weights_checkpoints_and_autocast():
+def test_large_weights_checkpoints_pruning_and_autocast():
     def fn(self, x):
         return linen.remat(linen.Dropout)(0.5, deterministic=False)(linen.tanh(linen.Dense(256)(x)))
 
@@ -157,6 +158,11 @@ def test_large_weights_checkpoints_and_autocast():
     assert_trains_alike(module, whole, x)
     dense = function_module(lambda _, x: linen.Dense(4)(x), x[0])
     assert_trains_alike(dense, lambda m: whole(lambda x: checkpoint(m, x, use_reentrant=False)), x)
+    prune.l1_unstructured(dense.Dense_0, "kernel", 0.5)
+    for _ in range(2):
+        dense.Dense_0.kernel_orig.data += 1
+        assert_same(whole(dense)(x[0]), dense(x[0]))
+    prune.remove(dense.Dense_0, "kernel")
     half = torch.autocast("cpu", torch.bfloat16)(lambda x: dense(x))
     assert_same(whole(half)(x), half(x))
 

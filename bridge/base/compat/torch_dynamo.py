@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import install_guard
+from torch._dynamo.guards import _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
@@ -78,7 +78,9 @@ def guard(module: torch.nn.Module, holds: Callable[[Any], bool], text: str) -> N
     """In such a function, for a module that it got: the graph serves only while `holds` for the module in its place."""
 
     def install(builder: Any, guard: Any) -> None:
-        builder.get_guard_manager(guard).add_lambda_guard(holds, [text], guard.user_stack)
+        # At the root, since Dynamo skips a module's own guards while its dicts are unchanged.
+        names = _get_closure_vars() | {"___holds": holds}
+        builder.add_python_lambda_leaf_guard_to_root([f"___holds({builder.arg_ref(guard)})"], [text], names)
 
     install_guard(_last.modules[id(module)].source.make_guard(install))
 
