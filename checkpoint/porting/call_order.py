@@ -63,8 +63,8 @@ def rename_for(
     args = _for_torch(layers, sample)
     try:
         pairs = _pairs([call.layer for call in comparison.run_torch(torch_module, args, {})[:-1]], flax)
-    except (TypeError, ValueError, RuntimeError, IndexError):
-        return None  # The torch model takes other inputs, so only names can tell.
+    except Exception:  # noqa: BLE001  # The torch model takes other inputs, and the leftovers are reported.
+        return None
     if not pairs or not all(any(is_under(name, place) for place in pairs.values()) for name in flax.arrays):
         return None
 

@@ -133,7 +133,7 @@ def _run_flax(flax: FlaxSide, args: Any, kwargs: Any) -> tuple[dict[str, list[_C
 
     def note(name: str, layer: Any, is_traced: bool, inputs: Any, outputs: Any) -> None:
         found = _values(outputs)
-        with contextlib.suppress(PortingError):  # It need not be that of a linear layer.
+        with contextlib.suppress(ValueError):  # It need not be that of a linear layer.
             found = list(map(Equation.read(flax.equation(name)).with_features_last, found))
         calls[name].append(_Call(layer, _values(inputs), found, is_traced))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import functools
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -120,7 +120,9 @@ class View(FlaxSide):
                     f"Nothing was ported: {piece.origin} has no values, and would get only some, not those of {name}. "
                     "Initialise the Flax model."
                 )
-        return self.base.filled(self._wholes(values, lambda piece: np.array(concrete(piece.whole))))
+        return self.base.filled(
+            self._wholes(values, lambda piece: np.array(concrete(piece.whole), order="C"))
+        )
 
 
 class _Parts(View):
@@ -148,7 +150,7 @@ def as_in_torch(
     """The view in which each torch layer has a Flax layer of its own, as far as there is one."""
     while (unstacked := _unstacked(flax, _stacks(flax, layers, rename), notes, leftovers)) is not None:
         flax = unstacked
-    return _unfused(_with_standard_names(flax, layers, rename), layers, rename, notes)
+    return _unfused(_with_standard_names(flax, layers, rename, notes), layers, rename, notes)
 
 
 def _places(layer: Layer, rename: Find) -> set[str]:
@@ -220,7 +222,7 @@ def _stacked_axes(top: str, count: int, arrays: dict[str, Any], notes: list[str]
     return found
 
 
-def _with_standard_names(flax: FlaxSide, layers: Sequence[Layer], rename: Find) -> FlaxSide:
+def _with_standard_names(flax: FlaxSide, layers: Sequence[Layer], rename: Find, notes: list[str]) -> FlaxSide:
     """A Flax layer of the user's own may call its kernel `w`, or be nothing but that array."""
     index, held, pieces = Index(flax.names()), dict[str, list[str]](), {}
     for name in flax.arrays:
@@ -244,7 +246,13 @@ def _with_standard_names(flax: FlaxSide, layers: Sequence[Layer], rename: Find) 
                         if x in others and standard not in leaves
                     }
                 rest = [x for x in leaves if x not in _OTHER_NAMES and join(place, x) not in new.values()]
-                new |= {join(place, main): join(place, rest[0])} if len(rest) == 1 and rest != [main] else {}
+                if len(rest) == 1 and rest[0] not in (main, *_WEIGHTS.values()):
+                    new[join(place, main)] = join(place, rest[0])
+            is_square = layer.kind == "Linear" and len(set(layer.widths)) == 1
+            if is_square and join(place, main) in new and not flax.has_code:
+                notes.append(
+                    f"{layer}: {new[join(place, main)]} is square, and taken to have a Dense kernel's layout"
+                )
             pieces |= {
                 name: Piece(old, flax.arrays[old], flax.arrays[old].shape) for name, old in new.items()
             }
@@ -265,7 +273,8 @@ def _unfused(flax: FlaxSide, layers: Sequence[Layer], rename: Find, notes: list[
                 raise PortingError(f"rename names only its parts {sorted(parts)}")
             inputs, widths = parts[0].widths[0], [parts[i].widths[1] for i in range(len(parts))]
             ((rows, columns, order),) = layouts.axes_of((inputs, sum(widths)), [place], flax)
-            if math.prod(shape := flax.arrays[join(place, "kernel")].shape) != inputs * sum(widths):
+            shape = flax.arrays[join(place, "kernel")].shape
+            if len(shape) != len(order) or tuple(shape[axis] for axis in order) != rows + columns:
                 raise PortingError(
                     f"its kernel of shape {shape} is not one for {inputs} inputs and {widths} outputs"
                 )
@@ -278,9 +287,7 @@ def _unfused(flax: FlaxSide, layers: Sequence[Layer], rename: Find, notes: list[
             kernel, bias = (join(place, leaf) for leaf in ("kernel", "bias"))
             pieces[join(name, "kernel")] = Piece(
                 *(kernel, flax.arrays[kernel], (inputs, len(own)), i),
-                lambda x, order=order, shape=rows + columns: np.reshape(
-                    x.transpose(order), shape, copy=False
-                ),  # type: ignore[misc]
+                functools.partial(np.transpose, axes=order),
                 (..., *where),
             )
             if bias in flax.arrays:

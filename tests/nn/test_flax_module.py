@@ -38,6 +38,7 @@ def place(request):
     return ways[request.param]
 
 
+@pytest.mark.sampled
 def test_linen_trains_as_under_optax(place):
     module, x = wrapped("linen"), torch.randn(8, 3)
     variables, array = module.to_flax(), ENV.t2j_copy(x)
@@ -83,6 +84,7 @@ def test_names_follow_flax():
     assert set(dict(from_nnx.named_buffers())) == {"norm.mean", "norm.var"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_dropout_follows_torchs_seed_and_mode(kind, place):
     module, x = place(wrapped(kind, 0.5), torch.randn(16, 3))
@@ -328,6 +330,7 @@ def saved_whole(module):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_copies_and_pickles_are_independent(kind):
     module, x = wrapped(kind).eval(), torch.randn(4, 3)

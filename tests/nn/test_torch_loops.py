@@ -31,6 +31,7 @@ def train(module, data):
         optimizer.step()
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*(does not have many workers|exists and is not empty|GPU available)")
 def test_lightning_trains_checkpoints_and_resumes(tmp_path):
     lightning = pytest.importorskip("lightning")

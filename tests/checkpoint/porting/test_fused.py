@@ -35,6 +35,7 @@ INTERLEAVED = [
 ]
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("heads", [2, 3])
 @pytest.mark.parametrize("cut", CONSECUTIVE)
 def test_consecutive_parts_port(cut, heads):
@@ -92,6 +93,7 @@ def test_the_axes_of_one_flax_layer_must_cut_as_torch_does(heads):
             port(cut, features)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("family", "path", "name", "is_interleaved"),
     [
