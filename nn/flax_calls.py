@@ -76,6 +76,8 @@ _LIKENESSES = weakref.WeakSet[_Likeness]()
 
 
 class Calls:
+    """Since it is callable, `trees` takes it for a function, and never looks for a module's state in it."""
+
     def __init__(self, model: FlaxModel, types: list[Type], fitting: str = "") -> None:
         self.replace(model, types)
         self._fitting = fitting  # Inputs that `__call__` is known to take, in words.
@@ -108,7 +110,7 @@ class Calls:
             path, (jax.ShapeDtypeStruct(x, dtypes.canonical(t)) for x, t in self.types)
         )
 
-    def find(self, top: Any, settings: Settings, args: Any, kwargs: Any) -> Call:
+    def __call__(self, top: Any, settings: Settings, args: Any, kwargs: Any) -> Call:
         """A call of the layer `top`, traced if it is the first of its kind."""
         model, state, objects, parts = self.model, top._tensors(), list[Any](), None
         if not kwargs and all(map(trees.is_tensor, args)):  # The usual call needs no walk.

@@ -60,7 +60,7 @@ class Layer(torch.nn.Module):
             if place not in holders:
                 # Written into torch's dict directly, as a Flax name may be one that torch uses: "apply", "training".
                 new = torch.nn.Module().train(parent.training if self._mode_was_set else start)
-                layer = torch_modules.child_slots(parent).setdefault(place[-1], new)
+                layer: Any = torch_modules.child_slots(parent).setdefault(place[-1], new)
                 if type(layer) is not torch.nn.Module:  # Older pickles have plain modules too.
                     continue
                 vars(layer).update(_programs=self._programs, _place=place, _mode_was_set=self._mode_was_set)
@@ -142,8 +142,10 @@ class Layer(torch.nn.Module):
 
     def _types_under(self, top: Path) -> list[tuple[int, Type]]:
         found = [(i, x) for i, x in enumerate(self._programs.places) if x[0][: len(top)] == top]
-        owners = [(i, self._owner(place), rest) for i, (place, *rest) in found]
-        return [(i, type_of(held_by(owner, *rest))) for i, owner, rest in owners if owner is not None]
+        owners = [(i, self._owner(place), name, trainable) for i, (place, name, trainable) in found]
+        return [
+            (i, type_of(held_by(x, name, trainable))) for i, x, name, trainable in owners if x is not None
+        ]
 
     def _arrays(self) -> list[Any]:
         return [copy_to_array(_whole(self._needed(i))) for i in range(len(self._programs.places))]
@@ -215,7 +217,7 @@ class Layer(torch.nn.Module):
     def _call(self, method: Method, args: Any, kwargs: Any) -> Any:
         settings, averaging = self._settings(method)
         before = [[tensor.clone() for tensor in norm.tensors()] for norm in averaging]
-        traced, state, given, device, objects, parts = self._programs.find(self, settings, args, kwargs)
+        traced, state, given, device, objects, parts = self._programs(self, settings, args, kwargs)
         if self._place or settings.paused or traced.axes:
             walk = Walk(traced.course)
             result, (changed, added) = replay.EagerReplay(self, walk, len(state), given, device)()

@@ -68,7 +68,8 @@ class FunctionModel:
             trainable = [jnp.issubdtype(x.dtype, jnp.inexact) for x in self.leaves.take(tree)]
         paths = [sum(map(_name, path), Path()) or ("params",) for path in self.leaves.paths]
         self.slots = [
-            Slot(*x, False, key) for *x, key in zip(paths, trainable, self.leaves.are_keys(), strict=True)
+            Slot(path, own, is_key=key)
+            for path, own, key in zip(paths, trainable, self.leaves.are_keys(), strict=True)
         ]
         self._nodes = dict(_nodes(self.leaves.hollow()))
         flags = {

@@ -55,7 +55,7 @@ def _outline(tree: Any, leaves: list[torch.Tensor]) -> Any:
     if type(tree) is torch.Size or not (isinstance(tree, (tuple, list, dict)) or _is_dataclass(tree)):
         return (tree,)
     if _is_dataclass(tree):
-        names = tuple(field.name for field in dataclasses.fields(tree))
+        names: Any = tuple(field.name for field in dataclasses.fields(tree))
         parts = [getattr(tree, name) for name in names]
     else:
         names, parts = (tuple(tree), list(tree.values())) if isinstance(tree, dict) else (None, list(tree))
@@ -76,7 +76,7 @@ def _built(outline: Any, leaves: Iterator[Any]) -> Any:
     if names is None:
         return cls(children) if cls is tuple or cls is list else cls(*children)
     named = dict(zip(names, children, strict=True))
-    return cls(**named) if dataclasses.is_dataclass(cls) else cls(named)
+    return cls(**named) if hasattr(cls, "__dataclass_fields__") else cls(named)
 
 
 class _Replay(replay.Replay):
@@ -160,7 +160,7 @@ def _plan_call(layer: Any, method: Method, outline: Any, leaves: list[Any]) -> t
     args, kwargs = _built(outline, iter(leaves))
     if averaging:
         raise NotImplementedError("A batch norm has momentum=None.")
-    traced, state, given, device, objects, _ = layer._programs.find(layer, settings, args, kwargs)
+    traced, state, given, device, objects, _ = layer._programs(layer, settings, args, kwargs)
     if objects or len(given) != len(leaves) or device is None or any(isinstance(x, Tensor) for x in state):
         raise NotImplementedError("It has NNX objects or JAX's arrays among its inputs.")
     _walks[number := next(_numbers)] = Walk(traced.course), layer._programs.model

@@ -102,7 +102,7 @@ def compare_layers(
     for call in ours[:-1]:
         if len(places := rules(call.layer.name)) == 1:
             calls[view.origin(index.find(places[0]))].append(call)
-    partners = {}
+    partners: dict[int, _Call] = {}
     for place, own in calls.items():
         # Under `vmap` a layer is heard once for each example, and no one call is torch's.
         if len(own) == len(theirs[place]) or not any(x.is_traced for x in theirs[place]):

@@ -181,7 +181,7 @@ def _stacks(flax: FlaxSide, layers: Sequence[Layer], rename: Find) -> dict[str, 
 
 
 def _unstacked(flax: FlaxSide, counts: dict[str, int], notes: list[str], leftovers: list[str]) -> View | None:
-    pieces, origins = {}, {}
+    pieces, origins = dict[str, Piece](), dict[str, str]()
     for top, count in counts.items():
         inside = {name: x for name, x in flax.arrays.items() if is_under(name, top)}
         if any(top != other and is_under(top, other) for other in counts):
@@ -204,7 +204,7 @@ def _unstacked(flax: FlaxSide, counts: dict[str, int], notes: list[str], leftove
 
 def _stacked_axes(top: str, count: int, arrays: dict[str, Any], notes: list[str]) -> dict[str, int]:
     """The parameters of a stack share their axis, and so do its statistics."""
-    found = {}
+    found: dict[str, int] = {}
     for is_statistic in (False, True):
         group = {n: x.shape for n, x in arrays.items() if n.endswith((".mean", ".var")) == is_statistic}
         rank = min(map(len, group.values()), default=0)
@@ -224,7 +224,7 @@ def _stacked_axes(top: str, count: int, arrays: dict[str, Any], notes: list[str]
 
 def _with_standard_names(flax: FlaxSide, layers: Sequence[Layer], rename: Find, notes: list[str]) -> FlaxSide:
     """A Flax layer of the user's own may call its kernel `w`, or be nothing but that array."""
-    index, held, pieces = Index(flax.names()), dict[str, list[str]](), {}
+    index, held, pieces = Index(flax.names()), dict[str, list[str]](), dict[str, Piece]()
     for name in flax.arrays:
         held.setdefault(name.rpartition(".")[0], []).append(name.rpartition(".")[2])
     for layer in layers:
