@@ -96,9 +96,8 @@ class _Replay(replay.Replay):
 
     def _resume(self, entered: Path | None, tree: Any) -> tuple[Sequence[int], list[Any]]:
         leaves: list[torch.Tensor] = []
-        return while_tracing(
-            _plan_answer, self.top, self.walk, entered, _outline(tree, leaves), leaves
-        ), leaves
+        outline = _outline(tree, leaves)
+        return while_tracing(_plan_answer, self.top, self.walk, entered, outline, leaves), leaves
 
     def _run(self, segment: Any, inputs: list[Any]) -> Sequence[Any]:
         return torch_operator.run(while_tracing(_plan_operator, segment, inputs, self.device), *inputs)
@@ -114,20 +113,9 @@ class _Replay(replay.Replay):
 def _state_of(layer: Any) -> Any:
     """All that a call depends on besides its arguments and its tensors."""
     settings, averaging = layer._settings(None)
-    return (
-        layer._programs.likeness(),
-        layer._place,
-        settings,
-        len(averaging),
-        flax_calls.processes(),
-        _jax_settings(),
-    )
-
-
-def _jax_settings() -> Any:
-    """Dynamo guards grad mode and autocast itself, and the traced code may have changed them."""
-    found = cache.settings(None)
-    return found[4:]
+    # Dynamo guards the first four itself: the device, grad mode, autocast and the default dtype.
+    process = flax_calls.processes(), cache.settings(None)[4:]
+    return layer._programs.likeness(), layer._place, settings, len(averaging), process
 
 
 def _guard(layer: Any) -> None:

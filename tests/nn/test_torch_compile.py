@@ -101,6 +101,13 @@ def test_blocks_of_one_kind_share_a_graph_until_their_settings_part():
         configs[3].gain = 3.0
 
 
+@pytest.mark.slow
+def test_a_function_as_an_argument_counts_with_what_it_closes_over():
+    module, x = function_module(lambda _, x, fn: fn(x), torch.ones(()), abs), torch.ones(())
+    step, times = whole(lambda fn: module(x, fn)), lambda n: lambda x: x * n
+    assert [step(times(n)).item() for n in (2, 3)] == [2, 3]
+
+
 @flax.struct.dataclass
 class Output:
     total: jax.Array

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
+import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.guards import _get_closure_vars, install_guard
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
 from torch._dynamo.source import GlobalSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._subclasses.fake_tensor import FakeTensor
@@ -36,7 +38,11 @@ def _example(variable: Any) -> Any:
         return (list if isinstance(variable, variables.ListVariable) else tuple)(
             map(_example, variable.items)
         )
-    return variable.as_python_constant()
+    value = variable.as_python_constant()
+    if variable.source is not None and isinstance(value, types.FunctionType | functools.partial):
+        # Dynamo guards only its code, and not what it closes over.
+        install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
+    return value
 
 
 def _constant(translator: Any, value: Any) -> Any:
