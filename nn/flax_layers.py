@@ -64,7 +64,7 @@ class Layer(torch.nn.Module):
                 if type(layer) is not torch.nn.Module:  # Older pickles have plain modules too.
                     continue
                 vars(layer).update(_programs=self._programs, _place=place, _mode_was_set=self._mode_was_set)
-                layer.__class__, holders[place] = Layer, layer
+                layer.__class__, holders[place] = Layer, layer  # type: ignore[assignment]
             if type(layer := holders[place]) in (Layer, Layers, Statistics):
                 layer.__class__ = (
                     Statistics if place in model.norms else Layers if place in model.lists else Layer

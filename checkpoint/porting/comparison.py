@@ -51,7 +51,8 @@ class _Call:
     layer: Any
     inputs: list[np.ndarray]
     outputs: list[np.ndarray]
-    is_traced: bool = False
+    site: object = None
+    """Stands for the place in a trace, if the call was made under a transformation."""
 
 
 def compare_layers(
@@ -104,8 +105,9 @@ def compare_layers(
             calls[view.origin(index.find(places[0]))].append(call)
     partners: dict[int, _Call] = {}
     for place, own in calls.items():
-        # Under `vmap` a layer is heard once for each example, and no one call is torch's.
-        if len(own) == len(theirs[place]) or not any(x.is_traced for x in theirs[place]):
+        # Under `vmap` a layer is heard once for each example, and two places of a program may run in any order.
+        sites = {x.site for x in theirs[place]}
+        if sites == {None} or (len(sites) == 1 and len(own) == len(theirs[place])):
             partners |= dict(zip(map(id, own), theirs[place], strict=False))
     pairs = []
     for call in ours[:-1]:
@@ -128,27 +130,30 @@ def _run_flax(flax: FlaxSide, args: Any, kwargs: Any) -> tuple[dict[str, list[_C
     """The calls of each layer in their order, and the result."""
     calls = collections.defaultdict(list)
     holders = {name.rpartition(".")[0] for name in flax.arrays}
-    # JAX keeps callbacks in order only on one device.
+    # A callback needs whole arrays.
     is_heard = all(len(x.devices()) == 1 for x in flax.arrays.values() if isinstance(x, jax.Array))
 
-    def note(name: str, layer: Any, is_traced: bool, inputs: Any, outputs: Any) -> None:
+    def note(name: str, layer: Any, site: object, inputs: Any, outputs: Any) -> np.ndarray:
         found = _values(outputs)
         with contextlib.suppress(ValueError):  # It need not be that of a linear layer.
             found = list(map(Equation.read(flax.equation(name)).with_features_last, found))
-        calls[name].append(_Call(layer, _values(inputs), found, is_traced))
+        calls[name].append(_Call(layer, _values(inputs), found, site))
+        return np.zeros((), np.float32)
 
-    def listener(name: str, layer: Any, inputs: Any, outputs: Any) -> None:
+    def listener(name: str, layer: Any, inputs: Any, result: Any) -> Any:
         flax.note(name, layer, inputs)
-        given = [trees.flatten(x, _is_array)[0] for x in (inputs, outputs)]
+        given = [trees.flatten(x, _is_array)[0] for x in (inputs, result)]
         if not any(isinstance(x, jax.core.Tracer) for x in given[1]):
-            note(name, layer, False, *given)
-        elif is_heard and name in holders:
-            jax.debug.callback(functools.partial(note, name, layer, True), *given, ordered=True)
+            note(name, layer, None, *given)
+        elif is_heard and name in holders and isinstance(result, jax.Array):
+            # Linen's scan refuses a callback with an effect, so the result is made to depend on a pure one.
+            heard, kind = functools.partial(note, name, layer, object()), jax.ShapeDtypeStruct((), np.float32)
+            zero = jax.pure_callback(heard, kind, *jax.lax.stop_gradient(given), vmap_method="sequential")
+            return result + zero.astype(result.dtype)
+        return None
 
     with jax.default_matmul_precision("highest"):
-        result = flax.run(args, kwargs, listener)
-    jax.effects_barrier()
-    return calls, result
+        return calls, jax.block_until_ready(flax.run(args, kwargs, listener))
 
 
 def _judge(pairs: list[tuple[_Call, _Call]], tolerance: float | None) -> Comparison:

@@ -18,8 +18,8 @@ from flaxbridge.checkpoint.porting.names import is_under, join, parents
 from flaxbridge.nn.flax_models import LinenModel, keys_of
 from flaxbridge.nn.flax_modes import MODE_FLAGS, Settings
 
-# Hears of each call of a layer: its name, the layer, its arguments and its result.
-Listener = Callable[[str, Any, Any, Any], None]
+# Hears of each call of a layer: its name, the layer, its arguments and its result. It may give another result.
+Listener = Callable[[str, Any, Any, Any], Any]
 
 _KINDS = {
     **dict.fromkeys(("Linear", "LinearGeneral", "Dense", "DenseGeneral", "Einsum"), "Linear"),
@@ -292,8 +292,8 @@ def _listen(layer: Any, name: str, listener: Listener) -> None:
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         result = base.__call__(self, *args, **kwargs)
-        listener(name, self, (args, kwargs), result)
-        return result
+        other = listener(name, self, (args, kwargs), result)
+        return result if other is None else other
 
     object.__setattr__(layer, "__class__", type(base)(base.__name__, (base,), {"__call__": call}))
 
@@ -422,8 +422,9 @@ class _Variables(FlaxSide):
         def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
             result = method(*args, **kwargs)
             if context.method_name == "__call__" and context.module.scope is not None:
-                listener(join(*context.module.path), context.module, (args, kwargs), result)
-            elif context.module.scope is not None and not callable(context.module):
+                other = listener(join(*context.module.path), context.module, (args, kwargs), result)
+                return result if other is None else other
+            if context.module.scope is not None and not callable(context.module):
                 self.layers.setdefault(join(*context.module.path), context.module)
             return result
 
