@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from torch.nn.parameter import is_lazy
 
 from flaxbridge.checkpoint.porting import cuts, layouts, probes
 from flaxbridge.checkpoint.porting.flax_side import FlaxSide, concrete
@@ -148,6 +149,7 @@ def as_in_torch(
     flax: FlaxSide, layers: Sequence[Layer], rename: Find, notes: list[str], leftovers: list[str]
 ) -> FlaxSide:
     """The view in which each torch layer has a Flax layer of its own, as far as there is one."""
+    layers = [layer for layer in layers if not any(map(is_lazy, layer.tensors.values()))]
     while (unstacked := _unstacked(flax, _stacks(flax, layers, rename), notes, leftovers)) is not None:
         flax = unstacked
     return _unfused(_with_standard_names(flax, layers, rename, notes), layers, rename, notes)
