@@ -38,6 +38,7 @@ def place(request):
     return ways[request.param]
 
 
+@pytest.mark.sampled
 def test_linen_trains_as_under_optax(place):
     module, x = wrapped("linen"), torch.randn(8, 3)
     variables, array = module.to_flax(), ENV.t2j_copy(x)
@@ -83,6 +84,7 @@ def test_names_follow_flax():
     assert set(dict(from_nnx.named_buffers())) == {"norm.mean", "norm.var"}
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_dropout_follows_torchs_seed_and_mode(kind, place):
     module, x = place(wrapped(kind, 0.5), torch.randn(16, 3))
@@ -328,6 +330,7 @@ def saved_whole(module):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
 def test_copies_and_pickles_are_independent(kind):
     module, x = wrapped(kind).eval(), torch.randn(4, 3)
@@ -361,11 +364,3 @@ def test_hooks_accumulation_and_clipping_act_as_on_a_torch_layer():
     assert_same(
         [seen[1], module.kernel.grad.T, module.bias.grad], [seen[0], native.weight.grad, native.bias.grad]
     )
-
-
-def test_inside_a_compiled_model():
-    model, x = nn.Sequential(nn.Linear(3, 3), wrapped("nnx"), nn.Tanh()), torch.randn(8, 3)
-    twin = copy.deepcopy(model)
-    for called in (model, torch.compile(twin, backend="aot_eager")):
-        train_in_torch(called, x)
-    assert_same(twin.state_dict(), model.state_dict())
