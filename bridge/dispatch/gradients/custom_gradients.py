@@ -20,6 +20,8 @@ from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import selection
+from flaxbridge.kernels.attention.derivatives import varying_like
+from flaxbridge.ops.promotion import widen
 from flaxbridge.tensor import meshes, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, bridged, from_view, value_of
@@ -116,6 +118,20 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return handle
 
 
+def _fitted(gradient: jax.Array, x: jax.Array, cotangents: Sequence[jax.Array]) -> jax.Array:
+    """Split as `x` is. In a `shard_map`, the gradient of a value that the shards share is the sum of theirs."""
+    own, wanted, *given = (jax.typeof(y).manual_axis_type.varying for y in (gradient, x, *cotangents))
+    if shared := own - wanted:
+        if len({axes & shared for axes in given}) > 1:
+            raise NotImplementedError(
+                "Under shard_map, a custom autograd.Function takes a value that the shards share, and only some "
+                "of its results differ between them. The others' gradients would count once for each shard. "
+                "Compute those results outside the function."
+            )
+        gradient = jax.lax.psum(widen(gradient), tuple(sorted(shared))).astype(gradient.dtype)
+    return meshes.split_like(x, varying_like(gradient, x))
+
+
 class Backward:
     """`backward`, from the gradients of `outputs` to those of `inputs`, traced now to run later."""
 
@@ -128,7 +144,7 @@ class Backward:
                     [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
                 )
             pairs = zip(inputs, gradients, strict=True)
-            return [None if g is None else meshes.split_like(x, array_of(g).conj()) for x, g in pairs]
+            return [None if g is None else _fitted(array_of(g).conj(), x, cotangents) for x, g in pairs]
 
         self.failure: Exception | None = None
         self.saved: list[Any] = []
