@@ -45,6 +45,8 @@ _RESHAPES = aten.view.default, aten._unsafe_view.default
 _SPLIT_LIKE_THE_OPERAND = frozenset(
     {aten.empty_like, aten.zeros_like, aten.ones_like, aten.full_like, aten.rand_like, aten.randn_like}
 )
+# The layers that meet a weight, each with the position of the argument that holds the batch.
+_LAYERS = {aten.mm: 0, aten.addmm: 1, aten.embedding: 1, aten.convolution: 0}
 
 
 @dataclasses.dataclass
@@ -146,7 +148,7 @@ def run_meta(op: Any, args: Args, kwargs: Kwargs, meta: Callable[..., Any] | Non
 
 
 def _make_plan(
-    op: Any, rule: Lowering, args: Args, kwargs: Kwargs, precision: str, like: _Plan | None
+    op: Any, rule: Lowering, args: Args, kwargs: Kwargs, precision: str, like: _Plan | None, batch: Any
 ) -> _Plan:
     if like is not None:
         layouts, container = like.layouts, like.container
@@ -180,7 +182,8 @@ def _make_plan(
         return [_conform(op, array, struct) for array, struct in pairs if struct is not None]
 
     def lowered(*operands: jax.Array) -> list[jax.Array]:
-        return call(functools.partial(meshes.call, on_arrays), *operands)
+        results = call(functools.partial(meshes.call, on_arrays), *operands)
+        return results if batch is None else list(map(batch.place, results))
 
     lowered.__name__ = lowered.__qualname__ = names.name_for(op, (*args, *kwargs.values()))
     return _Plan(layouts, container, lowered, template, computed != layouts)
@@ -198,7 +201,10 @@ def _conform(op: Any, array: Any, struct: jax.ShapeDtypeStruct) -> jax.Array:
 def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Plan, list[torch.Tensor]]:
     shape, scalars, tensors = _signature(op, args, kwargs)
     precision = precision_of(rule.precision)
-    signature, numbers = symbols.hashable((*shape, precision)), repr(scalars)
+    if (batch := meshes.batch.get()) is not None:
+        place = _LAYERS.get(op.overloadpacket, len(args))
+        batch = batch if place < len(args) and isinstance(value_of(args[place]), values.Tracer) else None
+    signature, numbers = symbols.hashable((*shape, precision, batch)), repr(scalars)
     variants = _plans.get(signature)
     if variants is None:
         if len(_plans) >= _MAX_SIGNATURES:
@@ -208,7 +214,7 @@ def _find_plan(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> tuple[_Pl
     if plan is None:
         same_layouts = torch.Tag.pointwise in op.tags and all(type(s) is float or s == 1 for s in scalars)
         like = next(iter(variants.values()), None) if same_layouts else None
-        plan = _make_plan(op, rule, args, kwargs, precision, like)
+        plan = _make_plan(op, rule, args, kwargs, precision, like, batch)
         if len(variants) < _PROGRAMS_PER_SIGNATURE:
             # An operand that is only read for its shape still says which devices the result belongs on.
             plan.fn = determinism.jit(plan.fn, keep_unused=True)

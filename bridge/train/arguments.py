@@ -154,6 +154,11 @@ class Arguments:
         own = dict(zip(map(id, self.arrays), self.leaves, strict=True))
         return jax.tree.map(lambda x: own.get(id(x), x), opt_state)
 
+    def batch(self) -> tuple[int, Any]:
+        """The size and the sharding of the first array in `args` or `label` that is split over the mesh."""
+        inputs = self.arrays[self.carried_count + self._owners.count("buffers") :] if self.mesh else ()
+        return next(((len(x), x.sharding) for x in inputs if not x.is_fully_replicated), (0, None))
+
     def _buffer_leaves(self) -> list[Any]:
         return self.leaves[self.carried_count :][: self._owners.count("buffers")]
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
-from flaxbridge.base import dtypes
+from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import torch_modules, torch_tensor
 from flaxbridge.dispatch import randomness
 from flaxbridge.program.functionalize import ModuleState
@@ -24,13 +24,25 @@ from flaxbridge.train.scanned import ScannedModule
 Init = Callable[[Any], Any] | None
 
 
+class LostValues(ValueError):
+    """Running the initialisers again would not give a tensor the values that its constructor does."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause}, and the meta device has dropped those values. Pass shard_module(..., init=fn), where "
+            "fn(module) sets them, or move that code into a reset_parameters() method. If a checkpoint is loaded "
+            "next, pass init=lambda module: None."
+        )
+        self.cause = cause
+
+
 class Survey:
     """What can be learnt of a module's first values while its tensors are still on the meta device."""
 
-    def __init__(self, state: ModuleState, init: Init) -> None:
+    def __init__(self, state: ModuleState, init: Init, names: Collection[str]) -> None:
         self.init = init
-        self.writes = {name: torch_tensor.version(t) for name, t in state.tensors().items() if t.is_meta}
-        """How often each meta tensor has been written, other than through `.data`."""
+        self.writes = {name: torch_tensor.version(state.entries[name].tensor) for name in names}
+        """How often each tensor to be initialised has been written, other than through `.data`."""
         holders = {
             prefix: state.modules[prefix]
             for name, first in state.first_name.items()
@@ -51,7 +63,9 @@ class Survey:
         """The layers that were tied to another's weight, and so lost their own first values."""
         for module, constructor in self.holders.values():
             if constructor.write is not None and init is None:
-                raise _refusal(f"{type(module).__name__}.__init__ initialises tensors ({constructor.write})")
+                raise LostValues(
+                    f"{type(module).__name__}.__init__ initialises tensors ({constructor.write})"
+                )
 
     def check(self, writes: dict[str, int]) -> None:
         """Compares with how often the initialisers have written each tensor."""
@@ -59,11 +73,11 @@ class Survey:
             above = [self.holders[prefix] for prefix in _prefixes(name)]
             key = next((part for part in reversed(name.split(".")) if not part.isdigit()), name)
             if not count and any(key in constructor.names for _, constructor in above):
-                raise _refusal(f"Only __init__ gives a value to {name}")
+                raise LostValues(f"Only __init__ gives a value to {name}")
             # A constructor may run an initialiser more often than it is run here.
             repeats = any(c.names & {*constructors.INITIALIZERS, "post_init"} for _, c in above)
             if 0 < count < self.writes[name] and not repeats and not hasattr(above[0][0], "post_init"):
-                raise _refusal(f"{name} was written outside reset_parameters() and init_weights()")
+                raise LostValues(f"{name} was written outside reset_parameters() and init_weights()")
 
 
 def _prefixes(name: str) -> list[str]:
@@ -71,16 +85,14 @@ def _prefixes(name: str) -> list[str]:
     return [".".join(parts[:i]) for i in range(len(parts))]
 
 
-def _refusal(cause: str) -> ValueError:
-    return ValueError(
-        f"{cause}, and the meta device has dropped those values. Pass shard_module(..., init=fn), where fn(module) "
-        "sets them, or move that code into a reset_parameters() method. If a checkpoint is loaded next, pass "
-        "init=lambda module: None."
-    )
+def blank(tensor: torch.Tensor, **options: Any) -> jax.Array:
+    """Whatever no initialiser writes must not pass for a trained value."""
+    filler = jnp.nan if dtypes.is_inexact(tensor.dtype) else 0
+    return wide.full(tuple(tensor.shape), filler, dtypes.jax_dtype(tensor.dtype), **options)
 
 
-def initialize(module: torch.nn.Module, survey: Survey, key: jax.Array) -> None:
-    """Initialises the surveyed tensors, which are on the "jax" device already. All others keep their values."""
+def initialize(module: torch.nn.Module, survey: Survey, key: jax.Array) -> dict[str, int]:
+    """Initialises the surveyed tensors, which are on the "jax" device already, and counts the writes to each."""
     names = survey.writes.keys()
     state = ModuleState(module)
     tensors: dict[str, Any] = state.tensors()
@@ -103,14 +115,10 @@ def initialize(module: torch.nn.Module, survey: Survey, key: jax.Array) -> None:
         overwrite(tensors[name], array)
     writes = {name: tensors[name]._view.storage.version - versions[name] for name in names}
     survey.check(writes)
-    if missed := [name for name, count in writes.items() if not count]:
-        if survey.init is None and (plain := [n for n in missed if not dtypes.is_inexact(tensors[n].dtype)]):
-            raise _refusal(f"Nothing gives a value to {', '.join(plain)}, which can't hold NaN to show it")
-        warnings.warn(
-            f"No reset_parameters() or init_weights() gives a value to {', '.join(missed)}, made on the meta "
-            "device. They hold NaN, or 0 if they are integers, until you load or fill them.",
-            stacklevel=3,
-        )
+    plain = [name for name, count in writes.items() if not (count or dtypes.is_inexact(tensors[name].dtype))]
+    if plain and survey.init is None:
+        raise LostValues(f"Nothing gives a value to {', '.join(plain)}, which can't hold NaN to show it")
+    return writes
 
 
 @contextlib.contextmanager

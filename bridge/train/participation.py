@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import errors, trees
 from flaxbridge.program.compiled import Input
+from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of
 from flaxbridge.train import states
 from flaxbridge.train.states import Path
@@ -30,7 +31,7 @@ def noting_gradients(fn: Callable[..., Any], reached: set[Path]) -> Callable[...
 
         identity = jax.custom_vjp(lambda x: x)
         identity.defvjp(lambda x: (x.value, None), backward, symbolic_zeros=True)
-        return Tensor.wrap(identity(array_of(weight)))
+        return Tensor.wrap(meshes.gathered_if_vector(identity(array_of(weight))))
 
     def wrapper(weights: Any, *rest: Any) -> Any:
         twins = jax.tree.map_with_path(watched, weights)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
-import jax.numpy as jnp
 import torch
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import torch_modes
-from flaxbridge.base.mesh_axes import REPLICA_AXES, axes_of, device_count
+from flaxbridge.base.mesh_axes import MODEL_AXES, REPLICA_AXES, axes_of, device_count
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor.tensor import Tensor, assign_data, user_attributes
 from flaxbridge.train import initialization, placement
@@ -44,12 +43,8 @@ def shard_module(
     """
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"`module` is a torch.nn.Module, not a {type(module).__name__}.")
-    if not isinstance(mesh, Mesh):
-        raise TypeError(
-            f'`mesh` is a Mesh, such as jax.make_mesh((4,), ("fsdp",)), not a {type(mesh).__name__}.'
-        )
     state = ModuleState(module)
-    specs, tensors = _specs(state, mesh, rules), state.tensors()
+    specs, tensors = specs_for(state, mesh, rules), state.tensors()
     real = [name for name, tensor in tensors.items() if not tensor.is_meta]
     if (i := placement.first_disagreement([tensors[name] for name in real], mesh)) is not None:
         raise ValueError(
@@ -58,12 +53,19 @@ def shard_module(
         )
     if init is not None and not callable(init):
         raise TypeError(f"`init` is a function that takes the module, not a {type(init).__name__}.")
-    survey = initialization.Survey(state, init)
+    survey = initialization.Survey(state, init, [name for name in tensors if tensors[name].is_meta])
     with _undone_on_error(state) if survey.writes else contextlib.nullcontext():
         for name, tensor in tensors.items():
             _move(tensor, NamedSharding(mesh, specs[name]))
-        if survey.writes:
-            initialization.initialize(module, survey, placement.common_key(mesh))
+        writes = (
+            initialization.initialize(module, survey, placement.common_key(mesh)) if survey.writes else {}
+        )
+        if missed := [name for name, count in writes.items() if not count]:
+            warnings.warn(
+                f"No reset_parameters() or init_weights() gives a value to {', '.join(missed)}, made on the "
+                "meta device. They hold NaN, or 0 if they are integers, until you load or fill them.",
+                stacklevel=2,
+            )
     return module
 
 
@@ -87,9 +89,7 @@ def _undone_on_error(state: ModuleState) -> Iterator[None]:
 
 def _move(tensor: torch.Tensor, sharding: NamedSharding) -> None:
     if tensor.is_meta:
-        # Whatever no initialiser writes must not pass for a trained value.
-        filler = jnp.nan if dtypes.is_inexact(tensor.dtype) else 0
-        array = wide.full(tuple(tensor.shape), filler, dtypes.jax_dtype(tensor.dtype), device=sharding)
+        array = initialization.blank(tensor, device=sharding)
     else:
         array = placement.put(placement.source(tensor), sharding)
     gradient, tensor.grad = tensor.grad, None
@@ -99,7 +99,11 @@ def _move(tensor: torch.Tensor, sharding: NamedSharding) -> None:
         tensor.grad = Tensor.wrap(placement.put(placement.source(gradient), sharding))
 
 
-def _specs(state: ModuleState, mesh: Mesh, rules: Rules | None) -> dict[str, P]:
+def specs_for(state: ModuleState, mesh: Mesh, rules: Rules | None) -> dict[str, P]:
+    if not isinstance(mesh, Mesh):
+        raise TypeError(
+            f'`mesh` is a Mesh, such as jax.make_mesh((4,), ("fsdp",)), not a {type(mesh).__name__}.'
+        )
     stacked = {
         id(tensor)
         for module in state.modules.values()
@@ -165,7 +169,10 @@ def _fitted(name: str, spec: Any, shape: tuple[int, ...], skipped: int, mesh: Me
 
 
 def _evenly(shape: tuple[int, ...], mesh: Mesh) -> list[tuple[str, ...]]:
-    """Each axis goes to the longest dimension that it still divides."""
+    """Each axis goes to the longest dimension that it still divides.
+
+    Model axes are outermost, so that gathering along the others leaves each device a whole block of features.
+    """
     entries: list[tuple[str, ...]] = [()] * len(shape)
     for axis in mesh.axis_names:
         if mesh.shape[axis] == 1 or (axis in REPLICA_AXES and "fsdp" in mesh.axis_names):
@@ -173,4 +180,4 @@ def _evenly(shape: tuple[int, ...], mesh: Mesh) -> list[tuple[str, ...]]:
         fitting = [d for d, n in enumerate(shape) if n % device_count(mesh, (*entries[d], axis)) == 0]
         if fitting:
             entries[max(fitting, key=shape.__getitem__)] += (axis,)
-    return entries
+    return [tuple(sorted(axes, key=lambda axis: axis not in MODEL_AXES)) for axes in entries]

@@ -6,8 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import threading
+import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from flaxbridge.base import arrays, dtypes, errors, trees, wide
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
+from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.interop import transforms
 from flaxbridge.program import trace
 from flaxbridge.program.compiled import Compiled, Input
@@ -25,28 +27,46 @@ from flaxbridge.program.launch import training_options
 from flaxbridge.tensor import checks, meshes, pending
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
-from flaxbridge.train import interrupts, participation, placement, states, updates
+from flaxbridge.train import accumulation, interrupts, participation, placement, states, updates
 from flaxbridge.train.arguments import Arguments, hand_back, in_kind
+
+
+class TrainStep(Protocol):
+    """What `make_train_step` gives."""
+
+    def __call__(
+        self, weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, *, rng: Any = None
+    ) -> tuple[Any, Any, Any]: ...
+
+    def lower(
+        self, weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, *, rng: Any = None
+    ) -> jax.stages.Lowered: ...
 
 
 def make_train_step(
     model_fn: Callable[[Any, Any, Any], Any],
-    loss_fn: Callable[[Any, Any], torch.Tensor],
+    loss_fn: Callable[[Any, Any], Any],
     optax_optimizer: optax.GradientTransformation,
     remat_policy: Callable[..., Any] | None = None,
-) -> Callable[..., tuple[Any, Any, Any]]:
+    *,
+    accumulate: int = 1,
+) -> TrainStep:
     """A compiled `step(weights, buffers, opt_state, args, label, *, rng=None) -> (loss, weights, opt_state)`.
 
     The step takes tensors or arrays, and gives back the same kind. `weights` and `opt_state` are donated:
     tensors on the "jax" device take the new values, and arrays are deleted. `buffers` is updated in place.
     Without `rng`, each step draws a new key from torch's generator. As in torch, a weight that is frozen, or
     that the loss doesn't use, is left alone. After Ctrl-C the arguments hold the values of one whole step.
+    `step.lower(...)` takes the same arguments, changes nothing, and gives JAX's `Lowered` of the program.
 
     Args:
         model_fn: torch code, `model_fn(weights, buffers, args) -> result`.
-        loss_fn: torch code, `loss_fn(result, label) -> loss`.
+        loss_fn: torch code, `loss_fn(result, label) -> loss`. If it gives `(loss, metrics)`, the step gives that
+            pair in place of the loss.
         optax_optimizer: the transformation whose `init` made `opt_state`.
         remat_policy: one of `jax.checkpoint_policies`. With None, nothing is recomputed.
+        accumulate: the batch is taken in so many parts, one after the other, for one update. The loss must be a
+            mean. Each part is weighted by its labels that count.
 
     Example:
         step = make_train_step(functools.partial(jm.functional_call, "forward"), F.mse_loss, optimizer)
@@ -64,8 +84,23 @@ def make_train_step(
         )
     if remat_policy is not None and not callable(remat_policy):
         raise TypeError(f"`remat_policy` is one of jax.checkpoint_policies or None, not {remat_policy!r}.")
+    if type(accumulate) is not int or accumulate < 1:
+        raise ValueError(f"`accumulate` is the number of parts of a batch, 1 or more, not {accumulate!r}.")
+    owner = _Step(model_fn, loss_fn, optax_optimizer, remat_policy, accumulate)
+
     # A method, since Python looks for signals after it calls an object, before the caller can store the results.
-    return _Step(model_fn, loss_fn, optax_optimizer, remat_policy).step
+    def step(
+        self: _Step, weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, *, rng: Any = None
+    ) -> tuple[Any, Any, Any]:
+        return self.step(weights, buffers, opt_state, args, label, rng, lowers=False)
+
+    def lower(weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, *, rng: Any = None) -> Any:
+        if context.tracing():
+            raise errors.StateError("Inside jax.jit the step has no program of its own. Lower your function.")
+        return owner.step(weights, buffers, opt_state, args, label, rng, lowers=True)
+
+    vars(step).update({"lower": lower, trace.COMPILED: True})
+    return cast(TrainStep, types.MethodType(step, owner))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +115,11 @@ class _Form:
     """The buffers that no new value could reach."""
     structure: Any
     """Of the weights and the optimizer state."""
+    batch: tuple[int, Any]
+
+    @property
+    def mesh(self) -> Any:
+        return self.shardings and self.shardings[0].mesh
 
     def __call__(self, carried: list[jax.Array]) -> list[jax.Array]:
         return carried if self.shardings is None else list(map(meshes.constrain, carried, self.shardings))
@@ -95,6 +135,7 @@ class _Restart(Exception):
 @dataclasses.dataclass
 class _Call:
     hold: interrupts.Hold
+    lowers: bool
     given: Any = None
     results: Any = None
 
@@ -106,7 +147,8 @@ class _Call:
 
 
 class _Step:
-    def __init__(self, model_fn: Any, loss_fn: Any, optimizer: Any, remat_policy: Any) -> None:
+    def __init__(self, model_fn: Any, loss_fn: Any, optimizer: Any, remat_policy: Any, parts: int) -> None:
+        self._parts = parts
         self._model_fn, self._loss_fn, self._remat_policy = model_fn, loss_fn, remat_policy
         self._optimizer = optax.with_extra_args_support(optimizer)
         self._compiled = Compiled(
@@ -121,9 +163,9 @@ class _Step:
         self._compiling = False
 
     def step(
-        self, weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, *, rng: Any = None
-    ) -> tuple[Any, Any, Any]:
-        call = _Call(interrupts.Hold())
+        self, weights: Any, buffers: Any, opt_state: Any, args: Any, label: Any, rng: Any, lowers: bool
+    ) -> Any:
+        call = _Call(interrupts.Hold(), lowers)
         try:
             with call.hold:
                 try:
@@ -136,10 +178,10 @@ class _Step:
                 finally:
                     self._calls.pop(threading.get_ident(), None)
                     call.given = None  # Freeing the old arrays takes time, in which a signal may come.
-                if call.hold.pending:
+                if call.hold.pending and not lowers:
                     hand_back((weights, opt_state), call.results[1:])
         except BaseException:
-            if call.results is not None:
+            if call.results is not None and not lowers:
                 with interrupts.Hold():
                     hand_back((weights, opt_state), call.results[1:])
             raise
@@ -160,6 +202,7 @@ class _Step:
                 None if mesh is None else tuple(x.sharding for x in given.arrays[: given.carried_count]),
                 given.fixed_buffers(),
                 given.structure,
+                given.batch(),
             )
             frozen = self._freezing.frozen(weights, given.leaves[:count])
         with contextlib.ExitStack() as stack:
@@ -175,14 +218,28 @@ class _Step:
                 stack.enter_context(env.override_property(mesh=mesh))
             if self._compiling:
                 call.allow_signals()
-            loss, new, structure, written, (code, causes) = self._compiled(*given.as_arrays(), form, frozen)
+            operands = *given.as_arrays(), form, frozen
+            if call.lowers:
+                call.results = self._lowered(operands)
+                return
+            loss, new, structure, written, (code, causes) = self._compiled(*operands)
             call.hold.harmless, self._compiling, is_new = bool, False, self._compiling
         with torch_modes.no_torch_functions():
             given.write_buffers(written)
-            call.results = in_kind(loss, given.leaves[0], kinds[0]), *given.carried(new, structure)
+            loss = trees.map_leaves(lambda x: in_kind(x, given.leaves[0], None), loss, trees.is_array)
+            call.results = loss, *given.carried(new, structure)
         # Only now, when the caller's arguments can be given the values that the step has passed through.
         if causes:
             pending.watch(Outcome(code, causes), wait=is_new)
+
+    def _lowered(self, operands: tuple[Any, ...]) -> jax.stages.Lowered:
+        prepared: Any = self._compiled.prepare(operands, {})
+        function, key = (
+            prepared.program.function,
+            [randomness.seed_like(None)] * prepared.program.staged.draws,
+        )
+        inputs = [autograd.to_array(x, None) for x in prepared.inputs]
+        return jax.jit(function.fn, **function.jit_options).lower(*inputs, *key)
 
     def _train_step(
         self,
@@ -193,11 +250,12 @@ class _Step:
         label: Any,
         form: _Form,
         frozen: frozenset[int],
-    ) -> tuple[jax.Array, list[jax.Array], Any, dict[int, jax.Array], Any]:
+    ) -> tuple[Any, list[jax.Array], Any, dict[int, jax.Array], Any]:
         call, self._compiling = self._calls[threading.get_ident()], True
         call.allow_signals()
         given, (weights, opt_state) = call.given, form.structure.unflatten([*weights, *opt_state])
         resting = self._fitted(given, weights, opt_state, buffers)
+        buffers = trees.map_leaves(meshes.gathered_if_vector, buffers, trees.is_array)
         leaves, structure = jax.tree.flatten(weights)
         tensors = jax.tree.unflatten(structure, map(Tensor.wrap, leaves, form.weight_dtypes))
         before, spec = trees.flatten((buffers, args, label), trees.is_array)
@@ -215,7 +273,13 @@ class _Step:
         )
         reached: set[states.Path] = set()
         loss_of = participation.noting_gradients(loss_of, reached)
-        loss, gradients = transforms.jax_value_and_grad(loss_of)(tensors, buffers, args, label)
+        value_and_grad = transforms.jax_value_and_grad(loss_of, {"has_aux": True})
+        if self._parts == 1:
+            with meshes.batch_of(*form.batch):
+                (loss, (metrics, _)), gradients = value_and_grad(tensors, buffers, args, label, None)
+        else:
+            in_parts = accumulation.accumulated(value_and_grad, self._parts, form.mesh)
+            (loss, metrics), gradients = in_parts(tensors, buffers, args, label)
         with torch_modes.no_torch_functions():
             if self._freezing.frozen(given.weights, given.leaves[: given.weight_count]) != frozen:
                 raise _Restart(given.opt_state)
@@ -244,6 +308,8 @@ class _Step:
         earlier = set(self._earlier)
         if not given.traced:
             earlier.add(states.untouched_weights(given.carried_arrays()[1], paths, skipped))
+        convert = array_of if form.weight_dtypes[0] else lambda x: checks.narrowed(array_of(x))
+        metrics = trees.map_leaves(convert, metrics, trees.is_tensor)
         outcome = None if given.traced or context.ledger is None else context.ledger.take()
         code = outcome and outcome.code
         operands, tree = jax.tree.flatten((new, gradients, loss, opt_state, code))
@@ -261,7 +327,7 @@ class _Step:
         leaves, structure = jax.tree.flatten((new, opt_state))
         # Copies, or a leaf that the update passes through would come back as the donated array itself.
         return (
-            loss,
+            (loss, *metrics) if metrics else loss,
             form([jnp.copy(x) for x in leaves]),
             structure,
             written,
@@ -315,18 +381,25 @@ class _Step:
             raise _Restart(given.with_own_leaves(state))
         return resting
 
-    def _loss(self, weights: Any, buffers: Any, args: Any, label: Any) -> torch.Tensor:
-        call = self._calls[threading.get_ident()]
-        with self._freezing.watching(weights, buffers):
+    def _loss(self, weights: Any, buffers: Any, args: Any, label: Any, averages: Any) -> Any:
+        call, counts = self._calls[threading.get_ident()], accumulation.Counts(averages)
+        with (
+            self._freezing.watching(weights, buffers),
+            contextlib.nullcontext() if averages is None else counts,
+        ):
             with _naming("model_fn", args=args):
                 result = self._model_fn(weights, buffers, args)
             with _naming("loss_fn", result=result, label=label):
                 loss = self._loss_fn(result, label)
+        loss, *metrics = loss if type(loss) is tuple and len(loss) == 2 else (loss,)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1 or not loss.is_floating_point():
             found = (
                 f"{loss.dtype} of shape {tuple(loss.shape)}" if trees.is_tensor(loss) else type(loss).__name__
             )
-            raise TypeError(f"`loss_fn` must give one floating-point number, such as a mean(), not {found}.")
+            raise TypeError(
+                f"`loss_fn` must give one floating-point number, such as a mean(), not {found}. Metrics go beside "
+                "it: return loss, metrics."
+            )
         own = map(id, call.given.leaves[: call.given.weight_count])
         if context.scope is not None and not context.scope.captured.keys().isdisjoint(own):
             raise errors.StateError(
@@ -334,7 +407,7 @@ class _Step:
                 'gradients. Use the weights that model_fn is given: jm.functional_call("forward", weights, '
                 "buffers, args)."
             )
-        return loss.reshape(())
+        return loss.reshape(()), (metrics, counts.found)
 
 
 def _unless_failed(code: jax.Array | None, new: Any, old: Any) -> Any:
@@ -344,9 +417,6 @@ def _unless_failed(code: jax.Array | None, new: Any, old: Any) -> Any:
         return jnp.where(code[0] == 0, new, old if dtypes.is_key(old) else old.astype(new.dtype))  # type: ignore[index]
 
     return new if code is None else jax.tree.map(choose, new, old)
-
-
-setattr(_Step.step, trace.COMPILED, True)
 
 
 @contextlib.contextmanager

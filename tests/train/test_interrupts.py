@@ -18,6 +18,7 @@ from flaxbridge.train import interrupts
 from tests.compare import assert_same
 
 
+@pytest.mark.slow
 def test_ctrl_c_at_random_moments_leaves_one_whole_step(tmp_path):
     command = [sys.executable, "-m", "tests.train.interrupted", tmp_path]
     result = subprocess.run(

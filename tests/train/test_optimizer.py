@@ -89,6 +89,7 @@ def test_it_follows_optax_across_a_save_and_a_load(name):
     assert_same(dict(model.named_parameters()), params)
 
 
+@pytest.mark.slow
 def test_a_line_search_calls_the_closure():
     model = nn.Linear(3, 1)
     optimizer = OptaxOptimizer(

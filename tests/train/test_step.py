@@ -25,6 +25,7 @@ def network():
     return nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.Tanh(), nn.Linear(6, 3))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["jax tensors", "arrays", "plain tensors", "remat", "jax_jit"])
 def test_training_follows_torch(kind):
     model, x, y = network(), torch.randn(8, 4), torch.randint(3, (8,))
