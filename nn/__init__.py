@@ -9,7 +9,15 @@ versions.require_nnx()
 # ruff: noqa: E402
 from flaxbridge.nn.attention import dot_product_attention
 from flaxbridge.nn.flax_module import FlaxNNModule
+from flaxbridge.nn.pretrained import PretrainedModel, from_pretrained
 from flaxbridge.nn.torch_in_linen import TorchToLinen
 from flaxbridge.nn.torch_in_nnx import TorchToNNX
 
-__all__ = ["FlaxNNModule", "TorchToLinen", "TorchToNNX", "dot_product_attention"]
+__all__ = [
+    "FlaxNNModule",
+    "PretrainedModel",
+    "TorchToLinen",
+    "TorchToNNX",
+    "dot_product_attention",
+    "from_pretrained",
+]

@@ -15,6 +15,7 @@ import jax
 import torch
 
 from flaxbridge.base import errors, trees
+from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.dispatch.state.snapshots import identical
@@ -25,7 +26,8 @@ from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
 from flaxbridge.nn.torch_attributes import Attributes, tensors_in
 from flaxbridge.program.compiled import Input
-from flaxbridge.program.functionalize import ModuleState, bound, qualified
+from flaxbridge.program.functionalize import Method, ModuleState, bound, qualified
+from flaxbridge.program.rewrite import rewrite
 from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
@@ -47,6 +49,11 @@ def is_norm(layer: torch.nn.Module) -> bool:
 def flag_of(layer: torch.nn.Module) -> str:
     """Which of the two flags that Flax's own norms and dropout have stands for the layer's mode."""
     return "use_running_average" if is_norm(layer) else "deterministic"
+
+
+def like(old: torch.Tensor, new: torch.Tensor) -> torch.Tensor:
+    """`new`, as a parameter if `old` is one."""
+    return torch.nn.Parameter(new, old.requires_grad) if isinstance(old, torch.nn.Parameter) else new
 
 
 @dataclasses.dataclass
@@ -72,8 +79,7 @@ class TorchModel:
     def __init__(self, module: Any, wrapper: str) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"{wrapper} wraps an instance of a torch.nn.Module, but got {module!r}.")
-        self.jittable = JittableModule(module)
-        self.module: torch.nn.Module = unwrapped(self.jittable)
+        self.module: torch.nn.Module = unwrapped(module)
 
     def __deepcopy__(self, memo: Any) -> TorchModel:
         return self  # So that a copy of the layer has the same structure, as `jax.tree.map` wants.
@@ -106,9 +112,9 @@ class TorchModel:
         self,
         arrays: Arrays,
         stored: Mapping[str, Any],
-        key: jax.Array,
+        key: jax.Array | None,
         modes: Modes,
-        method: str,
+        method: Method,
         arguments: Any,
         *,
         remedy: str | None = None,
@@ -124,7 +130,8 @@ class TorchModel:
             name: namespaces.Hidden(f"{self} reads {name}, which an earlier call could not keep. {remedy}")
             for name in lost
         }
-        outcome = self._call(arrays, stored, hidden, key, modes, method, arguments)
+        run = functools.partial(self._call, arrays, stored, hidden, key, modes, method, arguments)
+        outcome = _rewritten(run) if _may_have_a_loss(*arguments) else run()
         if outcome.arguments is not None:
             flax_arguments.update(arguments, outcome.arguments)
         if not remedy:
@@ -134,7 +141,7 @@ class TorchModel:
             return outcome
         leaves, spec = trees.flatten(arguments, calls.is_argument)
 
-        def probe(arrays: Arrays, stored: Any, key: jax.Array, leaves: list[Any]) -> None:
+        def probe(arrays: Arrays, stored: Any, key: Any, leaves: list[Any]) -> None:
             again = self._call(arrays, stored, hidden, key, modes, method, trees.unflatten(spec, leaves))
             outcome.is_cache = again.is_cache
 
@@ -145,7 +152,7 @@ class TorchModel:
         return outcome
 
     def _call(
-        self, arrays: Arrays, stored: Any, hidden: Any, key: Any, modes: Modes, method: str, arguments: Any
+        self, arrays: Arrays, stored: Any, hidden: Any, key: Any, modes: Modes, method: Method, arguments: Any
     ) -> Outcome:
         outcomes, state, by_train = list[Outcome](), ModuleState(self.module), set[str]()
 
@@ -183,16 +190,41 @@ class TorchModel:
         return outcome
 
     def load(self, arrays: Arrays, stored: Mapping[str, Any]) -> torch.nn.Module:
-        self.jittable.load_jax_state(arrays)
         state = ModuleState(self.module)
-        like = next(iter(state.tensors().values()), torch.empty(0))
+        state.checked(arrays)
+        for entry in (state.entries[state.first_name[name]] for name in arrays):
+            if (old := entry.tensor).is_meta:
+                entry.put(like(old, torch.empty_like(old, device="cpu")))
+        JittableModule(self.module).load_jax_state(arrays)
+        state = ModuleState(self.module)
+        first = next(iter(state.tensors().values()), torch.empty(0))
 
         def convert(array: jax.Array) -> torch.Tensor:
             tensor = calls.wrap_argument(array)
-            return tensor if isinstance(like, Tensor) else tensor.to(like.device)
+            return tensor if isinstance(first, Tensor) else tensor.to(first.device)
 
         torch_attributes.put(state, {n: torch_attributes.unpack(x, convert) for n, x in stored.items()})
         return self.module
+
+
+def _may_have_a_loss(args: Any, kwargs: Any) -> bool:
+    """By Hugging Face's convention. An object among the arguments could keep tensors of an inner trace."""
+    is_plain = all(calls.is_argument(x) or isinstance(x, int | None) for x in (*args, *kwargs.values()))
+    is_outermost = jax_core.staging_trace() is not None and context.scope is None
+    return kwargs.get("labels") is not None and is_plain and is_outermost
+
+
+def _rewritten(run: Callable[[], Outcome]) -> Outcome:
+    """`run()` with the projection and the loss as one kernel. XLA drops the logits unless the caller uses them."""
+    specs = []
+
+    def flat() -> list[jax.Array]:
+        leaves, spec = trees.flatten(run(), trees.is_array)
+        specs.append(spec)
+        return leaves
+
+    closed = rewrite(jax.make_jaxpr(flat)(), gives_logits=True)
+    return trees.unflatten(specs[0], jax.core.eval_jaxpr(closed.jaxpr, closed.consts))
 
 
 @contextlib.contextmanager

@@ -93,6 +93,8 @@ MODULES = {
     ],
     "flaxbridge.nn": [
         "FlaxNNModule(env, flax_module, sample_args=None, sample_kwargs=None, *, variables=None)",
+        "PretrainedModel",
+        "from_pretrained(name_or_path, *, auto_class=None, mesh=None, rules=None, dtype=None, rngs=None, **options)",
         "TorchToLinen(torch_module, parent=..., name=None)",
         "TorchToNNX(torch_module, *, rngs=None)",
         "dot_product_attention(query, key, value, bias=None, mask=None, broadcast_dropout=True, "
@@ -112,7 +114,7 @@ MODULES = {
     "flaxbridge.train": [
         "OptaxOptimizer(params, transformation, **hyperparameters)",
         "ScannedModule(module_list, checkpoint_policy=None)",
-        "make_train_step(model_fn, loss_fn, optax_optimizer, remat_policy=None)",
+        "make_train_step(model_fn, loss_fn, optax_optimizer, remat_policy=None, *, accumulate=1)",
         "pad_to_buckets(collate_fn, pad_values=None, buckets=None)",
         "prefetch(loader, sharding=None, size=2)",
         "shard_module(module, mesh, rules=None, *, init=None)",
@@ -145,6 +147,10 @@ MEMBERS = {
         *("apply_jax(fn, *args, **kwargs)", "apply_jax_(fn, *args, **kwargs)"),
     ],
     "flaxbridge.checkpoint:PendingSave": ["done()", "wait()"],
+    "flaxbridge.nn:PretrainedModel": [
+        "generate(input_ids, attention_mask=None, **options)",
+        "save_pretrained(path, **options)",
+    ],
     "flaxbridge.nn:TorchToLinen": ["to_torch(variables)"],
     "flaxbridge.nn:TorchToNNX": ["to_torch()"],
     "flaxbridge.train:OptaxOptimizer": ["step(closure=None, **extra_args)"],
@@ -161,6 +167,7 @@ BASES = {
     "flaxbridge.checkpoint:PortingError": ValueError,
     "flaxbridge.checkpoint:PortingWarning": UserWarning,
     "flaxbridge.export:ExportError": NotImplementedError,
+    "flaxbridge.nn:PretrainedModel": fb.nn.TorchToNNX,
     "flaxbridge.nn:TorchToLinen": linen.Module,
     "flaxbridge.nn:TorchToNNX": nnx.Module,
     "flaxbridge.train:OptaxOptimizer": torch.optim.Optimizer,
@@ -242,7 +249,9 @@ def test_what_functions_return():
     layer = torch.nn.Linear(1, 1)
     assert signature(fb.extract_jax(layer)[1]) == "(states, args, kwargs=None, *, rng=None)"
     step = fb.train.make_train_step(max, max, optax.sgd(1))
-    assert signature(step) == "(weights, buffers, opt_state, args, label, *, rng=None)"
+    assert (
+        signature(step) == signature(step.lower) == "(weights, buffers, opt_state, args, label, *, rng=None)"
+    )
     report = fb.verify(layer, torch.ones(1))
     assert (report.ok, report.module, report.op, report.differences) == (True, None, None, {})
 

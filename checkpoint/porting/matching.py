@@ -14,7 +14,7 @@ from flaxbridge.checkpoint.porting.flax_side import FlaxSide, kind_of
 from flaxbridge.checkpoint.porting.links import Link, PortingError
 from flaxbridge.checkpoint.porting.names import Index, is_under, join
 from flaxbridge.checkpoint.porting.torch_side import Layer
-from flaxbridge.nn import TorchToLinen, TorchToNNX
+from flaxbridge.nn import TorchToLinen, TorchToNNX, torch_layers
 
 
 @dataclasses.dataclass
@@ -89,7 +89,7 @@ def _own_place(layer: Layer, arrays: list[str], flax: FlaxSide) -> str | None:
     """The Flax layer that holds a layer's tensors as they are, and nothing else."""
     place = arrays[0].rpartition(".")[0] if arrays else ""
     other = flax.layers.get(place)
-    if not arrays or not callable(other) or isinstance(other, TorchToNNX | TorchToLinen):
+    if not arrays or not callable(other) or isinstance(other, torch_layers.Layer | TorchToLinen):
         return None
     if list(layer.module.children()) or isinstance(layer.module, torch.jit.ScriptModule):
         return None

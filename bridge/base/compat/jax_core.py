@@ -14,7 +14,7 @@ versions.require("jax")  # First, since an older release may lack what is import
 # ruff: noqa: E402
 import jax
 from jax._src import config, core, dispatch, xla_bridge
-from jax._src.interpreters import partial_eval
+from jax._src.interpreters import batching, partial_eval
 from jax._src.lib import _jax, xla_client
 
 # Raised by a comparison of symbolic sizes that has no one answer. `jax.errors` lacks it in jax 0.10.0.
@@ -214,6 +214,18 @@ def differentiating_trace(x: Any) -> Any:
     from jax._src.interpreters import ad
 
     return x._trace if isinstance(x, ad.JVPTracer | ad.LinearizeTracer) else None
+
+
+def batching_trace() -> Any:
+    """The innermost transformation if that is a `vmap`, or else None."""
+    return trace if isinstance(trace := core.trace_ctx.trace, batching.BatchTrace) else None
+
+
+def batch_index() -> Any:
+    """`jax.lax.axis_index` of that `vmap`, which needs no name for it."""
+    trace = batching_trace()
+    with core.set_current_trace(trace.parent_trace):
+        return batching.BatchTracer(trace, jax.numpy.arange(trace.axis_data.size), 0)
 
 
 def tracks_varying_axes() -> bool:

@@ -60,6 +60,17 @@ def child_slots(module: torch.nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+@contextlib.contextmanager
+def with_child(module: torch.nn.Module, key: str, child: torch.nn.Module | None) -> Iterator[None]:
+    """Swaps a child by way of a new dict, so that only this thread's view of the module changes."""
+    namespace, children = vars(module), module._modules
+    namespace["_modules"] = {**children, key: child}
+    try:
+        yield
+    finally:
+        namespace["_modules"] = children
+
+
 # What torch keeps on every module for its own bookkeeping.
 MODULE_INTERNALS = frozenset(vars(torch.nn.Module())) - {"training"}
 # Caches of the parameters, which RNNs rebuild whenever those are replaced.

@@ -7,6 +7,7 @@ reads that value. It gives None, or a JAX function with the values to call it on
 from __future__ import annotations
 
 import collections
+import functools
 from typing import Any
 
 from jax.extend.core import Literal
@@ -22,7 +23,8 @@ PATTERNS = {
 }
 
 
-def rewrite(closed: Any) -> Any:
+def rewrite(closed: Any, gives_logits: bool = False) -> Any:
+    """With `gives_logits`, the loss is fused though its logits have other readers, which get a copy of their own."""
     if not any(operator_of(x)[0] in PATTERNS for x in closed.jaxpr.eqns):
         return closed
     jaxpr = jax_core.without_unused(closed.jaxpr)
@@ -35,7 +37,8 @@ def rewrite(closed: Any) -> Any:
 
     def replacement(equation: Any) -> Any:
         match = PATTERNS.get(operator_of(equation)[0])
-        found = match and match(equation, maker)
+        is_loss = gives_logits and match is projected_loss.match
+        found = match and match(equation, functools.partial(maker, shared=True) if is_loss else maker)
         return found and jax_core.equation_for(equation, *found)
 
     new = list(map(replacement, jaxpr.eqns))

@@ -1,0 +1,194 @@
+"""The children of `TorchToNNX`, called and replaced, and first values that are not copies; against plain torch."""
+
+import copy
+
+import jax
+import jax.numpy as jnp
+import pytest
+import torch
+import transformers
+from flax import nnx
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import flaxbridge as fb
+from flaxbridge.nn import TorchToNNX
+from tests.checkpoint.test_pretrained import TEXT
+from tests.compare import assert_same
+from tests.nn.test_following import Backbone
+from tests.nn.test_state import Coder
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+call = nnx.jit(lambda layer, x: layer(x))
+X = torch.randn(8, 3, generator=torch.Generator().manual_seed(0))
+
+
+def tied():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 3))
+    net[2].weight = net[0].weight
+    return net
+
+
+def test_children_are_called_with_the_wrappers_variables_and_modes():
+    net, x = Backbone().extend([nn.Dropout(0.5)]), fb.to_jax(X)
+    net[2].weight = net[0].weight
+    layer = TorchToNNX(copy.deepcopy(net), rngs=nnx.Rngs(0))
+    layer[0].weight[...] *= 2
+    net[0].weight.data *= 2
+    assert_same([call(layer[1], x), layer[1].running_mean[...]], [net[1](X), net[1].running_mean])
+    layer.train(), net.train()
+    assert_same(
+        nnx.jit(lambda m: [child(x) for child in list(m)[:3]])(layer), [child(X) for child in list(net)[:3]]
+    )
+    assert (layer[-1](x) != layer[-1](x)).any() and (layer[3](x, deterministic=True) == x).all()
+    assert layer[2].weight is layer[0].weight and layer[2].in_features == 3 and len(layer) == 4
+    layer[3].p = 1.0
+    assert not layer[3](x).any()
+    with pytest.raises(fb.StateError, match=r"no variable for Backbone's 2\.weight"):
+        call(layer[2], x)
+    with pytest.raises(AttributeError, match="would not see"):
+        layer[2].weight = nnx.Param(x)
+
+
+def test_a_childs_methods_store_in_the_wrapper():
+    net, x = nn.ModuleDict({"coder": Coder()}), torch.randn(2)
+    layer = TorchToNNX(copy.deepcopy(net))
+    layer.coder.encode(fb.to_jax(x)), net.coder.encode(x)
+    assert_same(layer["coder"].decode(fb.to_jax(x)), net.coder.decode(x))
+
+
+def test_replaced_children_train_and_a_tie_survives():
+    net, x = tied(), fb.to_jax(X)
+    layer = TorchToNNX(copy.deepcopy(net))
+    layer[0], layer[1] = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.relu
+    layer[2] = nnx.LoRA(3, 2, 3, base_module=layer[2], b_initializer=nnx.initializers.ones, rngs=nnx.Rngs(0))
+    kernel, a = (fb.to_torch(w[...]).requires_grad_() for w in (layer[0].kernel, layer[2].lora_a))
+    (expected := net[2](hidden := (X @ kernel).relu()) + hidden @ a @ torch.ones(2, 3)).sum().backward()
+    grads = nnx.jit(nnx.grad(lambda m: m(x).sum()))(layer)
+    found = grads["0"]["kernel"], grads["2"]["lora_a"], grads["2"]["base_module"]["weight"]
+    assert_same([layer(x), *(g[...] for g in found)], [expected, kernel.grad, a.grad, net[2].weight.grad])
+    assert len(jax.tree.leaves(grads)) == 6
+    with pytest.raises(ValueError, match="no place for the Linear that has replaced 0"):
+        layer.to_torch()
+    with pytest.raises(TypeError, match="Wrap it in TorchToNNX"):
+        layer[0] = nn.Linear(3, 3)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("kind", [Checkpointed, nn.Sequential])
+def test_a_replacement_keeps_its_state_and_follows_the_mode(kind):
+    net, x, rngs = kind(nn.BatchNorm1d(3), nn.Identity(), nn.Dropout(0.5)), fb.to_jax(X), nnx.Rngs(0)
+    layer = TorchToNNX(copy.deepcopy(net), rngs=rngs)
+    layer[1] = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    layer[0], layer[2] = nnx.Sequential(layer[0]), nnx.Sequential(layer[2])
+    twin = nnx.clone(layer[1])
+    for _ in range(2):
+        y, expected = call(layer, x), twin(fb.to_jax(net[0](X).detach()))
+        assert_same(y, jnp.where(y == 0, 0, 2 * expected))
+        assert 0 < (y != 0).sum() < (expected != 0).sum()
+    layer.eval(), twin.eval(), net.eval()
+    assert_same(call(layer, x), twin(fb.to_jax(net[0](X).detach())))
+
+
+def test_a_parent_that_would_bypass_the_replacement_raises():
+    class Reading(nn.Sequential):
+        def forward(self, x):
+            return self[0](x.to(self[0].weight.dtype)) if x.ndim == 1 else x @ self[0].weight
+
+    layer = TorchToNNX(Reading(nn.Linear(3, 3)))
+    layer[0] = jnp.sin
+    assert_same(layer(fb.to_jax(X[0])), X[0].sin())
+    with pytest.raises(fb.StateError, match=r"reads 0\.weight itself"):
+        layer(fb.to_jax(X))
+
+
+class Passing(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, *args, **kwargs):
+        return self.inner(*args, **kwargs)
+
+
+@pytest.mark.slow
+def test_a_wrapped_block_fills_the_cache_and_a_wrapped_head_keeps_its_tie():
+    net = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT, tie_word_embeddings=True)).eval()
+    layer, ids = TorchToNNX(net), torch.tensor([[3, 4, 5]])
+    layer.model.layers[0], layer.lm_head = Passing(layer.model.layers[0]), Passing(layer.lm_head)
+
+    def last(model, ids):
+        return model(ids[:, 2:], past_key_values=model(ids[:, :2]).past_key_values).logits
+
+    assert layer.config is net.config
+    assert_same(nnx.jit(last)(layer, fb.to_jax(ids)), net(ids).logits[:, 2:])
+    hidden = torch.randn(8)
+    assert_same(nnx.jit(lambda m: m.lm_head(fb.to_jax(hidden)))(layer), net.lm_head(hidden))
+
+
+class Custom(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        nn.init.normal_(self.weight)
+
+
+def test_a_meta_model_has_shapes_and_gets_values():
+    with torch.device("meta"):
+        net, custom = tied(), Custom()
+    abstract = nnx.eval_shape(lambda: (TorchToNNX(net, rngs=nnx.Rngs(0)), TorchToNNX(custom)))
+    assert [x.shape for x in jax.tree.leaves(nnx.state(abstract, nnx.Param))] == [
+        (3,),
+        (3, 3),
+        (3,),
+        (3,),
+        (3, 3),
+    ]
+    layer = TorchToNNX(net, rngs=nnx.Rngs(0))
+    assert 0.3 < abs(layer[0].weight[...]).max() <= 3**-0.5 and net[0].weight.is_meta
+    restored = nnx.merge(nnx.graphdef(abstract[0]), nnx.state(layer))
+    assert_same(restored(fb.to_jax(X)), layer.to_torch()(X))
+    with pytest.raises(ValueError, match=r"Custom.__init__ initialises"):
+        TorchToNNX(custom)
+    with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"Custom.__init__ initialises"):
+        nnx.jit(lambda: TorchToNNX(custom))().weight[...].block_until_ready()
+
+
+def ensemble(build):
+    return nnx.vmap(lambda key: TorchToNNX(build(), rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 2)
+    )
+
+
+def test_the_members_of_an_ensemble_differ_where_they_are_new():
+    trained = nn.Linear(3, 3)
+    members = ensemble(lambda: nn.Sequential(trained, nn.BatchNorm1d(3), nn.Linear(3, 3)))
+    assert_same(members[0].weight[...], torch.stack([trained.weight] * 2))
+    plain = nnx.vmap(lambda: TorchToNNX(nn.Linear(3, 3)), axis_size=2)()
+    for weight in (members[2].weight[...], plain.weight[...]):
+        assert (weight[0] != weight[1]).all() and 0.3 < abs(weight).max() <= 3**-0.5
+
+    def loaded():
+        (net := nn.Linear(3, 3)).load_state_dict(trained.state_dict())
+        return net
+
+    for build in (loaded, Custom, lambda: nn.Embedding.from_pretrained(X)):
+        with pytest.raises(ValueError, match="build it outside vmap"):
+            ensemble(build)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+def test_an_ensemble_of_hugging_face_models(device):
+    def build():
+        with torch.device(device):
+            return transformers.LlamaForCausalLM(transformers.LlamaConfig(**TEXT))
+
+    members, ids = ensemble(build), torch.tensor([[3, 4, 5]])
+    logits = nnx.vmap(lambda m: m(fb.to_jax(ids)).logits)(members)
+    assert (logits[0] != logits[1]).all()
+    assert members.lm_head.weight[...].std() == pytest.approx(0.02, rel=0.2)
+    assert_same(logits[1], jax.tree.map(lambda x: x[1], members).to_torch()(ids).logits)
