@@ -31,6 +31,20 @@ def losses():
     return llama.losses_in_torch()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("workload", ["GPT-2, FSDP", "Llama, FSDP and tensor parallel"])
+def test_collectives_move_no_more_than_those_of_flax(monkeypatch, workload):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    import collectives
+
+    limit, expected = collectives.measure(collectives.in_flax, workload, AxisType.Auto, verbose=False)
+    for peer in (collectives.with_train_step, collectives.in_nnx):
+        for kind in (AxisType.Auto, AxisType.Explicit):
+            moved, loss = collectives.measure(peer, workload, kind, verbose=False)
+            assert 0 < moved <= 1.2 * limit and loss == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("parallel", [False, True], ids=["fsdp", "fsdp and tp"])
 def test_a_llama_trains_over_four_devices(losses, kind, parallel):
