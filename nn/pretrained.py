@@ -83,7 +83,7 @@ def from_pretrained(
     variables = {}
     for name, collection in TorchModel(module, "from_pretrained").collections().items():
         # Flax would lay the array out once more, for which it needs `jax.set_mesh`.
-        metadata = {"out_sharding": tuple(specs[name]), "eager_sharding": False} if specs else {}
+        metadata: Any = {"out_sharding": tuple(specs[name]), "eager_sharding": False} if specs else {}
         variables[name] = TYPES[collection](values[name], **metadata)
     return PretrainedModel(module, variables, rngs)
 
