@@ -9,6 +9,7 @@ import torch
 
 from flaxbridge.compilation import dynamo
 from flaxbridge.compilation.exported import through_export
+from flaxbridge.generation import request
 from flaxbridge.interop import passing
 from flaxbridge.interop.jittable import JittableModule, unwrapped
 from flaxbridge.interop.transforms import compile_function, compiler_options
@@ -67,6 +68,8 @@ def _compile_module(module: torch.nn.Module, options: CompileOptions) -> Jittabl
         link.calls = CompiledMethods(module, jit_options, capture, fullgraph=options.fullgraph)
     if hasattr(module, "params"):  # The module's own methods may read it.
         passing.leave_to_model(compiled, "params")
+    if hasattr(type(module), "generate") and request.is_served(module):
+        passing.leave_to_model(compiled, "generate", request.compiled_method(module))
     for name in [names] if isinstance(names, str) else names:
         compiled.make_jitted(name)
     return compiled

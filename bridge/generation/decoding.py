@@ -1,4 +1,4 @@
-"""The compiled program: the prompt's forward pass, and the whole loop over new tokens.
+"""The program of a plain call: the prompt's forward pass, and the whole loop over new tokens.
 
 The prompt is padded on the right. The mask hides that padding, and each new token overwrites one slot of it,
 so every token has the slot and the position that it has in `model.generate`.
@@ -6,6 +6,7 @@ so every token has the slot and the position that it has in `model.generate`.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -18,9 +19,13 @@ from flaxbridge.base import failures, trees
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.generation import cache as caching
 from flaxbridge.generation import scores
+from flaxbridge.generation.attention import Shortcuts
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.tensor import Tensor, array_of
+
+# At each turn of a `while` loop the host waits for the GPU, and then the GPU for the host.
+_TOKENS_PER_TURN = 4
 
 
 class Job(NamedTuple):
@@ -40,8 +45,6 @@ class Job(NamedTuple):
     pad_token: Any
     rules: tuple[scores.Rule, ...]
     sample: bool
-    source: dict[str, Any] | None
-    """The encoder's `input_ids` and `attention_mask`."""
     use_cache: bool
     blank: tuple[str, ...]
     """The prefixes of the masks that leave a row nothing to attend to. Like `use_cache`, it asks for a trial."""
@@ -54,26 +57,30 @@ class Progress(NamedTuple):
     """Whether a row that is still running got scores from which no token can be chosen."""
 
 
-def decode(model: Any, tensors: dict[str, torch.Tensor], job: Job) -> Progress:
+class _State(NamedTuple):
+    progress: Progress
+    code: Array
+    """Of the checks."""
+    cache: list[Array]
+
+
+def decode(
+    model: Any, capability: tuple[int, ...], tensors: Any, job: Job, source: dict[str, Any]
+) -> Progress:
     """Runs inside a compiled call, with `tensors` in place of the model's own."""
     with ModuleState(model).replaced(tensors) as changes:
-        progress = _Decoder(
-            model, trees.map_leaves(lambda x: checks.narrowed(array_of(x)), job, trees.is_tensor)
-        ).run()
+        job = trees.map_leaves(lambda x: checks.narrowed(array_of(x)), job, trees.is_tensor)
+        progress = _Decoder(model, capability, job, source).run()
     changes.check_pure()
     return progress
 
 
 class Forward:
-    """The model's forward pass on padded tensors, traced or plain."""
+    """The model's forward pass on padded tensors, traced or plain. `source` has what a decoder gets of an encoder."""
 
-    def __init__(self, model: Any, mask: torch.Tensor, source: dict[str, torch.Tensor] | None) -> None:
-        self.model, self.mask, self.prefix = model, mask, "" if source is None else "decoder_"
+    def __init__(self, model: Any, mask: torch.Tensor, source: dict[str, Any]) -> None:
+        self.model, self.mask, self.source, self.prefix = model, mask, source, "decoder_" if source else ""
         self.parameters = inspect.signature(model.forward).parameters
-        self.fixed: dict[str, Any] = {"use_cache": True, "return_dict": True}
-        if source is not None:
-            self.fixed["encoder_outputs"] = model.get_encoder()(**source, return_dict=True)
-            self.fixed["attention_mask"] = source["attention_mask"]
 
     @staticmethod
     def takes_positions(model: Any) -> bool:
@@ -82,74 +89,96 @@ class Forward:
             and "position_ids" in inspect.signature(model.forward).parameters
         )
 
-    def __call__(self, cache: Any, tokens: Any, positions: Any, slot: Any, last: Any = None) -> torch.Tensor:
-        """Writes `tokens` to the cache from `slot` on. Gives the logits of the one at `last`, or the only one."""
-        written = torch.arange(self.mask.shape[1], device=self.mask.device) <= (
-            slot if last is None else last
-        )
-        inputs = {f"{self.prefix}input_ids": tokens, f"{self.prefix}attention_mask": self.mask * written}
+    def prompt(self, tokens: Any, positions: Any, last: Any) -> tuple[torch.Tensor, Any]:
+        """The logits of the token at `last`, and a cache of fixed size."""
+        cache, width = caching.empty(self.model.config), tokens.shape[1]
+        windows = [(x, x.sliding_window) for x in caching.layers(cache) if hasattr(x, "sliding_window")]
+        for layer, _ in windows:  # It would keep the padding, and drop the tokens before it.
+            layer.sliding_window = width + 1
+        keep = {"logits_to_keep": last[None]} if "logits_to_keep" in self.parameters else {}
+        logits = self._logits(cache, tokens, positions, width, last, **keep)
+        for layer, window in windows:
+            layer.sliding_window = window
+        caching.fix(cache, self.mask.shape[1], last + 1)
+        caching.seek(cache, None)
+        return (logits if keep else logits.index_select(1, last[None]))[:, 0].float(), cache
+
+    def step(self, cache: Any, tokens: Any, positions: Any, slot: Any) -> torch.Tensor:
+        caching.seek(cache, slot)
+        logits = self._logits(cache, tokens, positions, self.mask.shape[1], slot)
+        caching.seek(cache, None)
+        return logits[:, 0].float()
+
+    def _logits(self, cache: Any, tokens: Any, positions: Any, width: int, last: Any, **inputs: Any) -> Any:
+        mask = self.mask[:, :width] * (torch.arange(width, device=self.mask.device) <= last)
+        inputs |= {f"{self.prefix}input_ids": tokens, f"{self.prefix}attention_mask": mask}
         inputs["cache" if "cache" in self.parameters else "past_key_values"] = cache
         if self.takes_positions(self.model):
             inputs["position_ids"] = positions
-        if last is not None and "logits_to_keep" in self.parameters:
-            inputs["logits_to_keep"], last = last[None], None
-        caching.seek(cache, slot)
-        logits = self.model(**inputs, **self.fixed).logits
-        caching.seek(cache, None)
-        return (logits if last is None else logits.index_select(1, last[None]))[:, 0].float()
+        return self.model(**inputs, **self.source, use_cache=True, return_dict=True).logits
 
 
 class _Decoder:
-    def __init__(self, model: Any, job: Job) -> None:
-        self.model, self.job, self.key = model, job, randomness.next_key()
-        self.forward = Forward(model, *jax.tree.map(calls.wrap_argument, (job.mask, job.source)))
+    def __init__(self, model: Any, capability: tuple[int, ...], job: Job, source: dict[str, Any]) -> None:
+        self.model, self.capability, self.job, self.key = model, capability, job, randomness.next_key()
+        self.forward = Forward(model, calls.wrap_argument(job.mask), source)
+        self.causes: tuple[failures.Cause, ...] = ()
 
     def run(self) -> Progress:
         job = self.job
-        cache = caching.empty(self.model.config, job.mask.shape[1])
-        logits = self._forward(cache, job.prompt, job.positions, jnp.int32(0), job.prompt_length - 1)
+        with Shortcuts(self.capability):
+            given = job.prompt, job.positions, job.prompt_length - 1
+            logits, cache = self.forward.prompt(*map(calls.wrap_argument, given))
         tokens = jnp.zeros_like(job.mask).at[:, : job.prompt.shape[1]].set(job.prompt)
         start = Progress(scores.History(tokens, job.prompt_length), job.spare, jnp.bool_(False))
-        last_position = job.positions[:, job.prompt_length - 1, None]
         tensors, structure = trees.flatten(cache, trees.is_tensor)
+        forward = functools.partial(self._forward, structure, job.positions[:, job.prompt_length - 1, None])
+        if self.capability and len(tokens) == 1:
+            from flaxbridge.generation import fusion
 
-        causes: list[failures.Cause] = []
+            forward = fusion.fused(forward, self.capability)
 
-        def unfinished(state: tuple[Progress, Any, Array]) -> Array:
-            history, finished, failed = state[0]
-            return (history.length < job.max_length) & ~finished.all() & ~failed & (state[2][0] == 0)
+        def step(_: Any, state: _State) -> _State:
+            logits, code, cache = forward(state.progress.history, state.cache)
+            # After the last token, the rest of a turn changes only the cache.
+            keep = functools.partial(jnp.where, self._is_running(state))
+            return _State(*jax.tree.map(keep, (self._append(state.progress, logits), code), state[:2]), cache)
 
-        def step(state: tuple[Progress, Any, Array]) -> tuple[Progress, Any, Array]:
-            progress, arrays, code = state
-            tokens, length = progress.history
-            with (
-                checks.collecting() as ledger,
-                calls.torch_scope(key=jax.random.fold_in(self.key, 2 * length + 1), grad=False),
-            ):
-                cache = trees.unflatten(structure, map(Tensor.wrap, arrays, (t.dtype for t in tensors)))
-                latest = jax.lax.dynamic_slice_in_dim(tokens, length - 1, 1, axis=1)
-                logits = self._forward(cache, latest, last_position + length - job.prompt_length, length - 1)
-                written, new_structure = trees.flatten(cache, trees.is_tensor)
-                if new_structure != structure:
-                    raise NotImplementedError(
-                        f"{type(self.model).__name__} keeps state in Python between tokens, which a compiled "
-                        "loop can't carry. Use model.generate."
-                    )
-                if outcome := ledger.take():
-                    code, causes[:] = outcome.code, outcome.causes
-                return self._append(progress, logits), [array_of(tensor) for tensor in written], code
-
+        turn = functools.partial(jax.lax.fori_loop, 0, _TOKENS_PER_TURN if self.capability else 1, step)
         first = (
-            self._append(start, logits),
-            [array_of(tensor) for tensor in tensors],
+            self._append(start, array_of(logits)),
             jnp.asarray(failures.PASSED),
+            list(map(array_of, tensors)),
         )
-        progress, _, code = jax.lax.while_loop(unfinished, step, first)
-        checks.report(failures.Outcome(code, tuple(causes)) if causes else None)
+        progress, code, _ = jax.lax.while_loop(self._is_running, turn, _State(*first))
+        checks.report(failures.Outcome(code, self.causes) if self.causes else None)
         return progress
 
-    def _forward(self, cache: Any, *inputs: Array) -> Array:
-        return array_of(self.forward(cache, *map(calls.wrap_argument, inputs)))
+    def _is_running(self, state: _State) -> Array:
+        history, finished, failed = state.progress
+        return (history.length < self.job.max_length) & ~finished.all() & ~failed & (state.code[0] == 0)
+
+    def _forward(self, structure: Any, last: Array, history: scores.History, arrays: list[Array]) -> Any:
+        """The logits, the code of the checks and the cache's new arrays. `last` is the prompt's last position."""
+        tokens, length = history
+        with (
+            checks.collecting() as ledger,
+            calls.torch_scope(key=jax.random.fold_in(self.key, 2 * length + 1), grad=False),
+            Shortcuts(self.capability),
+        ):
+            cache = trees.unflatten(structure, map(Tensor.wrap, arrays))
+            latest = jax.lax.dynamic_slice_in_dim(tokens, length - 1, 1, axis=1)
+            given = latest, last + length - self.job.prompt_length, length - 1
+            logits = self.forward.step(cache, *map(calls.wrap_argument, given))
+            written, new_structure = trees.flatten(cache, trees.is_tensor)
+            if new_structure != structure:
+                raise NotImplementedError(
+                    f"{type(self.model).__name__} keeps state in Python between tokens, which a compiled "
+                    "loop can't carry. Use model.generate."
+                )
+            outcome = ledger.take() or failures.Outcome(jnp.asarray(failures.PASSED), ())
+            self.causes = outcome.causes
+            return array_of(logits), outcome.code, list(map(array_of, written))
 
     def _append(self, progress: Progress, logits: Array) -> Progress:
         job, (tokens, length), finished = self.job, progress.history, progress.finished

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from jax import Array
 
+_BITS_ON_GPU = 4
+
 
 class History(NamedTuple):
     tokens: Array
@@ -74,15 +76,42 @@ def _temper(scores: Array, history: History, temperature: Array) -> Array:
     return scores / temperature
 
 
+def _quantile(scores: Array, weights: Array, limit: Any, bits: int) -> Array:
+    """The score at which the weights, summed from the lowest score up, pass `limit`; or else the highest one.
+
+    It is found by `bits` bits at a time, in far less time than a sort takes.
+    """
+    raw = jax.lax.bitcast_convert_type(jnp.where(scores == 0, 0, scores), jnp.uint32)
+    keys = jnp.where(scores < 0, ~raw, raw | np.uint32(2**31))
+
+    def narrow(found: Array, shift: Array) -> tuple[Array, None]:
+        tried = found + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift)
+        below = jnp.where(keys[:, None] < tried[:, :, None], weights[:, None], 0).sum(2)
+        return jnp.where(below <= limit, tried, found).max(1, keepdims=True), None
+
+    shifts = np.arange(0, 32, bits, dtype=np.uint32)[::-1]
+    found, _ = jax.lax.scan(narrow, jnp.zeros_like(keys[:, :1]), shifts, unroll=bits > 1)
+    return jnp.where(keys <= found, scores, -jnp.inf).max(1, keepdims=True)
+
+
 def _top_k(scores: Array, history: History, k: int) -> Array:
-    lowest = jax.lax.top_k(scores, min(k, scores.shape[1]))[0].min(1, keepdims=True)
+    size = scores.shape[1]
+    lowest = jax.lax.platform_dependent(
+        cuda=lambda: _quantile(scores, jnp.ones(scores.shape, jnp.int32), size - k, _BITS_ON_GPU),
+        default=lambda: jax.lax.top_k(scores, min(k, size))[0].min(1, keepdims=True),
+    )
     return jnp.where(scores < lowest, -jnp.inf, scores)
 
 
 def _top_p(scores: Array, history: History, tail: Array) -> Array:
-    order = jnp.argsort(scores)
-    unlikely = jax.nn.softmax(jnp.take_along_axis(scores, order, 1)).cumsum(1) <= tail
-    return jnp.where(_among(order, scores, unlikely.at[:, -1].set(False)), -jnp.inf, scores)
+    shares = jax.nn.softmax(scores)
+    search = functools.partial(_quantile, scores, shares, tail)
+    lowest = jax.lax.platform_dependent(cpu=lambda: search(1), default=lambda: search(_BITS_ON_GPU))
+    # In half precision many tokens have that very score, and the first of them may still be in the tail.
+    place = (scores == lowest).cumsum(1)
+    passed = jnp.where(scores < lowest, shares, 0).sum(1, keepdims=True) + place * shares
+    unlikely = (scores < lowest) | ((scores == lowest) & (passed <= tail) & (place < place[:, -1:]))
+    return jnp.where(unlikely, -jnp.inf, scores)
 
 
 def _min_p(scores: Array, history: History, share: Array) -> Array:
@@ -118,8 +147,8 @@ def _biasing(biases: dict[tuple[int, ...], float]) -> Rule:
     return Rule(_bias_sequences, (sequences, np.array(list(biases.values()), np.float32), starts))
 
 
-def translate(processor: Any, rows: np.ndarray) -> Rule:
-    """The rule for a processor. `rows` gives the caller's row for each one of the padded batch."""
+def translate(processor: Any, rows: np.ndarray) -> Rule | None:
+    """The rule for a processor, if it has one. `rows` gives the caller's row for each one of the padded batch."""
     p, kind = processor, type(processor)
     name = kind.__name__ if kind.__module__.startswith("transformers.") else None
     match name:
@@ -153,26 +182,7 @@ def translate(processor: Any, rows: np.ndarray) -> Rule:
             return Rule(_min_p, (np.float32(p.min_p),))
         case "LogitNormalization":
             return Rule(_normalise, ())
-    raise NotImplementedError(
-        f"flaxbridge.generate can't compile {_OPTIONS.get(kind.__name__, 'logits_processor')} "
-        f"({kind.__name__}). Switch it off, also if it comes from model.generation_config, or use model.generate."
-    )
-
-
-_OPTIONS = {
-    "EncoderNoRepeatNGramLogitsProcessor": "encoder_no_repeat_ngram_size",
-    "EncoderRepetitionPenaltyLogitsProcessor": "encoder_repetition_penalty",
-    "EpsilonLogitsWarper": "epsilon_cutoff",
-    "EtaLogitsWarper": "eta_cutoff",
-    "ExponentialDecayLengthPenalty": "exponential_decay_length_penalty",
-    "InfNanRemoveLogitsProcessor": "remove_invalid_values",
-    "PrefixConstrainedLogitsProcessor": "prefix_allowed_tokens_fn",
-    "SynthIDTextWatermarkLogitsProcessor": "watermarking_config",
-    "TopHLogitsWarper": "top_h",
-    "TypicalLogitsWarper": "typical_p",
-    "UnbatchedClassifierFreeGuidanceLogitsProcessor": "guidance_scale",
-    "WatermarkLogitsProcessor": "watermarking_config",
-}
+    return None
 
 
 def apply(rules: Sequence[Rule], scores: Array, history: History) -> Array:

@@ -1,8 +1,7 @@
 """Finds out whether a model can see what a compiled program changes: padding, and a cache of fixed size.
 
 No setting says so, since any layer may read a length or ignore a mask. So before a program is traced, a few
-tokens are decoded in plain torch, once by `model.generate` and once as the program would. The input is the
-shortest that the program will serve, which has the most padding.
+tokens are decoded in plain torch, once as `model.generate` does and once as the program would.
 """
 
 from __future__ import annotations
@@ -26,108 +25,114 @@ _STEPS = 3
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def difference(model: Any, job: Job, room: Sizes, padded: bool) -> str | None:
-    """What a program of these sizes would compute otherwise than `model.generate`, if anything."""
-    caching.empty(model.config, room.text)  # Refuses the kinds of layer that it can't hold.
-    model = _twin(model)
-    device = model.device
-    # TensorFloat-32 keeps three digits, and rounds otherwise for each shape.
-    rough = device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
-
-    def compare(used: Sizes, room: Sizes, seed: int) -> str | None:
-        inputs = _inputs(model, job, used, seed, device)
-        steps = min(_STEPS, room.text - used.prompt)
-        tokens, expected = _as_transformers(_twin(model), job, inputs, steps)
-        found = _as_program(_twin(model), inputs, tokens, used, room)
-        for name, right in expected.items():
-            limit = (3e-2 if rough else 3e-4) * right.nan_to_num(0, 0, 0).abs().max().item()
-            if not torch.allclose(found[name], right, rtol=0, atol=limit, equal_nan=True):
-                return f"its {name} differ after a prompt of length {used.prompt}"
-        return None
-
+@contextlib.contextmanager
+def in_float32(model: Any) -> Iterator[Any]:
+    """A block in which `twin(model)` runs in plain torch. It gives one twin, from which more are quickly made."""
+    model = twin(model)
     # In inference mode `_Plain` gets operators whole, before a composite one has compared its dtypes.
     with (
         torch.inference_mode(),
         torch.random.fork_rng([]),
-        torch.autocast(device.type, enabled=False),
+        torch.autocast(model.device.type, enabled=False),
         _Plain(),
     ):
-        for case in _cases(model, room, padded):
-            # Rounding may tip a choice between two experts, but hardly for two inputs in a row.
-            if compare(*case, seed=0) and (found := compare(*case, seed=1)):
-                return found
-    return None
+        yield model
 
 
-def _cases(model: Any, room: Sizes, padded: bool) -> Iterator[tuple[Sizes, Sizes]]:
+def agree(found: torch.Tensor, right: torch.Tensor) -> bool:
+    # TensorFloat-32 keeps three digits, and rounds otherwise for each shape.
+    rough = right.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    limit = (3e-2 if rough else 3e-4) * right.nan_to_num(0, 0, 0).abs().max().item()
+    return torch.allclose(found, right, rtol=0, atol=limit, equal_nan=True)
+
+
+def plain_copy(tree: Any, device: torch.device) -> Any:
+    """Of containers and tensors."""
+    return trees.map_leaves(lambda x: _plain(x).to(device, copy=True), tree, trees.is_tensor)
+
+
+def of_loop(model: Any, job: Job, source: dict[str, Any], room: Sizes) -> bool:
+    """Whether a program of these sizes computes what `model.generate` does, for the inputs with the most padding."""
+    with in_float32(model) as model:
+
+        def holds(used: Sizes, room: Sizes, seed: int) -> bool:
+            inputs = _inputs(model, job, source, used, seed)
+            tokens, expected = _as_transformers(
+                twin(model), job, inputs, min(_STEPS, room.text - used.prompt)
+            )
+            return agree(_as_program(twin(model), inputs, tokens, used, room), expected)
+
+        # Rounding may tip a choice between two experts, but hardly for two inputs in a row.
+        return all(holds(*case, seed=0) or holds(*case, seed=1) for case in _cases(model, source, room))
+
+
+def _cases(model: Any, source: dict[str, Any], room: Sizes) -> Iterator[tuple[Sizes, Sizes]]:
     """The sizes of an input, and those that it is padded to. A long one has one row, to need little memory."""
-    used, one = (room.least() if padded else room)._replace(rows=1), room._replace(rows=1)
+
+    def case(room: Sizes) -> tuple[Sizes, Sizes]:
+        return room.least() if "attention_mask" in source else room.least()._replace(source=room.source), room
+
+    used, one = case(room._replace(rows=1))
     yield used, one
-    if padded and room.rows > 2:
-        small = Sizes(*map(min, room, (4, SHORTEST, 2 * SHORTEST, SHORTEST)))
-        yield small.least(), small
-    # The cache of transformers forgets what leaves a window. Ours counts on the model's mask to hide that.
-    for window in caching.windows(model.config, room.text):
+    if room.rows > 2:
+        yield case(Sizes(*map(min, room, (4, SHORTEST, 2 * SHORTEST, SHORTEST))))
+    for window in caching.windows(caching.empty(model.config)):  # From here on, the keys are out of order.
         if used.prompt < window < room.text - 1:
             yield used._replace(prompt=window), one._replace(prompt=max(window, room.prompt))
 
 
-def _inputs(model: Any, job: Job, used: Sizes, seed: int, device: torch.device) -> dict[str, torch.Tensor]:
-    generator = torch.Generator().manual_seed(seed)
+def _inputs(model: Any, job: Job, source: dict[str, Any], used: Sizes, seed: int) -> dict[str, Any]:
+    generator, prefix = torch.Generator().manual_seed(seed), "decoder_" if source else ""
+    embeddings = (model.get_decoder() if source else model).get_input_embeddings()
+    vocabulary = getattr(embeddings, "num_embeddings", SHORTEST)
+    ids = torch.randint(vocabulary, (used.rows, used.prompt), generator=generator, device="cpu")
+    ids[:, 0] = ids[0, 0].item()  # A decoder's rows share their start token.
+    inputs = {
+        f"{prefix}input_ids": ids,
+        f"{prefix}attention_mask": torch.full_like(ids, prefix not in job.blank),
+    }
+    if source:
+        encoded, shape = source["encoder_outputs"], (used.rows, used.source)
+        hidden = torch.randn(*shape, *encoded[0].shape[2:], generator=generator, device="cpu")
+        inputs["encoder_outputs"] = type(encoded)(**dict.fromkeys(encoded, hidden))
+        if "attention_mask" in source:
+            inputs["attention_mask"] = torch.full(shape, "" not in job.blank, dtype=torch.long, device="cpu")
+    return plain_copy(inputs, model.device)
 
-    def text(prefix: str, part: Any, length: int) -> dict[str, torch.Tensor]:
-        vocabulary = getattr(part.get_input_embeddings(), "num_embeddings", SHORTEST)
-        ids = torch.randint(vocabulary, (used.rows, length), generator=generator, device="cpu").to(device)
-        ids[:, 0] = ids[0, 0].item()  # A decoder's rows share their start token.
-        return {
-            f"{prefix}input_ids": ids,
-            f"{prefix}attention_mask": torch.full_like(ids, prefix not in job.blank),
-        }
 
-    if job.source is None:
-        return text("", model, used.prompt)
-    return text("", model.get_encoder(), used.source) | text("decoder_", model.get_decoder(), used.prompt)
-
-
-def _as_transformers(model: Any, job: Job, inputs: dict[str, Any], steps: int) -> tuple[Any, dict[str, Any]]:
-    results, model.generation_config = {}, transformers.GenerationConfig(use_cache=job.use_cache)
+def _as_transformers(model: Any, job: Job, inputs: dict[str, Any], steps: int) -> tuple[Any, Any]:
+    model.generation_config = transformers.GenerationConfig(use_cache=job.use_cache)
     options: dict[str, Any] = {
         "max_new_tokens": steps,
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    if job.source is not None:
-        encoded = model.get_encoder()(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"])
-        options |= {
-            "encoder_outputs": encoded,
-            "decoder_start_token_id": inputs["decoder_input_ids"][0, 0].item(),
-        }
-        results["encoder's outputs"] = encoded[0]
+    if model.config.is_encoder_decoder:
+        options["decoder_start_token_id"] = inputs["decoder_input_ids"][0, 0].item()
     elif Forward.takes_positions(model):
         ids = inputs["input_ids"]
         options["position_ids"] = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
     output = transformers.GenerationMixin.generate(model, **inputs, **options)
-    return output.sequences, results | {"logits": torch.stack(output.logits)}
+    return output.sequences, torch.stack(output.logits)
 
 
-def _as_program(model: Any, inputs: dict[str, Any], tokens: Any, used: Sizes, room: Sizes) -> dict[str, Any]:
+def _as_program(model: Any, inputs: dict[str, Any], tokens: Any, used: Sizes, room: Sizes) -> torch.Tensor:
     rows = torch.arange(room.rows, device=tokens.device).clamp(max=used.rows - 1)
-
-    def pad(x: torch.Tensor, width: int, fill: int = 0) -> torch.Tensor:
-        return torch.nn.functional.pad(x[rows], (0, width - x.shape[1]), value=fill)
-
-    source = {name: pad(inputs[name], room.source) for name in ("input_ids", "attention_mask") if room.source}
-    mask = pad(inputs.get("decoder_attention_mask", inputs["attention_mask"]), room.text, fill=1)
-    forward, cache = Forward(model, mask, source or None), caching.empty(model.config, room.text)
+    source = {
+        name: inputs[name] for name in ("encoder_outputs", "attention_mask") if room.source and name in inputs
+    }
+    source = trees.map_leaves(lambda x: caching.pad(x[rows], 1, room.source), source, trees.is_tensor)
+    mask = inputs["decoder_attention_mask" if source else "attention_mask"]
+    forward = Forward(model, 1 - caching.pad(1 - mask[rows], 1, room.text), source)
     slots = torch.arange(room.text, device=tokens.device)
-    prompt, positions = (pad(x[:, : used.prompt], room.prompt) for x in (tokens, slots.expand(used.rows, -1)))
-    logits = [forward(cache, prompt, positions, slots[0], slots[used.prompt - 1])]
+    given = (
+        caching.pad(x[rows, : used.prompt], 1, room.prompt) for x in (tokens, slots.expand(used.rows, -1))
+    )
+    first, cache = forward.prompt(*given, slots[used.prompt - 1])
+    logits = [first]
     for i in range(used.prompt, tokens.shape[1] - 1):
-        logits.append(forward(cache, tokens[rows, i, None], slots[i].expand(room.rows, 1), slots[i]))
-    results = {"logits": torch.stack(logits)[:, : used.rows]}
-    if source:
-        results["encoder's outputs"] = forward.fixed["encoder_outputs"][0][: used.rows, : used.source]
-    return results
+        logits.append(forward.step(cache, tokens[rows, i, None], slots[i].expand(room.rows, 1), slots[i]))
+    return torch.stack(logits)[:, : used.rows]
 
 
 def _plain(tensor: Any) -> Any:
@@ -139,18 +144,18 @@ def _plain(tensor: Any) -> Any:
     return arrays.array_to_host(array_of(tensor))
 
 
-def _twin(module: Any) -> Any:
+def twin(module: Any) -> Any:
     """A copy in eval mode over the same weights, since a model may rebuild itself for a short input."""
-    twin = object.__new__(type(module))
-    vars(twin).update(
+    made = object.__new__(type(module))
+    vars(made).update(
         {k: copy.copy(v) if isinstance(v, dict) else v for k, v in vars(module).items()}, training=False
     )
-    parameters, buffers = torch_modules.module_slots(twin)
+    parameters, buffers = torch_modules.module_slots(made)
     parameters.update({name: _plain(x) for name, x in parameters.items()})
     buffers.update({name: _plain(x).clone() for name, x in buffers.items() if x is not None})
-    children = torch_modules.child_slots(twin)
-    children.update({name: _twin(child) for name, child in children.items() if child is not None})
-    return twin
+    children = torch_modules.child_slots(made)
+    children.update({name: twin(child) for name, child in children.items() if child is not None})
+    return made
 
 
 class _Plain(torch_modes.DispatchMode):

@@ -66,12 +66,14 @@ def compile_method(module: Any, name: str) -> None:
     setattr(type(module), name, _Entry(name, original))
 
 
-def leave_to_model(module: Any, name: str) -> None:
-    """Makes `module.name` the model's, bound to the model if it is a method."""
+def leave_to_model(module: Any, name: str, default: Any = None) -> None:
+    """Makes `module.name` the model's, bound to the model if it is a method. `default` replaces that of its class."""
     model = module._flaxbridge_compiled.model
-    setattr(
-        type(module), name, property(lambda _: getattr(model, name), lambda _, x: setattr(model, name, x))
-    )
+
+    def get(_: Any) -> Any:
+        return getattr(model, name) if default is None or name in vars(model) else default
+
+    setattr(type(module), name, property(get, lambda _, x: setattr(model, name, x)))
 
 
 def _members(model: torch.nn.Module) -> dict[str, Any]:

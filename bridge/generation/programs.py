@@ -1,0 +1,84 @@
+"""The compiled programs of a model. Each has a trial before it is traced, so a call that finds one pays nothing."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from flaxbridge.base import arrays
+from flaxbridge.kernels import decoding
+from flaxbridge.program import detours
+from flaxbridge.program.calls import Call, PythonCall
+from flaxbridge.program.compiled import Compiled
+from flaxbridge.program.guards import Guard
+from flaxbridge.program.launch import training_options
+from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import Tensor, array_of
+
+_programs: weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, Programs]] = weakref.WeakKeyDictionary()
+
+
+class _Untried(Exception):
+    """Stops a trace before it starts."""
+
+
+class Programs:
+    """Those of `fn(model, capability, *arguments)`. They don't keep the model alive."""
+
+    def __init__(
+        self, fn: Callable[..., Any], model: Any, capability: tuple[int, ...], **options: Any
+    ) -> None:
+        weak: Any = weakref.ref(model)
+        self._cleared = cleared = threading.local()
+        self.verdicts: dict[Any, bool] = {}
+        """For the caller to keep what its trials have shown."""
+
+        def guard() -> Guard:
+            if not getattr(cleared, "now", False):
+                raise _Untried
+            return Guard(weak())
+
+        def generate(*arguments: Any) -> Any:
+            return fn(weak(), capability, *arguments)
+
+        self._compiled = Compiled(
+            generate,
+            # Merging matmuls that share an input would copy their weights together at every token.
+            jit_options={"compiler_options": training_options()},
+            guard=guard,
+            name_arguments=lambda args, kwargs: {},  # We choose their shapes, so they need no warning.
+            **options,
+        )
+
+    def find(self, arguments: tuple[Any, ...], missed: Any = (), *, trace: bool) -> Call | PythonCall | None:
+        """None if the call needs a new trace, and `trace` does not allow one."""
+        self._cleared.now, self._compiled.forms = (
+            trace,
+            detours.Forms(),
+        )  # No shape is rare: each token has it.
+        try:
+            return self._compiled.prepare(arguments, {}, missed)
+        except _Untried:
+            return None
+
+
+def of(fn: Callable[..., Any], model: Any, capability: tuple[int, ...], **options: Any) -> Programs:
+    known = _programs.setdefault(model, {})
+    if (fn, capability) not in known:
+        known[fn, capability] = Programs(fn, model, capability, **options)
+    return known[fn, capability]
+
+
+def capability_for(weights: dict[str, torch.Tensor]) -> tuple[int, ...]:
+    """That of the one GPU that holds the weights, if the decoding kernels run on it. Otherwise empty."""
+    first = next(iter(weights.values()))
+    if not isinstance(first, Tensor):
+        return decoding.capability_of(arrays.jax_device_of(first.device))
+    devices = {
+        x for weight in weights.values() if isinstance(weight, Tensor) for x in array_of(weight).devices()
+    }
+    return decoding.capability_of(*devices) if len(devices) == 1 and context.environment.mesh is None else ()
