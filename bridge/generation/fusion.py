@@ -85,7 +85,7 @@ class _Planner:
         types = [self._type(value) for value in (*step.inputs, *step.outputs)]
         if step.name == "reduce_sum" and not (sums and [x.size for x in types] == [size, 1]):
             return False
-        dtypes = (*DTYPES, "bool") if step.name in ("eq", "select_n") else DTYPES
+        dtypes = (*DTYPES, "bool") if step.name in (*matvec.COMPARISONS, "select_n") else DTYPES
         return all(x.dtype.name in dtypes and x.size == max((1, *x.shape)) in (1, size) for x in types)
 
     def _with_sources(self, steps: Iterable[int], values: Iterable[int], size: int, sums: bool) -> set[int]:

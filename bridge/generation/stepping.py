@@ -20,6 +20,7 @@ from flaxbridge.generation.attention import Shortcuts
 from flaxbridge.program.breaks import Miss
 from flaxbridge.program.calls import Call
 from flaxbridge.program.functionalize import ModuleState
+from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
 # A call that allows for a long text mostly ends early, so its cache starts with room for this many tokens.
@@ -67,11 +68,10 @@ def whole(model: Any, part: torch.nn.Module, inputs: dict[str, Any]) -> Any:
         return part(**inputs)
     name = next(name for name, module in model.named_modules() if module is part)
     outputs = _run(programs.of(_forward, model, ()), model, (name, inputs), lambda: True)
-    return (
-        part(**trees.map_leaves(lambda x: x.to("jax"), inputs, trees.is_tensor))
-        if isinstance(outputs, str)
-        else _with_caches(outputs, inputs)
-    )
+    if not isinstance(outputs, str):
+        return _with_caches(outputs, inputs)
+    with context.environment:
+        return part(**{key: x.to("jax") if trees.is_tensor(x) else x for key, x in inputs.items()})
 
 
 def _with_caches(outputs: Any, inputs: dict[str, Any]) -> Any:

@@ -26,11 +26,11 @@ LONGEST = 2**15
 """A program holds the whole vector in registers."""
 _TILE, _WARPS = 2**14, 8
 
+COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SIGNS = {"add": "+", "sub": "-", "mul": "*", **COMPARISONS}
 OPERATIONS = {
     **dict.fromkeys(("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "transpose"), "{0}"),
-    **{
-        name: f"{{0}} {sign} {{1}}" for name, sign in (("add", "+"), ("sub", "-"), ("mul", "*"), ("eq", "=="))
-    },
+    **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
     **dict.fromkeys(("square", "integer_pow"), "{0} * {0}"),
     "div": "tl.div_rn({0}, {1})",
     "rsqrt": "tl.rsqrt({0})",
@@ -89,7 +89,10 @@ def multiply(
         yield f"tl.store(out + start + wanted, v{len(last) - 1}.to(out.dtype.element_ty), wanted < height)"
 
     names = [*(f"m{i}" for i in range(len(matrices))), *(f"x{i}" for i in range(len(operands))), "out"]
-    program = _program("\n    ".join([f"def matvec({', '.join(names)}, spec: tl.constexpr):", *source()]))
+    name = f"matvec_{sum(heights)}x{size}"
+    program = _program(
+        name, "\n    ".join([f"def {name}({', '.join(names)}, spec: tl.constexpr):", *source()])
+    )
     out = jax.ShapeDtypeStruct((heights[0] if after else sum(heights),), dtype)
     tiling = Tiling(rows, width, warps=max(_WARPS, width // 2048), stages=1)
     return launcher.launch(
@@ -113,7 +116,7 @@ def _written(formula: Sequence[Line], places: str, sizes: Sequence[int]) -> Iter
 
 
 @functools.lru_cache(maxsize=256)
-def _program(source: str) -> Any:
+def _program(name: str, source: str) -> Any:
     """Triton reads a function's source, which Python looks up by the name of its file."""
     file, namespace = (
         f"<matvec {hashlib.sha256(source.encode()).hexdigest()}>",
@@ -121,4 +124,4 @@ def _program(source: str) -> Any:
     )
     linecache.cache[file] = len(source), None, f"{source}\n".splitlines(keepends=True), file
     exec(compile(source, file, "exec"), namespace)
-    return triton.jit(namespace["matvec"])
+    return triton.jit(namespace[name])
