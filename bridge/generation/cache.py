@@ -10,7 +10,7 @@ import jax
 import torch
 from transformers import cache_utils
 
-from flaxbridge.base import wide
+from flaxbridge.base import trees, wide
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
@@ -149,6 +149,15 @@ def seek(cache: Any, position: Any) -> None:
     """Sets where the next token is written. None takes the count out, for a program to get just one."""
     for layer in _fixed(cache):
         layer.cumulative_length = position
+
+
+def places(cache: Any) -> Iterator[tuple[Any, Any]]:
+    """The list or dict that holds each tensor, with its key, in the order of `trees.flatten`."""
+    if (parts := trees.split(cache)) is not None:
+        holder = cache if isinstance(cache, dict | list | tuple) else vars(cache)
+        keys = holder if isinstance(holder, dict) else range(len(holder))
+        for key, part in zip(keys, parts[1], strict=True):
+            yield from [(holder, key)] if trees.is_tensor(part) else places(part)
 
 
 def pad(x: torch.Tensor, dim: int, size: int) -> torch.Tensor:

@@ -182,6 +182,8 @@ class _Decoder:
 
     def _append(self, progress: Progress, logits: Array) -> Progress:
         job, (tokens, length), finished = self.job, progress.history, progress.finished
+        if (mesh := jax.typeof(logits).sharding.mesh).explicit_axes:
+            logits = jax.sharding.reshard(logits, jax.NamedSharding(mesh, jax.P()))
         adjusted = scores.apply(job.rules, logits, progress.history)
         invalid = jnp.isnan(logits).any(1)
         if job.sample:
@@ -191,7 +193,7 @@ class _Decoder:
             chosen = adjusted.argmax(1)
         chosen = jnp.where(finished, job.pad_token, chosen).astype(tokens.dtype)[:, None]
         return Progress(
-            scores.History(jax.lax.dynamic_update_slice_in_dim(tokens, chosen, length, axis=1), length + 1),
+            scores.History(jnp.where(jnp.arange(tokens.shape[1]) == length, chosen, tokens), length + 1),
             finished | (chosen == job.end_tokens).any(1),
             (invalid & ~finished).any(),
         )

@@ -46,13 +46,13 @@ def run(
     known = programs.of(decoding.decode, model, programs.capability_for(tensors), only_traced=True)
     case = room, job.blank, job.use_cache
     if (call := known.find(arguments, trace=False)) is None:
-        if case in known.verdicts or not trial.of_loop(model, job, source, room):
-            known.verdicts[case] = False
+        if case in known.tried or not trial.of_loop(model, job, source, room):
+            known.tried.add(case)
             return None
         try:
             call = known.find(arguments, trace=True)
         except errors.TracedValueError:  # Single steps may branch on values.
-            known.verdicts[case] = False
+            known.tried.add(case)
             return None
     assert call is not None
     (tokens, length), _, failed = call.run(arguments, {})

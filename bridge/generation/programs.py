@@ -34,8 +34,8 @@ class Programs:
     ) -> None:
         weak: Any = weakref.ref(model)
         self._cleared = cleared = threading.local()
-        self.verdicts: dict[Any, bool] = {}
-        """For the caller to keep what its trials have shown."""
+        self.tried: set[Any] = set()
+        """For the caller to note trials that no program stands for."""
 
         def guard() -> Guard:
             if not getattr(cleared, "now", False):

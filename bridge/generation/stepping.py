@@ -8,10 +8,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from transformers import cache_utils
 
 from flaxbridge.base import trees
 from flaxbridge.generation import cache as caching
@@ -20,12 +19,13 @@ from flaxbridge.generation.attention import Shortcuts
 from flaxbridge.program.breaks import Miss
 from flaxbridge.program.calls import Call
 from flaxbridge.program.functionalize import ModuleState
+from flaxbridge.program.repeats import Repeats
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
-# A call that allows for a long text mostly ends early, so its cache starts with room for this many tokens.
-_FIRST_ROOM, _LEAST_ROOM = 1024, 256
-_MOST_TRACES_IN_A_ROW = 3
+# A call that allows for a long text mostly ends early, so its cache grows in a few stages.
+_LEAST_ROOM, _FIRST_ROOM = 256, 1024
+_MOST_TRACES_IN_A_ROW = 4
 
 
 def _forward(model: Any, capability: tuple[int, ...], tensors: Any, part: str, inputs: dict[str, Any]) -> Any:
@@ -34,52 +34,76 @@ def _forward(model: Any, capability: tuple[int, ...], tensors: Any, part: str, i
     return outputs, changes.tensors, changes.attributes
 
 
-def _step(model: Any, capability: tuple[int, ...], tensors: Any, name: str, inputs: Any, slot: Any) -> Any:
-    caching.seek(inputs[name], slot)
-    outputs, *changes = _forward(model, capability, tensors, "", inputs)
-    caching.seek(inputs[name], None)
-    return outputs, *changes
+def _step(
+    model: Any, capability: tuple[int, ...], tensors: Any, layout: Any, held: Any, inputs: Any, slot: Any
+) -> Any:
+    """`held` has the cache's tensors. It gives their successors, and None in place of the cache among the outputs."""
+    ((name, structure),) = layout
+    cache = trees.unflatten(structure, held)
+    caching.seek(cache, slot)
+    outputs, *changes = _forward(model, capability, tensors, "", inputs | {name: cache})
+    caching.seek(cache, None)
+    if trees.flatten(cache)[1] != structure:
+        raise NotImplementedError("Its cache keeps state in Python.")
+    for key in [key for key, x in outputs.items() if x is cache]:
+        outputs[key] = None
+    return (outputs, [holder[key] for holder, key in caching.places(cache)]), *changes
 
 
-def _run(known: programs.Programs, model: Any, rest: tuple[Any, ...], may_trace: Callable[[], bool]) -> Any:
-    """The model's outputs; or if no program gives them, the reason; or None if `may_trace` has said no."""
-    state, missed = ModuleState(model), []
-    arguments = state.tensors(), *rest
+def _run(
+    known: programs.Programs, repeats: Repeats, model: Any, rest: Any, may_trace: Callable[[], bool]
+) -> Any:
+    """The result for the arguments after the weights, or the reason why no program gives it."""
+    missed: list[Any] = []
     while True:
-        if (call := known.find(arguments, missed, trace=False)) is None and may_trace():
-            call = known.find(arguments, missed, trace=True)
-        if not isinstance(call, Call):
-            return call and call.reason
+        call: Any
+        if found := None if missed else repeats.find(("", rest, {})):
+            call, state, weights = found
+        else:
+            weights = (state := ModuleState(model)).tensors()
+            if (call := known.find((weights, *rest), missed, trace=False)) is None and may_trace():
+                call = known.find((weights, *rest), missed, trace=True)
+            if not isinstance(call, Call):
+                return "it fails its trial" if call is None else call.reason
+            repeats.remember(("", rest, {}), state, call.program)
         try:
-            outputs, tensors, attributes = call.run(arguments, {})
+            result, tensors, attributes = call.run((weights, *rest), {})
             break
         except Miss as miss:
             missed.append(miss.program)
     for name, tensor in tensors.items():
         state.assign(name, tensor)
     for name, value in attributes.items():
-        setattr(*state.owner_of(name), value)
-    return outputs
+        owner, key = state.owner_of(name)
+        vars(owner)[key] = value
+    return result
 
 
 def whole(model: Any, part: torch.nn.Module, inputs: dict[str, Any]) -> Any:
     """`part(**inputs)`. On the "jax" device that is one program, since each operator would be compiled there."""
     if not isinstance(next(model.parameters()), Tensor):
         return part(**inputs)
-    name = next(name for name, module in model.named_modules() if module is part)
-    outputs = _run(programs.of(_forward, model, ()), model, (name, inputs), lambda: True)
-    if not isinstance(outputs, str):
-        return _with_caches(outputs, inputs)
-    with context.environment:
-        return part(**{key: x.to("jax") if trees.is_tensor(x) else x for key, x in inputs.items()})
-
-
-def _with_caches(outputs: Any, inputs: dict[str, Any]) -> Any:
-    """A program has updated the caller's cache, and returns a copy of it."""
-    for name in caching.NAMES:
-        if isinstance(inputs.get(name), cache_utils.Cache) and name in outputs:
+    path = next(name for name, module in model.named_modules() if module is part)
+    outputs = _run(programs.of(_forward, model, ()), Repeats(), model, (path, inputs), lambda: True)
+    if isinstance(outputs, str):
+        with context.environment:
+            return part(**{key: x.to("jax") if trees.is_tensor(x) else x for key, x in inputs.items()})
+    for name in caching.NAMES:  # The program has filled the caller's cache, and returns a copy.
+        if caching.layers(inputs.get(name)) and name in outputs:
             outputs[name] = inputs[name]
     return outputs
+
+
+class _Open(NamedTuple):
+    """A cache while it has a fixed size."""
+
+    cache: Any
+    capacity: int
+    source: int | None
+    """The length of the encoder's output before its padding."""
+    layout: frozenset[tuple[str, trees.Spec]]
+    """The argument's name and its structure, in a set so that they are hashed once."""
+    places: list[tuple[Any, Any]]
 
 
 class Steps:
@@ -89,83 +113,93 @@ class Steps:
         self, model: Any, new_tokens: int, refuse: Callable[[str], None], warn: Callable[[str], None]
     ) -> None:
         self.model, self.new_tokens, self.refuse, self.warn = model, new_tokens, refuse, warn
-        self.capability = capability = programs.capability_for(ModuleState(model).tensors())
-        options = {}
+        self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
+        capability, options = programs.capability_for(ModuleState(model).tensors()), {}
         if capability:
             from flaxbridge.generation import fusion
 
             options["transform"] = functools.partial(fusion.fused, capability=capability)
-        self.programs = programs.of(_step, model, capability, **options)
+        self.programs, self.repeats = programs.of(_step, model, capability, **options), Repeats()
         self.rotaries = [x for x in model.modules() if "dynamic" in str(vars(x).get("rope_type"))]
-        self.fixed: dict[int, tuple[Any, int, int | None]] = {}
-        """By id, each cache that has a fixed size now, that size, and the length of the source before its padding."""
-        self.started, self.compiles, self.traces = False, True, 0
+        self.open: dict[int, _Open] = {}
+        """By id. Guidance has a second cache."""
+        self.started, self.compiles, self.strikes = False, True, 0
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         name = next((name for name in (*caching.NAMES, "state") if inputs.get(name) is not None), None)
-        tokens = inputs.get("decoder_input_ids" if self.model.config.is_encoder_decoder else "input_ids")
-        is_step = self.started and tokens is not None and tokens.dim() > 1 and tokens.shape[1] == 1
+        tokens = inputs.get(f"{self.prefix}input_ids")
+        if self.started and self.compiles:
+            strikes, found = self.strikes, "it does not get one token and a cache"
+            if name and tokens is not None and tokens.shape[1:2] == (1,):
+                found = self._step(name, inputs)
+            is_python = isinstance(found, str)
+            self.strikes = strikes + 1 if is_python or self.strikes > strikes else 0
+            if self.compiles and self.strikes >= _MOST_TRACES_IN_A_ROW:
+                self.compiles = False
+                self.warn(found if is_python else "each token would need a program of its own")
+            if not is_python:
+                return found
         self.started = True
-        if self.compiles and is_step and name and (outputs := self._step(name, inputs)) is not None:
-            return outputs
         self.release()
         return whole(self.model, self.model, inputs)
 
     def release(self) -> None:
-        while self.fixed:
-            cache, _, source = self.fixed.popitem()[1]
-            _release(cache, source)
+        while self.open:
+            opened = self.open.popitem()[1]
+            _release(opened.cache, opened.source)
 
     def _step(self, name: str, given: dict[str, Any]) -> Any:
-        cache, inputs = given[name], dict(given)
-        filled = caching.length(cache)
-        if self.model.config.is_encoder_decoder:
-            inputs |= sizes.padded_source(self.model, given)
+        inputs = given | (sizes.padded_source(self.model, given) if self.prefix else {})
+        filled = caching.length(cache := inputs.pop(name))
+        opened = self._opened(name, given, inputs, filled)
         if filled is not None:
-            key = "decoder_attention_mask" if self.model.config.is_encoder_decoder else "attention_mask"
-            tokens = given[key.replace("attention_mask", "input_ids")]
-            mask = tokens.new_ones(len(tokens), filled + 1) if given.get(key) is None else given[key]
-            capacity = self._fix(cache, filled, given, inputs)
+            tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
+            mask = tokens.new_ones(len(tokens), filled + 1) if mask is None else mask
             if trees.is_tensor(mask) and mask.dim() == 2:
-                inputs[key] = caching.pad(mask, 1, capacity)
+                inputs[f"{self.prefix}attention_mask"] = caching.pad(mask, 1, opened.capacity)
         self._scale_rotaries(given)
-        slot, verdict = (
+        passes = functools.cache(lambda: self._try(name, given, inputs, filled))
+        # Once a window is full, its keys are out of order.
+        if full := {x for x in caching.windows(cache) if x <= (filled or 0)} - self.programs.tried:
+            if not passes():
+                return "it fails its trial"
+            self.programs.tried |= full
+        rest = (
+            opened.layout,
+            [holder[key] for holder, key in opened.places],
+            inputs,
             torch.tensor(filled or 0),
-            functools.cache(lambda: self._try(name, given, inputs, filled)),
         )
-        # When a window is full for the first time, its keys get out of order.
-        if any(x <= (filled or 0) and self.programs.verdicts.get(x) is None for x in caching.windows(cache)):
-            if not verdict():
-                return None
-            self.programs.verdicts |= {x: True for x in caching.windows(cache) if x <= (filled or 0)}
-        traces = self.traces
-        caching.seek(cache, None)
-        try:
-            outputs = _run(self.programs, self.model, (name, inputs, slot), verdict)
-        finally:
-            caching.seek(cache, filled)
-        if outputs is None or isinstance(outputs, str):
-            self.traces = max(self.traces, traces + 1)
-        else:
-            caching.seek(cache, (filled or 0) + 1)
-            self.traces *= self.traces > traces
-        if self.compiles and self.traces >= _MOST_TRACES_IN_A_ROW:
-            self.compiles = False
-            self.warn(outputs if isinstance(outputs, str) else "each token has other shapes or settings")
-        return None if outputs is None or isinstance(outputs, str) else _with_caches(outputs, given)
-
-    def _fix(self, cache: Any, filled: int, given: dict[str, Any], padded: dict[str, Any]) -> int:
-        if filled >= self.fixed.get(id(cache), (None, filled + 1))[1]:
+        if isinstance(found := _run(self.programs, self.repeats, self.model, rest, passes), str):
+            return found
+        outputs, held = found
+        for (holder, key), tensor in zip(opened.places, held, strict=True):
+            if holder[key] is not tensor:
+                holder[key] = tensor
+        caching.seek(cache, (filled or 0) + 1)
+        for key in [key for key, x in outputs.items() if x is None]:
+            outputs[key] = cache
+        if outputs.get(name, cache) is not cache:
             self.release()
-        if id(cache) not in self.fixed:
-            wanted = max(filled + min(self.new_tokens, max(filled, _FIRST_ROOM)), _LEAST_ROOM)
-            capacity, source = sizes.bucket(self.model.config, filled + 1, wanted), None
-            caching.fix(cache, capacity, filled)
-            if self.model.config.is_encoder_decoder:
-                source, size = (x["encoder_outputs"][0].shape[1] for x in (given, padded))
-                _resize_source(cache, size)
-            self.fixed[id(cache)] = cache, capacity, source
-        return self.fixed[id(cache)][1]
+        return outputs
+
+    def _opened(self, name: str, given: dict[str, Any], padded: dict[str, Any], filled: int | None) -> _Open:
+        cache, used, source = given[name], filled or 0, None
+        if id(cache) in self.open:
+            if used < self.open[id(cache)].capacity:
+                return self.open[id(cache)]
+            self.release()
+        wanted = max(used + min(self.new_tokens, max(used, _FIRST_ROOM)), _LEAST_ROOM)
+        caching.fix(cache, capacity := sizes.bucket(self.model.config, used + 1, wanted), filled)
+        if self.prefix:
+            source, size = (x["encoder_outputs"][0].shape[1] for x in (given, padded))
+            _resize_source(cache, size)
+        caching.seek(cache, None)
+        layout = frozenset({(name, trees.flatten(cache)[1])})
+        caching.seek(cache, filled)
+        return self.open.setdefault(
+            id(cache), _Open(cache, capacity, source, layout, list(caching.places(cache)))
+        )
 
     def _scale_rotaries(self, inputs: dict[str, Any]) -> None:
         """Such a module computes new frequencies for each longer text. Once it has, the step finds nothing to do."""
@@ -176,17 +210,16 @@ class Steps:
                     module.forward(like, positions.to(like.device), *filter(None, [kind]))
 
     def _try(self, name: str, given: dict[str, Any], padded: dict[str, Any], filled: int | None) -> bool:
-        """Whether this very step gives the same logits with the fixed cache as without."""
-        self.traces += 1
-        if filled is None:
+        """Whether this very step gives the same logits with the padding as without."""
+        self.strikes += 1
+        if filled is None and not self.prefix:
             return True
         with trial.in_float32(self.model) as model:
             inputs = trial.plain_copy(given, model.device)
-            caching.seek(inputs[name], filled)
-            _release(inputs[name], self.fixed[id(given[name])][2])
+            _release(inputs[name], self.open[id(given[name])].source)
             right = trial.twin(model)(**inputs).logits
-            inputs = trial.plain_copy(padded, model.device)
-            caching.seek(inputs[name], torch.tensor(filled, device=model.device))
+            inputs = trial.plain_copy(padded | {name: given[name]}, model.device)
+            caching.seek(inputs[name], torch.tensor(filled or 0, device=model.device))
             try:
                 fault = None if trial.agree(model(**inputs).logits, right) else "its logits differ"
             except (RuntimeError, ValueError, TypeError, IndexError) as error:

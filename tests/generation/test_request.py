@@ -11,16 +11,18 @@ import jax
 import pytest
 import torch
 import transformers as hf
+from jax.sharding import AxisType
 
 import flaxbridge as fb
-from flaxbridge.generation import decoding
+from flaxbridge.generation import cache, decoding
 from tests.models.catalogue import ARCHITECTURES, VOCABULARY
 
+pytestmark = pytest.mark.filterwarnings("error::flaxbridge.base.errors.NotTraced")
 FULL = bool(os.environ.get("FLAXBRIDGE_FULL"))  # Set by `make models`.
-KINDS = ["gpt2", "mistral", "t5"]
+KINDS = ["gpt2", "mistral", "t5", "mixtral", "llama with LoRA"]
 if FULL:
     KINDS += ["qwen3", "phi3", "gemma2", "gemma3_text", "gpt_neox", "bloom", "gptj", "opt", "falcon"]
-    KINDS += ["mixtral", "qwen3_moe", "bart", "mbart", "marian", "pegasus"]
+    KINDS += ["qwen3_moe", "bart", "mbart", "marian", "pegasus"]
 
 
 def build(kind):
@@ -60,10 +62,10 @@ def traces(monkeypatch):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.slow
-def test_a_padded_batch_gives_torchs_tokens(kind):
+def test_a_padded_batch_gives_torchs_tokens(kind, traces):
     model = build(kind)
     inputs = prompts(7, 3, 5, left=not model.config.is_encoder_decoder)
-    assert check(model, inputs, max_new_tokens=12, min_new_tokens=8).unique().numel() > 3
+    assert check(model, inputs, max_new_tokens=12, min_new_tokens=8).unique().numel() > 3 and traces
     if model.config.is_encoder_decoder:
         check(model, inputs, max_new_tokens=6, decoder_input_ids=torch.randint(3, VOCABULARY, (3, 4)))
 
@@ -96,6 +98,7 @@ def test_rows_stop_at_their_end_tokens(llama):
     check(llama, inputs, max_length=8, eos_token_id=ends, pad_token_id=None)
 
 
+@pytest.mark.slow
 def test_options_and_the_models_own_generation_config(llama):
     model = copy.deepcopy(llama)
     model.generation_config.repetition_penalty = 1.7
@@ -134,6 +137,7 @@ def test_new_weights_are_used_and_the_model_is_not_kept_alive(traces):
     before = check(model, inputs, max_new_tokens=6)
     torch.nn.init.normal_(model.lm_head.weight)
     assert not torch.equal(check(model, inputs, max_new_tokens=6), before) and len(traces) == 1
+    check(model, inputs, max_new_tokens=3, num_beams=2)
     weak, model = weakref.ref(model), None
     gc.collect()
     assert weak() is None
@@ -149,6 +153,7 @@ def test_both_kinds_of_generate_on_the_jax_device(llama, env):
         torch.testing.assert_close(tokens.cpu(), expected)
 
 
+@pytest.mark.slow
 def test_a_text_may_fill_the_table_of_positions_but_not_pass_it():
     config = hf.GPT2Config(vocab_size=VOCABULARY, n_positions=20, n_embd=16, n_layer=1, n_head=2)
     model, inputs = hf.GPT2LMHeadModel(config).eval(), prompts(15)
@@ -160,17 +165,11 @@ def test_a_text_may_fill_the_table_of_positions_but_not_pass_it():
 @pytest.mark.parametrize(
     "option",
     [
-        {"num_beams": 2},
-        {"typical_p": 0.5, "do_sample": True},
-        {"return_dict_in_generate": True},
-        {"streamer": object()},
-        {"max_time": 1.0},
         {"penalty_alpha": 0.5},
+        {"prompt_lookup_num_tokens": 2},
         {"cache_implementation": "quantized"},
-        {"past_key_values": hf.DynamicCache()},
         {"output_attentions": True},
-        {"logits_processor": [lambda ids, scores: scores]},
-        {"stopping_criteria": [hf.MaxTimeCriteria(1.0)]},
+        {"use_cache": False, "num_beams": 2},
     ],
     ids=lambda option: next(iter(option)),
 )
@@ -179,13 +178,57 @@ def test_an_option_that_cannot_be_honoured_is_named(llama, option):
         fb.generate(llama, **prompts(3), max_new_tokens=2, **option)
 
 
-@pytest.mark.parametrize("rope", ["dynamic", "longrope"])
-def test_a_rotary_embedding_that_changes_with_the_length_raises(llama, rope):
-    config = copy.deepcopy(llama.config)
-    config.rope_parameters |= {"rope_type": rope, "factor": 2.0, "original_max_position_embeddings": 4}
-    config.rope_parameters |= {"short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-    with pytest.raises((fb.TracedValueError, fb.StateError), match="modeling_rope_utils"):
-        fb.generate(hf.LlamaForCausalLM(config), **prompts(3), max_new_tokens=3)
+@pytest.mark.slow
+def test_a_compiled_models_generate_is_compiled(traces):
+    model, inputs = build("llama"), prompts(5, 3) | {"max_new_tokens": 5}
+    fast, expected = fb.compile(model), model.generate(**inputs)
+    assert torch.equal(fast.generate(inputs.pop("input_ids"), **inputs), expected) and len(traces) == 1
+    inputs["input_ids"], original = expected[:, :5], fast.generate
+    fast.generate = lambda **options: -original(**options)
+    assert torch.equal(fast.generate(**inputs), -expected) and len(traces) == 1
+
+
+def test_a_compiled_models_generate_runs_the_rest_in_torch_with_a_warning():
+    model, inputs, seen = build("llama"), prompts(5) | {"max_new_tokens": 4, "min_new_tokens": 4}, []
+    fast, expected = fb.compile(model), model.generate(**inputs)
+    for option in ({"prompt_lookup_num_tokens": 2}, {"output_attentions": True}):
+        with pytest.warns(UserWarning, match=f"plain torch.*{next(iter(option))}"):
+            assert torch.equal(fast.generate(**inputs, **option), expected)
+    model.lm_head.register_forward_hook(lambda module, args, out: seen.append(out))
+    with pytest.warns(UserWarning, match="hook on lm_head"):
+        assert torch.equal(fast.generate(**inputs), expected) and len(seen) == 4
+
+
+@pytest.mark.slow
+def test_a_sliding_window_caches_only_its_window(monkeypatch):
+    sizes, fix = [], cache.fix
+
+    def noting(held, *args):
+        fix(held, *args)
+        sizes[:] = [layer.keys.shape[2] for layer in held.layers]
+
+    monkeypatch.setattr(cache, "fix", noting)
+    model = build("gemma2")
+    for lengths in ((2, 1), (11, 3)):
+        check(model, prompts(*lengths), max_new_tokens=20, min_new_tokens=20)
+    assert sizes == [4, 64]
+    check(model, prompts(2, 1), max_new_tokens=20, min_new_tokens=20, num_beams=2)
+    assert sizes == [4, 256]
+
+
+@pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+@pytest.mark.slow
+def test_a_model_sharded_over_a_mesh(kind, axes, traces):
+    model, inputs = build(kind), prompts(5, 3) | {"max_new_tokens": 6, "min_new_tokens": 6}
+    mesh = jax.make_mesh((2, 2), ("fsdp", "tp"), (axes, axes), devices=jax.devices("cpu"))
+    rules = {"k_proj.weight": jax.P("tp", "fsdp")} if kind == "llama" else None
+    sharded = fb.train.shard_module(copy.deepcopy(model), mesh, rules)
+    for options in ({"repetition_penalty": 1.2}, {"num_beams": 2}):
+        torch.testing.assert_close(
+            fb.generate(sharded, **inputs, **options), model.generate(**inputs, **options)
+        )
+    assert len(traces) == 1
 
 
 def test_bad_input(llama):
@@ -197,7 +240,6 @@ def test_bad_input(llama):
         (ValueError, "attention_mask", lambda: fb.generate(llama, ids, torch.ones(1, 3))),
         (IndexError, "vocabulary", lambda: fb.generate(llama, ids + 2**32, max_new_tokens=1)),
         (TypeError, "Hugging Face model", lambda: fb.generate(llama.model, ids)),
-        (NotImplementedError, "static cache", lambda: fb.generate(build("mamba"), ids)),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -226,6 +268,9 @@ def test_pretrained_models_give_torchs_tokens(name, head, side):
     ]
     inputs = tokenizer(texts, padding=True, return_tensors="pt")
     expected = check(model, inputs, max_new_tokens=16)
+    check(model, inputs, max_new_tokens=16, num_beams=4, early_stopping=True)
+    stopped = check(model, inputs, max_new_tokens=16, stop_strings=["e"], tokenizer=tokenizer)
+    assert stopped.shape[1] < expected.shape[1]
     if FULL:
         with fb.default_env():
             tokens = model.to("jax").generate(**inputs.to("jax"), max_new_tokens=4).cpu()
@@ -240,3 +285,6 @@ def test_a_cuda_model_gives_torchs_tokens_with_its_latest_weights(kind):
     check(model, inputs, max_new_tokens=12)
     torch.nn.init.normal_(model.lm_head.weight)
     check(model, inputs, max_new_tokens=12)
+    check(model, inputs, max_new_tokens=12, num_beams=2)
+    for options in ({}, {"max_time": 1e6}):  # One row has kernels of its own.
+        check(model, {name: x[:1] for name, x in inputs.items()}, max_new_tokens=10, **options)

@@ -30,6 +30,27 @@ PROCESSORS = [
 ]
 
 
+@pytest.mark.parametrize("bits", [4, 1])
+@pytest.mark.sampled
+def test_the_search_finds_what_a_sort_does(bits):
+    values = torch.cat(
+        [10 * torch.randn(3, 60).half().float(), torch.tensor([[0.0, -0.0, -torch.inf]] * 3)], 1
+    )
+    search = jax.jit(
+        lambda k: scores._quantile(jnp.asarray(values), jnp.ones(values.shape, int), 63 - k, bits)
+    )
+    for k in range(66):
+        assert_same(search(k), values.topk(min(max(k, 1), 63)).values[:, -1:])
+
+
+@pytest.mark.parametrize("p", [0.33, 0.0, 0.9])
+@pytest.mark.sampled
+def test_top_p_cuts_among_equal_scores_where_transformers_does(p):
+    logits, warper = torch.randn(8, 200).round(), hf.TopPLogitsWarper(p)
+    found = scores.apply([scores.translate(warper, np.arange(8))], jnp.asarray(logits), None)
+    assert_same(jnp.sort(found), warper(None, logits).sort().values)
+
+
 @pytest.mark.parametrize("processor", PROCESSORS, ids=lambda p: type(p).__name__)
 def test_a_rule_gives_its_processors_scores(processor):
     tokens, logits = torch.randint(3, (16, 9)), torch.randn(16, 6)

@@ -12,9 +12,9 @@ from tests.models.catalogue import DECODER, SEQ2SEQ, TOKENS
 
 @pytest.fixture
 def trials(monkeypatch):
-    """Grows with each trial, by whether it was one of padded sizes."""
-    found, difference = [], trial.difference
-    monkeypatch.setattr(trial, "difference", lambda *args: found.append(args[-1]) or difference(*args))
+    """Grows with each trial of a loop on the device, by whether the model has passed it."""
+    found, of_loop = [], trial.of_loop
+    monkeypatch.setattr(trial, "of_loop", lambda *args: found.append(of_loop(*args)) or found[-1])
     return found
 
 
@@ -41,6 +41,12 @@ def with_hook(hook):
     return model
 
 
+def newest_key(kwargs):
+    """Takes it for granted that a window of four, once it is full, ends with the newest key."""
+    layer = kwargs.get("cache", kwargs.get("past_key_values")).layers[0]
+    return (layer.get_seq_length() > 4) * layer.keys[:, :, -1:].sum((1, 3), keepdim=True)[:, 0]
+
+
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.slow
 def test_bidirectional_attention_gives_torchs_tokens_from_one_program(attention, trials):
@@ -57,7 +63,7 @@ def test_block_sparse_attention_gets_its_own_sizes(trials):
     model = big_bird()
     for _ in range(2):
         check(model, prompts(20, 17, 18, left=False), max_new_tokens=8, min_new_tokens=8)
-    assert trials == [True, False]
+    assert trials == [True]
     # On a short input the model would swap this attention for another, for good.
     assert model.get_encoder().attention_type == "block_sparse"
 
@@ -83,7 +89,7 @@ def test_a_change_to_the_model_brings_a_new_trial(trials):
     check(model, inputs, max_new_tokens=8)
     model.model.norm.register_forward_hook(lambda _, args, x: x + 3 * x.mean(1, keepdim=True))
     check(model, inputs, max_new_tokens=8)
-    assert trials == [True, True, False]
+    assert trials == [True, False]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -97,8 +103,7 @@ def test_a_layer_that_reads_the_size_of_the_cache_is_refused(dtype):
 @pytest.mark.slow
 def test_a_window_that_only_the_cache_keeps():
     model = bidirectional("mistral", sliding_window=16)
-    with pytest.raises(NotImplementedError, match="sliding window"):
-        fb.generate(model, **prompts(9), max_new_tokens=20)
+    check(model, prompts(9), max_new_tokens=20)
     check(model, prompts(9), max_new_tokens=7)
 
 
@@ -112,6 +117,17 @@ def test_a_row_with_nothing_to_attend_to():
         fb.generate(model, **inputs, max_new_tokens=8)
 
 
+@pytest.mark.slow
+def test_a_layer_that_reads_the_order_of_a_full_window_is_refused():
+    model = build("mistral")
+    model.model.layers[0].self_attn.register_forward_hook(
+        lambda _, args, kwargs, out: (out[0] + newest_key(kwargs), out[1]), with_kwargs=True
+    )
+    with pytest.raises(NotImplementedError, match="logits differ"):
+        fb.generate(model, **prompts(2), max_new_tokens=8, min_new_tokens=8)
+
+
+@pytest.mark.slow
 def test_a_model_on_the_jax_device_whose_hook_holds_a_tensor(env):
     shift, inputs = {"by": torch.randn(16)}, prompts(9)
     model = with_hook(lambda x, mask: x + shift["by"] + 3 * x.mean(1, keepdim=True))
