@@ -14,6 +14,12 @@ from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
 
 
+def _repeats_heads(x: Any, reshaped: Any) -> bool:
+    if not isinstance(reshaped, Tensor) or x.dim() != 5:
+        return False
+    return x.stride(2) == 0 and reshaped.shape == (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:])
+
+
 class Shortcuts(TorchFunctionMode):
     """For a trace. Given a mask, transformers repeats each key head for the queries that share it."""
 
@@ -27,9 +33,8 @@ class Shortcuts(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and len(args) == 3:
             return self._attend(*args, **(kwargs or {}))
         result = func(*args, **(kwargs or {}))
-        if func is torch.Tensor.reshape and isinstance(result, Tensor) and (x := args[0]).dim() == 5:
-            if x.stride(2) == 0 and result.shape == (x.shape[0], x.shape[1] * x.shape[2], *x.shape[3:]):
-                self.repeats[id(result)] = result, result._view.storage.version, x[:, :, 0].clone()
+        if func is torch.Tensor.reshape and _repeats_heads(args[0], result):
+            self.repeats[id(result)] = result, result._view.storage.version, args[0][:, :, 0].clone()
         return result
 
     def _heads(self, x: torch.Tensor) -> torch.Tensor:

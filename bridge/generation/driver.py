@@ -84,17 +84,10 @@ class _Driver:
 
     def _sample(self, input_ids: Any, **options: Any) -> Any:
         model, request = self._flaxbridge
-        inputs = dict(options)
-        given = [inputs.pop(name) for name in ("logits_processor", "stopping_criteria", "generation_config")]
-        inputs.pop("tokenizer", None)
-        if (
-            request.may_loop
-            and type(model)._sample is GenerationMixin._sample
-            and given[2].cache_implementation is None
-        ):
-            if (tokens := loop.run(model, input_ids, given[0], given[1], given[2], inputs)) is not None:
-                request.is_served = True
-                return tokens
+        is_usual = request.may_loop and type(model)._sample is GenerationMixin._sample
+        if is_usual and (tokens := loop.run(model, input_ids, **options)) is not None:
+            request.is_served = True
+            return tokens
         return self._stepping(super()._sample, input_ids, options)  # type: ignore[misc]
 
     def _beam_search(self, input_ids: Any, **options: Any) -> Any:

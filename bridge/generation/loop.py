@@ -20,19 +20,18 @@ from flaxbridge.program.functionalize import ModuleState
 
 _INPUTS = {
     *("attention_mask", "decoder_attention_mask", "position_ids", "encoder_outputs"),
-    *("use_cache", "logits_to_keep", *caching.NAMES),
+    *("use_cache", "logits_to_keep", "tokenizer", *caching.NAMES),
 }
 
 
 def run(
-    model: Any, ids: Any, processors: Any, criteria: Any, config: Any, inputs: Any
+    model: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
 ) -> torch.Tensor | None:
     """What transformers' greedy or sampling loop returns for these arguments, or None if the program can't tell."""
-    inputs = {k: v for k, v in inputs.items() if not (v is None or v is False or (type(v) is dict and not v))}
-    if not (
-        _is_plain(model, ids, criteria, config, inputs)
-        and (padded := _job(model, ids, processors, criteria, config, inputs))
-    ):
+    inputs = {k: v for k, v in given.items() if not (v is None or v is False or (type(v) is dict and not v))}
+    if not _is_plain(model, ids, stopping_criteria, generation_config, inputs):
+        return None
+    if (padded := _job(model, ids, logits_processor, stopping_criteria, generation_config, inputs)) is None:
         return None
     job, source, room = padded
     tensors = ModuleState(model).tensors()
@@ -68,7 +67,7 @@ def _is_plain(model: Any, ids: Any, criteria: Any, config: Any, inputs: dict[str
     text = model.config.get_text_config(decoder=True)
     return (
         inputs.keys() <= _INPUTS
-        and not (config.return_dict_in_generate or config.prefill_chunk_size)
+        and not (config.return_dict_in_generate or config.prefill_chunk_size or config.cache_implementation)
         and all(type(c) in (EosTokenCriteria, MaxLengthCriteria) for c in criteria)
         and all(
             inputs[name].shape in (ids.shape, (1, ids.shape[1]))

@@ -54,6 +54,10 @@ class Programs:
             **options,
         )
 
+    def forget_changes(self) -> None:
+        """What changes from one text to the next is worth a new trace, which then serves many tokens."""
+        self._compiled._histories.clear()
+
     def find(self, arguments: tuple[Any, ...], missed: Any = (), *, trace: bool) -> Call | PythonCall | None:
         """None if the call needs a new trace, and `trace` does not allow one."""
         self._cleared.now, self._compiled.forms = (

@@ -120,6 +120,7 @@ class Steps:
 
             options["transform"] = functools.partial(fusion.fused, capability=capability)
         self.programs, self.repeats = programs.of(_step, model, capability, **options), Repeats()
+        self.programs.forget_changes()
         self.rotaries = [x for x in model.modules() if "dynamic" in str(vars(x).get("rope_type"))]
         self.open: dict[int, _Open] = {}
         """By id. Guidance has a second cache."""
@@ -152,11 +153,12 @@ class Steps:
         inputs = given | (sizes.padded_source(self.model, given) if self.prefix else {})
         filled = caching.length(cache := inputs.pop(name))
         opened = self._opened(name, given, inputs, filled)
-        if filled is not None:
-            tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
-            mask = tokens.new_ones(len(tokens), filled + 1) if mask is None else mask
-            if trees.is_tensor(mask) and mask.dim() == 2:
-                inputs[f"{self.prefix}attention_mask"] = caching.pad(mask, 1, opened.capacity)
+        tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
+        if mask is None and filled is not None:
+            mask = tokens.new_ones(len(tokens), filled + 1)
+        if trees.is_tensor(mask) and mask.dim() == 2:  # A recurrent state needs no mask for its past.
+            fitted = mask[:, -1:].clone() if filled is None else caching.pad(mask, 1, opened.capacity)
+            inputs[f"{self.prefix}attention_mask"] = fitted
         self._scale_rotaries(given)
         passes = functools.cache(lambda: self._try(name, given, inputs, filled))
         # Once a window is full, its keys are out of order.
@@ -212,8 +214,6 @@ class Steps:
     def _try(self, name: str, given: dict[str, Any], padded: dict[str, Any], filled: int | None) -> bool:
         """Whether this very step gives the same logits with the padding as without."""
         self.strikes += 1
-        if filled is None and not self.prefix:
-            return True
         with trial.in_float32(self.model) as model:
             inputs = trial.plain_copy(given, model.device)
             _release(inputs[name], self.open[id(given[name])].source)
