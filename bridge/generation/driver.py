@@ -85,7 +85,7 @@ class _Driver:
     def _sample(self, input_ids: Any, **options: Any) -> Any:
         model, request = self._flaxbridge
         is_usual = request.may_loop and type(model)._sample is GenerationMixin._sample
-        if is_usual and (tokens := loop.run(model, input_ids, **options)) is not None:
+        if is_usual and (tokens := loop.run(model, request.is_strict, input_ids, **options)) is not None:
             request.is_served = True
             return tokens
         return self._stepping(super()._sample, input_ids, options)  # type: ignore[misc]

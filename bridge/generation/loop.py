@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria
+from transformers.utils import ModelOutput
 
 from flaxbridge.base import arrays, errors, trees
 from flaxbridge.generation import cache as caching
@@ -25,7 +26,14 @@ _INPUTS = {
 
 
 def run(
-    model: Any, ids: Any, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
+    model: Any,
+    is_strict: bool,
+    ids: Any,
+    /,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **given: Any,
 ) -> torch.Tensor | None:
     """What transformers' greedy or sampling loop returns for these arguments, or None if the program can't tell."""
     inputs = {k: v for k, v in given.items() if not (v is None or v is False or (type(v) is dict and not v))}
@@ -48,9 +56,12 @@ def run(
         if case in known.tried or not trial.of_loop(model, job, source, room):
             known.tried.add(case)
             return None
+        # A single step may branch on values and change Python's state, and if need be it runs as Python.
+        declined: Any = errors.TracedValueError, errors.MissingOperatorError, errors.AddressError
+        declined += () if is_strict else (errors.StateError,)
         try:
             call = known.find(arguments, trace=True)
-        except errors.TracedValueError:  # Single steps may branch on values.
+        except declined:
             known.tried.add(case)
             return None
     assert call is not None
@@ -64,7 +75,7 @@ def run(
 
 
 def _is_plain(model: Any, ids: Any, criteria: Any, config: Any, inputs: dict[str, Any]) -> bool:
-    text = model.config.get_text_config(decoder=True)
+    text, encoded = model.config.get_text_config(decoder=True), inputs.get("encoder_outputs")
     return (
         inputs.keys() <= _INPUTS
         and not (config.return_dict_in_generate or config.prefill_chunk_size or config.cache_implementation)
@@ -74,7 +85,7 @@ def _is_plain(model: Any, ids: Any, criteria: Any, config: Any, inputs: dict[str
             for name in ("position_ids", f"{'decoder_' * model.config.is_encoder_decoder}attention_mask")
             if name in inputs
         )
-        and len(inputs.get("encoder_outputs", "1")) == 1
+        and (encoded is None or (isinstance(encoded, ModelOutput) and len(encoded) == 1))
         # Without this promise a model may take the cache's size for the text's length.
         and model._can_compile_fullgraph
         and "prepare_inputs_for_generation" not in vars(model)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import functools
 import sys
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from flaxbridge.base import trees, versions
+from flaxbridge.base import errors, trees, versions
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.interop.jittable import unwrapped
+from flaxbridge.program import trace
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 
@@ -81,7 +83,11 @@ def compiled_method(model: Any) -> Callable[..., Any]:
     def method(model: Any, /, *args: Any, **options: Any) -> Any:
         if context.tracing():
             return type(model).generate(model, *args, **options)
-        versions.require("transformers")
+        if obstacle := _not_for_a_program(model):
+            warnings.warn(
+                errors.NotTraced(f"generate runs in plain torch, because {obstacle}."), stacklevel=2
+            )
+            return type(model).generate(model, *args, **options)
         return run(model, args, options, is_strict=False)
 
     return types.MethodType(method, model)
@@ -94,11 +100,11 @@ def run(model: Any, args: tuple[Any, ...], options: dict[str, Any], *, is_strict
     weight = next(model.parameters())
     home = torch.device("cpu") if isinstance(weight, Tensor) else weight.device
     # With `adapter_names`, PEFT picks rows of the batch by their numbers.
-    may_loop = all(options.get(name) is None for name in (*cache.NAMES, "adapter_names"))
+    may_loop = all(options.get(name) is None for name in (*cache.NAMES, "adapter_names", "logits_to_keep"))
     request = driver.Request(home, may_loop, is_strict)
     # What is assigned to a compiled model's `generate` may call the one that it has replaced.
     method = (lambda x: x.generate) if is_strict else (lambda x: types.MethodType(type(x).generate, x))
-    if obstacle := _other_loop(model, options) or (not is_strict and _hooked(model)):
+    if obstacle := _unserved_option(model, options):
         request.refuse(obstacle)
         return method(model)(*args, **options)
 
@@ -121,20 +127,31 @@ def run(model: Any, args: tuple[Any, ...], options: dict[str, Any], *, is_strict
     return as_given(result)
 
 
-def _other_loop(model: Any, options: dict[str, Any]) -> str | None:
+def _unserved_option(model: Any, options: dict[str, Any]) -> str | None:
     configs = options.get("generation_config"), getattr(model, "generation_config", None)
     for name in _OTHER_LOOPS:
         stored = (value for config in configs if (value := getattr(config, name, None)) is not None)
         if options.get(name, next(stored, None)):
             return name
-    return None
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
+    return f"attn_implementation={attention!r}" if "flash" in str(attention) else None
 
 
-def _hooked(model: Any) -> str | None:
+def _not_for_a_program(model: Any) -> str | None:
+    try:
+        versions.require("transformers")
+    except ImportError as error:
+        return str(error).partition(". Run")[0]
     for name, module in model.named_modules():
         for hook in (hook for hooks in torch_modules.hook_slots(module)[:2] for hook in hooks.values()):
             if not str(getattr(hook, "__module__", "")).startswith("transformers."):
-                return f"the hook on {name or 'the model'}, which would not run just once for each token"
+                return f"the hook on {name or 'the model'} would not run just once for each token"
+    weights = list(model.parameters())
+    if kind := next(filter(None, map(trace.foreign_kind, weights)), None):
+        return f"a weight is {kind}"
+    devices = {weight.device for weight in weights}
+    if len(devices) > 1 or any(x.type not in ("cpu", "cuda") for x in devices):
+        return f"the weights are on {' and '.join(sorted(map(str, devices)))}"
     return None
 
 

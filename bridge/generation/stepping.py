@@ -222,7 +222,7 @@ class Steps:
             caching.seek(inputs[name], torch.tensor(filled or 0, device=model.device))
             try:
                 fault = None if trial.agree(model(**inputs).logits, right) else "its logits differ"
-            except (RuntimeError, ValueError, TypeError, IndexError) as error:
+            except trial.MISFITS as error:
                 fault = f"it raises {error!r}"
         if fault:
             self.compiles = False

@@ -21,6 +21,8 @@ from flaxbridge.generation.decoding import Forward, Job
 from flaxbridge.generation.sizes import SHORTEST, Sizes
 from flaxbridge.tensor.tensor import Tensor, array_of
 
+MISFITS = RuntimeError, ValueError, TypeError, IndexError
+"""What a model raises when sizes are not as it assumes."""
 _STEPS = 3
 _HALF = (torch.float16, torch.bfloat16)
 
@@ -60,7 +62,10 @@ def of_loop(model: Any, job: Job, source: dict[str, Any], room: Sizes) -> bool:
             tokens, expected = _as_transformers(
                 twin(model), job, inputs, min(_STEPS, room.text - used.prompt)
             )
-            return agree(_as_program(twin(model), inputs, tokens, used, room), expected)
+            try:
+                return agree(_as_program(twin(model), inputs, tokens, used, room), expected)
+            except MISFITS:  # The trial of a single step reports it, if that meets it too.
+                return False
 
         # Rounding may tip a choice between two experts, but hardly for two inputs in a row.
         return all(holds(*case, seed=0) or holds(*case, seed=1) for case in _cases(model, source, room))

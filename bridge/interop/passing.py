@@ -12,7 +12,7 @@ import torch
 
 from flaxbridge.base.compat import torch_modules
 
-# Hugging Face's loop would have each new length compiled, and a graph module rewrites its own class.
+# A decoding loop would have each new length compiled, and a graph module rewrites its own class.
 _THE_MODELS_OWN = ("generate", "recompile")
 # Lightning never calls the module itself, and these may call its children directly.
 _STEPS = ("training_step", "validation_step", "test_step", "predict_step")
