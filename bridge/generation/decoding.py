@@ -24,9 +24,6 @@ from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.tensor import Tensor, array_of
 
-# At each turn of a `while` loop the host waits for the GPU, and then the GPU for the host.
-_TOKENS_PER_TURN = 4
-
 
 class Job(NamedTuple):
     """One call, in padded shapes. The arrays are NumPy's on the host, and JAX's in the program."""
@@ -138,19 +135,16 @@ class _Decoder:
 
             forward = fusion.fused(forward, self.capability)
 
-        def step(_: Any, state: _State) -> _State:
+        def step(state: _State) -> _State:
             logits, code, cache = forward(state.progress.history, state.cache)
-            # After the last token, the rest of a turn changes only the cache.
-            keep = functools.partial(jnp.where, self._is_running(state))
-            return _State(*jax.tree.map(keep, (self._append(state.progress, logits), code), state[:2]), cache)
+            return _State(self._append(state.progress, logits), code, cache)
 
-        turn = functools.partial(jax.lax.fori_loop, 0, _TOKENS_PER_TURN if self.capability else 1, step)
         first = (
             self._append(start, array_of(logits)),
             jnp.asarray(failures.PASSED),
             list(map(array_of, tensors)),
         )
-        progress, code, _ = jax.lax.while_loop(self._is_running, turn, _State(*first))
+        progress, code, _ = jax.lax.while_loop(self._is_running, step, _State(*first))
         checks.report(failures.Outcome(code, self.causes) if self.causes else None)
         return progress
 

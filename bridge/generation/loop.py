@@ -50,7 +50,9 @@ def run(
         trees.map_leaves(place, job, lambda x: isinstance(x, np.ndarray | np.generic)),
         source,
     )
-    known = programs.of(decoding.decode, model, programs.capability_for(tensors), only_traced=True)
+    known = programs.of(
+        decoding.decode, model, programs.capability_for(tensors), tunes=room.rows > 1, only_traced=True
+    )
     case = room, job.blank, job.use_cache
     if (call := known.find(arguments, trace=False)) is None:
         if case in known.tried or not trial.of_loop(model, job, source, room):

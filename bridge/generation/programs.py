@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,9 +16,11 @@ from flaxbridge.program import detours
 from flaxbridge.program.calls import Call, PythonCall
 from flaxbridge.program.compiled import Compiled
 from flaxbridge.program.guards import Guard
-from flaxbridge.program.launch import training_options
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
+
+# XLA's default and loops. Outside a CUDA graph, the host waits for the GPU at each turn, and then the GPU for the host.
+_IN_CUDA_GRAPHS = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,CONDITIONAL,WHILE"
 
 _programs: weakref.WeakKeyDictionary[torch.nn.Module, dict[Any, Programs]] = weakref.WeakKeyDictionary()
 
@@ -30,7 +33,7 @@ class Programs:
     """Those of `fn(model, capability, *arguments)`. They don't keep the model alive."""
 
     def __init__(
-        self, fn: Callable[..., Any], model: Any, capability: tuple[int, ...], **options: Any
+        self, fn: Callable[..., Any], model: Any, capability: tuple[int, ...], tunes: bool, **options: Any
     ) -> None:
         weak: Any = weakref.ref(model)
         self._cleared = cleared = threading.local()
@@ -47,8 +50,7 @@ class Programs:
 
         self._compiled = Compiled(
             generate,
-            # Merging matmuls that share an input would copy their weights together at every token.
-            jit_options={"compiler_options": training_options()},
+            jit_options={"compiler_options": _compiler_options(capability, tunes)},
             guard=guard,
             name_arguments=lambda args, kwargs: {},  # We choose their shapes, so they need no warning.
             **options,
@@ -70,11 +72,24 @@ class Programs:
             return None
 
 
-def of(fn: Callable[..., Any], model: Any, capability: tuple[int, ...], **options: Any) -> Programs:
+def _compiler_options(capability: tuple[int, ...], tunes: bool) -> dict[str, Any]:
+    # Merging matmuls that share an input would copy their weights together at every token.
+    options: dict[str, Any] = {"xla_gpu_dot_merger_threshold_mb": 0}
+    if capability:
+        options["xla_gpu_enable_command_buffer"] = _IN_CUDA_GRAPHS
+    if capability and not tunes:
+        options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
+
+
+def of(
+    fn: Callable[..., Any], model: Any, capability: tuple[int, ...], *, tunes: bool = False, **options: Any
+) -> Programs:
+    """With `tunes`, XLA spends seconds on its matmuls. That is wasted where ours replace them, or the host is slower."""
     known = _programs.setdefault(model, {})
-    if (fn, capability) not in known:
-        known[fn, capability] = Programs(fn, model, capability, **options)
-    return known[fn, capability]
+    if (key := (fn, capability, tunes)) not in known:
+        known[key] = Programs(fn, model, capability, tunes, **options)
+    return known[key]
 
 
 def capability_for(weights: dict[str, torch.Tensor]) -> tuple[int, ...]:

@@ -1,5 +1,7 @@
 """The GPU's kernels for one token, and how a step is cut into them. Without a GPU, Triton's interpreter runs them."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 pytest.importorskip("triton")
 
 import flaxbridge as fb
+from flaxbridge.base.compat import jax_core
 from flaxbridge.generation import fusion, programs
-from flaxbridge.kernels.attention.flash import launch as launcher
+from flaxbridge.kernels import launch as launcher
 from flaxbridge.kernels.decoding import attention, capability_of, matvec
+from flaxbridge.ops.pointwise import arithmetic
 from tests.generation.test_request import build, prompts
 from tests.kernels import interpreter
 
@@ -56,7 +60,9 @@ def test_attention_reads_only_what_the_mask_shows(
 
 def _norm(x, gain):
     wide = x.astype(np.float32)
-    return gain * (wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + 1e-6)).astype(x.dtype)
+    with mock.patch.object(jax_core, "default_platform", lambda: "gpu"):  # There it takes many more steps.
+        mean = arithmetic.divide((wide**2).sum(-1, keepdims=True), jnp.float32(x.size))
+    return gain * (wide * jax.lax.rsqrt(mean + 1e-6)).astype(x.dtype)
 
 
 def _layer(x, gain, a, b, c, d):
@@ -79,14 +85,16 @@ def _crossing(x, gain, a, b, c, d):
     return first + jnp.flip(first) + first.sum(), (x @ (2 * a).T) - 1
 
 
-@pytest.mark.parametrize(("fn", "kernels"), [(_layer, 2), (_parallel, 4), (_reused, 1), (_crossing, 1)])
+@pytest.mark.parametrize(
+    ("fn", "sums"), [(_layer, [3, 1]), (_parallel, [1, 1, 2, 1]), (_reused, [1]), (_crossing, [1])]
+)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
 @pytest.mark.sampled
-def test_fused_matmuls_give_the_same_values(fn, kernels, dtype, tolerance, launches, monkeypatch):
+def test_fused_matmuls_give_the_same_values(fn, sums, dtype, tolerance, launches, monkeypatch):
     monkeypatch.setattr(matvec, "_TILE", 256)
     operands = normal((1, 24), (24,), (42, 24), (42, 24), (24, 42), (19, 24), dtype=dtype)
     found, expected = (jax.tree.leaves(jax.jit(f)(*operands)) for f in (fusion.fused(fn, CAPABILITY), fn))
-    assert len(launches) == kernels
+    assert [kernel.src.count("tl.sum") for kernel in launches] == sums
     for x, right in zip(found, expected, strict=True):
         assert x.dtype == right.dtype
         np.testing.assert_allclose(x, right, rtol=0, atol=tolerance * abs(right).max())

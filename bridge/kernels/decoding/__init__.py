@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from flaxbridge.kernels.attention import flash
-from flaxbridge.kernels.attention.backends import nvidia
+from flaxbridge.kernels import nvidia
 
 DTYPES = ("bfloat16", "float16", "float32")
 
 
 def capability_of(device: Any) -> tuple[int, ...]:
     """The compute capability to compile for; empty if the kernels can't run on this device."""
-    capability = nvidia.compute_capability(device)
-    return capability if capability >= (8, 0) and flash._triton_version() >= flash._OLDEST_TRITON else ()
+    return () if nvidia.refusal(device) else nvidia.compute_capability(device)

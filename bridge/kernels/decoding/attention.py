@@ -10,13 +10,12 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from flaxbridge.kernels.attention.flash import launch as launcher
-from flaxbridge.kernels.attention.flash.spec import Tiling
+from flaxbridge.kernels import launch as launcher
 
 MOST_QUERIES, LARGEST_HEAD = 32, 256
 # Two programs for each of an H100's processors. With fewer heads than that, the keys are split.
 _PROGRAMS = 264
-_TILE_BYTES = 2**14
+_TILE_BYTES, _WARPS = 2**14, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +85,7 @@ def attend(q: Array, k: Array, v: Array, mask: Array, scale: float, capability: 
     out, totals = launcher.launch(
         _attend,
         _Spec(heads, queries, length, size, scale, rows, tile, width, parts, tiles),
-        Tiling(rows, tile, warps=4, stages=min(tiles, 2)),
+        (_WARPS, min(tiles, 2)),
         batch * heads * parts,
         capability,
         [q, k, v, mask],

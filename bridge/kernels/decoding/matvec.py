@@ -19,26 +19,34 @@ import triton
 import triton.language as tl
 from jax import Array
 
-from flaxbridge.kernels.attention.flash import launch as launcher
-from flaxbridge.kernels.attention.flash.spec import Tiling
+from flaxbridge.kernels import launch as launcher
+from flaxbridge.kernels.decoding import DTYPES
 
 LONGEST = 2**15
 """A program holds the whole vector in registers."""
 _TILE, _WARPS = 2**14, 8
 
-COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
-_SIGNS = {"add": "+", "sub": "-", "mul": "*", **COMPARISONS}
-OPERATIONS = {
-    **dict.fromkeys(("convert_element_type", "reshape", "squeeze", "broadcast_in_dim", "transpose"), "{0}"),
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in _SIGNS.items()},
-    **dict.fromkeys(("square", "integer_pow"), "{0} * {0}"),
-    "div": "tl.div_rn({0}, {1})",
-    "rsqrt": "tl.rsqrt({0})",
-    "logistic": "1 / (1 + tl.exp(-{0}))",
-    "select_n": "tl.where({0}, {2}, {1})",
-    "reduce_sum": "tl.sum(tl.where(inside, {0}, 0.0), 1, keep_dims=True)",
+_COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+_SAME = "reshape", "squeeze", "broadcast_in_dim", "transpose", "stop_gradient"
+# By the names of JAX's primitives, the source and the dtypes for which that is right.
+OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
+    **dict.fromkeys(_SAME, ("{0}", (*DTYPES, "int32", "bool"))),
+    **{name: (f"{{0}} {sign} {{1}}", (*DTYPES, "bool")) for name, sign in _COMPARISONS.items()},
+    **dict.fromkeys(("square", "integer_pow"), ("{0} * {0}", DTYPES)),
+    "convert_element_type": ("{0}", DTYPES),
+    "add": ("{0} + {1}", DTYPES),
+    "sub": ("{0} - {1}", DTYPES),
+    "mul": ("{0} * {1}", DTYPES),
+    "div": ("tl.div_rn({0}, {1})", DTYPES),
+    "rsqrt": ("tl.rsqrt({0})", DTYPES),
+    "logistic": ("1 / (1 + tl.exp(-{0}))", DTYPES),
+    "select_n": ("tl.where({0}, {2}, {1})", (*DTYPES, "bool")),
+    "reduce_sum": ("tl.sum(tl.where(inside, {0}, 0.0), 1, keep_dims=True)", DTYPES),
+    # A GPU's division, and so a mean, is rounded with these three.
+    "is_finite": ("tl.abs({0}) < float('inf')", (*DTYPES, "bool")),
+    "bitcast_convert_type": ("{0}.to(tl.{dtype}, bitcast=True)", ("float32", "int32")),
+    "and": ("{0} & {1}", ("int32", "bool")),
 }
-"""By the names of JAX's primitives."""
 
 
 class Line(NamedTuple):
@@ -83,7 +91,7 @@ def multiply(
         yield f"places = rows.to(tl.int64) * {size} + lanes"
         for i in range(len(matrices) if after else 1):
             yield f"tile{i} = tl.load(m{i} + places, inside, 0.0, eviction_policy='evict_first')"
-        yield from _written(before, "lanes, inside, 0.0", sizes)
+        yield from _written(before, "lanes, inside, 0", sizes)
         yield f"vector = tl.where(inside, v{len(before) - 1}, 0.0)"
         yield from _written(last := after or [Line("product", (0,), "float32")], "rows", sizes)
         yield f"tl.store(out + start + wanted, v{len(last) - 1}.to(out.dtype.element_ty), wanted < height)"
@@ -94,25 +102,27 @@ def multiply(
         name, "\n    ".join([f"def {name}({', '.join(names)}, spec: tl.constexpr):", *source()])
     )
     out = jax.ShapeDtypeStruct((heights[0] if after else sum(heights),), dtype)
-    tiling = Tiling(rows, width, warps=max(_WARPS, width // 2048), stages=1)
+    schedule = max(_WARPS, width // 2048), 1
     return launcher.launch(
-        program, _NoSpec(), tiling, sum(counts), capability, [*matrices, *operands], [out]
+        program, _NoSpec(), schedule, sum(counts), capability, [*matrices, *operands], [out]
     )[0]
 
 
 def _written(formula: Sequence[Line], places: str, sizes: Sequence[int]) -> Iterator[str]:
-    """Values are held in float32, and rounded to their own dtype after each line."""
+    """Floats are held in float32, and rounded to their own dtype after each line."""
     for i, (name, arguments, dtype) in enumerate(formula):
+        held = "tl.float32" if dtype in DTYPES else "tl.int32"
         if name == "number":
-            text = f"tl.full([1, 1], float('{arguments[0]}'), tl.float32)"
+            number = f"float('{arguments[0]}')" if dtype in DTYPES else int(float(arguments[0]))
+            text = f"tl.full([1, 1], {number}, {held})"
         elif name == "operand":
             at = places if sizes[arguments[0]] > 1 else "tl.full([1, 1], 0, tl.int32)"
             text = f"tl.load(x{arguments[0]} + {at})"
         elif name == "product":
             text = f"tl.sum(tile{arguments[0]}.to(tl.float32) * vector, 1, keep_dims=True)"
         else:
-            text = OPERATIONS[name].format(*(f"v{j}" for j in arguments))
-        yield f"v{i} = ({text}) != 0" if dtype == "bool" else f"v{i} = ({text}).to(tl.{dtype}).to(tl.float32)"
+            text = OPERATIONS[name][0].format(*(f"v{j}" for j in arguments), dtype=dtype)
+        yield f"v{i} = ({text}) != 0" if dtype == "bool" else f"v{i} = ({text}).to(tl.{dtype}).to({held})"
 
 
 @functools.lru_cache(maxsize=256)
