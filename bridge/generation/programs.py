@@ -85,7 +85,7 @@ def _compiler_options(capability: tuple[int, ...], tunes: bool) -> dict[str, Any
 def of(
     fn: Callable[..., Any], model: Any, capability: tuple[int, ...], *, tunes: bool = False, **options: Any
 ) -> Programs:
-    """With `tunes`, XLA spends seconds on its matmuls. That is wasted where ours replace them, or the host is slower."""
+    """With `tunes`, XLA spends seconds on its matmuls: in vain where ours replace them, or the host is slower."""
     known = _programs.setdefault(model, {})
     if (key := (fn, capability, tunes)) not in known:
         known[key] = Programs(fn, model, capability, tunes, **options)
