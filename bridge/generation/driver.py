@@ -19,8 +19,6 @@ from flaxbridge.generation import cache as caching
 from flaxbridge.generation import loop, stepping
 from flaxbridge.interop.jittable import unwrapped
 
-_IN_MEMORY = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")
-
 
 @dataclasses.dataclass
 class Request:
@@ -76,9 +74,7 @@ class _Driver:
     def _prepare_cache_for_generation(
         self, generation_config: Any, model_kwargs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        if generation_config.cache_implementation in _IN_MEMORY and all(
-            model_kwargs.get(x) is None for x in caching.NAMES
-        ):
+        if all(model_kwargs.get(name) is None for name in caching.NAMES):
             generation_config.cache_implementation = None  # Any cache gets a fixed size here.
         return super()._prepare_cache_for_generation(generation_config, model_kwargs, *args, **kwargs)  # type: ignore[misc]
 
@@ -95,9 +91,7 @@ class _Driver:
 
     def _stepping(self, method: Callable[..., Any], input_ids: Any, options: dict[str, Any]) -> Any:
         (model, request), config = self._flaxbridge, options["generation_config"]
-        if config.cache_implementation not in _IN_MEMORY:
-            request.refuse(f"cache_implementation={config.cache_implementation!r}")
-        elif config.output_attentions:
+        if config.output_attentions:
             request.refuse("output_attentions")
         elif not config.use_cache:
             request.refuse("this call with use_cache=False, where each token has a new length")

@@ -80,7 +80,7 @@ def _is_plain(model: Any, ids: Any, criteria: Any, config: Any, inputs: dict[str
     text, encoded = model.config.get_text_config(decoder=True), inputs.get("encoder_outputs")
     return (
         inputs.keys() <= _INPUTS
-        and not (config.return_dict_in_generate or config.prefill_chunk_size or config.cache_implementation)
+        and not (config.return_dict_in_generate or config.prefill_chunk_size)
         and all(type(c) in (EosTokenCriteria, MaxLengthCriteria) for c in criteria)
         and all(
             inputs[name].shape in (ids.shape, (1, ids.shape[1]))

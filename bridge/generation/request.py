@@ -23,6 +23,7 @@ _OTHER_LOOPS = (
     *("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp", "custom_generate"),
     *("penalty_alpha", "dola_layers", "constraints", "force_words_ids"),
 )
+_PLAIN_CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")
 
 
 def generate(
@@ -129,10 +130,15 @@ def run(model: Any, args: tuple[Any, ...], options: dict[str, Any], *, is_strict
 
 def _unserved_option(model: Any, options: dict[str, Any]) -> str | None:
     configs = options.get("generation_config"), getattr(model, "generation_config", None)
-    for name in _OTHER_LOOPS:
+
+    def setting(name: str) -> Any:
         stored = (value for config in configs if (value := getattr(config, name, None)) is not None)
-        if options.get(name, next(stored, None)):
-            return name
+        return options.get(name, next(stored, None))
+
+    if name := next(filter(setting, _OTHER_LOOPS), None):
+        return name
+    if setting("cache_implementation") not in _PLAIN_CACHES:
+        return f"cache_implementation={setting('cache_implementation')!r}"
     attention = getattr(getattr(model, "config", None), "_attn_implementation", None)
     return f"attn_implementation={attention!r}" if "flash" in str(attention) else None
 

@@ -150,7 +150,13 @@ class Steps:
             _release(opened.cache, opened.source)
 
     def _step(self, name: str, given: dict[str, Any]) -> Any:
-        inputs = given | (sizes.padded_source(self.model, given) if self.prefix else {})
+        # Where a mask hides a whole source, some kinds of attention spread over all of it, and over any padding.
+        hides = (
+            self.prefix
+            and given.get("attention_mask") is not None
+            and not given["attention_mask"].any(-1).all()
+        )
+        inputs = given | (sizes.padded_source(self.model, given) if self.prefix and not hides else {})
         filled = caching.length(cache := inputs.pop(name))
         opened = self._opened(name, given, inputs, filled)
         tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
@@ -228,7 +234,7 @@ class Steps:
             self.compiles = False
             self.refuse(
                 f"{type(self.model).__name__}: with a cache of fixed size, {fault}. That happens when a model reads "
-                "the cache's size or its unfilled part, or when a mask leaves a row nothing to attend to"
+                "the cache's size, its unfilled part or the order of its keys"
             )
         return self.compiles
 

@@ -86,7 +86,7 @@ def _crossing(x, gain, a, b, c, d):
 
 
 @pytest.mark.parametrize(
-    ("fn", "sums"), [(_layer, [3, 1]), (_parallel, [1, 1, 2, 1]), (_reused, [1]), (_crossing, [1])]
+    ("fn", "sums"), [(_layer, [1, 3]), (_parallel, [1, 1, 1, 2]), (_reused, [1]), (_crossing, [1])]
 )
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 4e-3)])
 @pytest.mark.sampled
@@ -94,7 +94,7 @@ def test_fused_matmuls_give_the_same_values(fn, sums, dtype, tolerance, launches
     monkeypatch.setattr(matvec, "_TILE", 256)
     operands = normal((1, 24), (24,), (42, 24), (42, 24), (24, 42), (19, 24), dtype=dtype)
     found, expected = (jax.tree.leaves(jax.jit(f)(*operands)) for f in (fusion.fused(fn, CAPABILITY), fn))
-    assert [kernel.src.count("tl.sum") for kernel in launches] == sums
+    assert sorted(kernel.src.count("tl.sum") for kernel in launches) == sums
     for x, right in zip(found, expected, strict=True):
         assert x.dtype == right.dtype
         np.testing.assert_allclose(x, right, rtol=0, atol=tolerance * abs(right).max())

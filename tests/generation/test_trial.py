@@ -113,8 +113,14 @@ def test_a_row_with_nothing_to_attend_to():
     check(model, inputs, max_new_tokens=8)
     model.set_attn_implementation("eager")
     check(model, prompts(5, 1), max_new_tokens=8)
-    with pytest.raises(NotImplementedError, match="nothing to attend to"):
-        fb.generate(model, **inputs, max_new_tokens=8)
+    check(model, inputs, max_new_tokens=8)
+    model, options = (
+        build("t5"),
+        {"max_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True},
+    )
+    for inputs in (prompts(5, 1), prompts(5, 0)):
+        found, expected = fb.generate(model, **inputs, **options), model.generate(**inputs, **options)
+        torch.testing.assert_close(found.logits, expected.logits, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -141,6 +147,8 @@ def test_a_model_on_the_jax_device_whose_hook_holds_a_tensor(env):
 def test_neither_rounding_nor_dropout_is_taken_for_a_difference(kind, dtype, trials, monkeypatch):
     monkeypatch.setattr("flaxbridge.generation.decoding.decode", lambda *_: pytest.fail("cleared"))
     model, inputs = build(kind).to(dtype).train(), prompts(40, 3, 5)
+    if model.config.is_encoder_decoder:
+        model.get_encoder().eval()  # It runs before the trial, and not in it.
     state = torch.get_rng_state()
     with pytest.raises(pytest.fail.Exception, match="cleared"):
         fb.generate(model, **inputs, max_new_tokens=2)

@@ -37,7 +37,7 @@ OPERATIONS: dict[str, tuple[str, tuple[str, ...]]] = {
     "add": ("{0} + {1}", DTYPES),
     "sub": ("{0} - {1}", DTYPES),
     "mul": ("{0} * {1}", DTYPES),
-    "div": ("tl.div_rn({0}, {1})", DTYPES),
+    "div": ("{0} / {1}", DTYPES),
     "rsqrt": ("tl.rsqrt({0})", DTYPES),
     "logistic": ("1 / (1 + tl.exp(-{0}))", DTYPES),
     "select_n": ("tl.where({0}, {2}, {1})", (*DTYPES, "bool")),
