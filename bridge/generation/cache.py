@@ -44,7 +44,7 @@ class _Fixed(cache_utils.DynamicLayer):
     is_ring: bool
 
     @property
-    def is_compileable(self) -> bool:
+    def is_compileable(self) -> bool:  # type: ignore[override]
         """Between steps it is not, or transformers would build masks for the next one in plain torch."""
         return isinstance(self.cumulative_length, torch.Tensor)
 
@@ -129,7 +129,7 @@ def fix(cache: Any, capacity: int, filled: Any) -> None:
             layer.keys, layer.values = (x.index_select(2, order) for x in (layer.keys, layer.values))
         else:
             layer.keys, layer.values = (pad(x, 2, size) for x in (layer.keys, layer.values))
-        layer.__class__, layer.cumulative_length = _fixed_class(type(layer)), filled
+        layer.__class__, layer.cumulative_length = _fixed_class(layer.__class__), filled
 
 
 def release(cache: Any) -> None:

@@ -129,7 +129,9 @@ class _Decoder:
         tokens = jnp.zeros_like(job.mask).at[:, : job.prompt.shape[1]].set(job.prompt)
         start = Progress(scores.History(tokens, job.prompt_length), job.spare, jnp.bool_(False))
         tensors, structure = trees.flatten(cache, trees.is_tensor)
-        forward = functools.partial(self._forward, structure, job.positions[:, job.prompt_length - 1, None])
+        forward: Any = functools.partial(
+            self._forward, structure, job.positions[:, job.prompt_length - 1, None]
+        )
         if self.capability and len(tokens) == 1:
             from flaxbridge.generation import fusion
 

@@ -129,7 +129,7 @@ def _class(mixin: type, kind: type) -> type:
 
 def _like(module: Any, mixin: type | None, *link: Any) -> Any:
     """An object that shares all the module's attributes."""
-    made: Any = object.__new__(type(module) if mixin is None else _class(mixin, type(module)))
+    made: Any = object.__new__(type(module) if mixin is None else _class(mixin, module.__class__))
     object.__setattr__(made, "__dict__", namespaces.shared_namespace(module))
     if mixin is not None:
         object.__setattr__(made, "_flaxbridge", link)

@@ -84,7 +84,7 @@ def _quantile(scores: Array, weights: Array, limit: Any, bits: int) -> Array:
     raw = jax.lax.bitcast_convert_type(jnp.where(scores == 0, 0, scores), jnp.uint32)
     keys = jnp.where(scores < 0, ~raw, raw | np.uint32(2**31))
 
-    def narrow(found: Array, shift: Array) -> tuple[Array, None]:
+    def narrow(found: Array, shift: Any) -> tuple[Array, None]:
         tried = found + (jnp.arange(1, 2**bits, dtype=jnp.uint32) << shift)
         below = jnp.where(keys[:, None] < tried[:, :, None], weights[:, None], 0).sum(2)
         return jnp.where(below <= limit, tried, found).max(1, keepdims=True), None

@@ -114,7 +114,7 @@ class Steps:
     ) -> None:
         self.model, self.new_tokens, self.refuse, self.warn = model, new_tokens, refuse, warn
         self.prefix = "decoder_" if model.config.is_encoder_decoder else ""
-        capability, options = programs.capability_for(ModuleState(model).tensors()), {}
+        capability, options = programs.capability_for(ModuleState(model).tensors()), dict[str, Any]()
         if capability:
             from flaxbridge.generation import fusion
 
@@ -162,7 +162,9 @@ class Steps:
         tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
         if mask is None and filled is not None:
             mask = tokens.new_ones(len(tokens), filled + 1)
-        if trees.is_tensor(mask) and mask.dim() == 2:  # A recurrent state needs no mask for its past.
+        if (
+            isinstance(mask, torch.Tensor) and mask.dim() == 2
+        ):  # A recurrent state needs no mask for its past.
             fitted = mask[:, -1:].clone() if filled is None else caching.pad(mask, 1, opened.capacity)
             inputs[f"{self.prefix}attention_mask"] = fitted
         self._scale_rotaries(given)

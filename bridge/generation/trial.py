@@ -130,10 +130,10 @@ def _as_program(model: Any, inputs: dict[str, Any], tokens: Any, used: Sizes, ro
     mask = inputs["decoder_attention_mask" if source else "attention_mask"]
     forward = Forward(model, 1 - caching.pad(1 - mask[rows], 1, room.text), source)
     slots = torch.arange(room.text, device=tokens.device)
-    given = (
+    prompt, positions = (
         caching.pad(x[rows, : used.prompt], 1, room.prompt) for x in (tokens, slots.expand(used.rows, -1))
     )
-    first, cache = forward.prompt(*given, slots[used.prompt - 1])
+    first, cache = forward.prompt(prompt, positions, slots[used.prompt - 1])
     logits = [first]
     for i in range(used.prompt, tokens.shape[1] - 1):
         logits.append(forward.step(cache, tokens[rows, i, None], slots[i].expand(room.rows, 1), slots[i]))
