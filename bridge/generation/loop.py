@@ -23,6 +23,7 @@ _INPUTS = {
     *("attention_mask", "decoder_attention_mask", "position_ids", "encoder_outputs"),
     *("use_cache", "logits_to_keep", "tokenizer", *caching.NAMES),
 }
+_SWITCHES = ("synced_gpus", "output_attentions", "output_hidden_states", "mm_encoder_outputs")
 
 
 def run(
@@ -36,7 +37,7 @@ def run(
     **given: Any,
 ) -> torch.Tensor | None:
     """What transformers' greedy or sampling loop returns for these arguments, or None if the program can't tell."""
-    inputs = {k: v for k, v in given.items() if not (v is None or v is False or (type(v) is dict and not v))}
+    inputs = {name: x for name, x in given.items() if x is not None and (x if name in _SWITCHES else True)}
     if not _is_plain(model, ids, stopping_criteria, generation_config, inputs):
         return None
     if (padded := _job(model, ids, logits_processor, stopping_criteria, generation_config, inputs)) is None:

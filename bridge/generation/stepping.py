@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flaxbridge.base import trees
+from flaxbridge.base.compat import torch_modules
 from flaxbridge.generation import cache as caching
 from flaxbridge.generation import programs, sizes, trial
 from flaxbridge.generation.attention import Shortcuts
@@ -29,9 +30,12 @@ _MOST_TRACES_IN_A_ROW = 4
 
 
 def _forward(model: Any, capability: tuple[int, ...], tensors: Any, part: str, inputs: dict[str, Any]) -> Any:
-    with ModuleState(model).replaced(tensors) as changes, Shortcuts(capability):
+    with (state := ModuleState(model)).replaced(tensors) as changes, Shortcuts(capability):
         outputs = model.get_submodule(part)(**inputs)
-    return outputs, changes.tensors, changes.attributes
+        # By each of their names, since assigning one of two tied buffers must leave the other as it is.
+        held = *model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)
+        assigned = {name: x for name, x in held if x is not tensors.get(state.first_name.get(name))}
+    return outputs, assigned, changes.attributes
 
 
 def _step(
@@ -72,7 +76,9 @@ def _run(
         except Miss as miss:
             missed.append(miss.program)
     for name, tensor in tensors.items():
-        state.assign(name, tensor)
+        owner, key = state.owner_of(name)
+        parameters, buffers = torch_modules.module_slots(owner)
+        (parameters if key in parameters else buffers)[key] = tensor
     for name, value in attributes.items():
         owner, key = state.owner_of(name)
         vars(owner)[key] = value

@@ -232,6 +232,20 @@ def test_a_rotary_embedding_that_changes_with_the_length(rope, positions):
 
 
 @pytest.mark.slow
+def test_a_step_assigns_one_of_two_tied_buffers():
+    def hook(module, args, out):
+        module.gain = module.start if out.shape[1] > 1 else -module.gain
+        return out * module.gain
+
+    model = build("llama")
+    for name in ("gain", "start"):
+        model.model.norm.register_buffer(name, torch.ones(1))
+    model.model.norm.register_forward_hook(hook)
+    check(model, prompts(5, 3), max_time=1e6, **TEN)
+    assert (model.model.norm.start.item(), model.model.norm.gain.item()) == (1, -1)
+
+
+@pytest.mark.slow
 def test_adapters_that_learn_a_prompt_or_differ_by_row():
     peft = pytest.importorskip("peft")
     for kind in (peft.PromptTuningConfig, peft.PrefixTuningConfig):
