@@ -105,6 +105,12 @@ def empty(config: Any) -> Any:
     return cache_utils.EncoderDecoderCache(make(), make()) if config.is_encoder_decoder else make()
 
 
+def is_switched_off(model: Any) -> bool:
+    """A model that trains with checkpoints ignores its cache."""
+    kind = "activation" if hasattr(type(model), "is_activation_checkpointing") else "gradient"
+    return model.training and getattr(model, f"is_{kind}_checkpointing", False)
+
+
 def holds_only_keys(cache: Any) -> bool:
     return all(type(x) in (*_GROWING, getattr(cache_utils, "DummyLayer", None)) for x in layers(cache))
 

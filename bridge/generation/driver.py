@@ -95,7 +95,7 @@ class _Driver:
             request.refuse("output_attentions")
         elif not config.use_cache:
             request.refuse("this call with use_cache=False, where each token has a new length")
-        elif model.training and model.is_gradient_checkpointing:
+        elif caching.is_switched_off(model):
             request.refuse("gradient checkpointing, which switches the cache off until model.eval()")
         else:
             request.is_served = True

@@ -92,7 +92,7 @@ def _is_plain(model: Any, ids: Any, criteria: Any, config: Any, inputs: dict[str
         # Without this promise a model may take the cache's size for the text's length.
         and model._can_compile_fullgraph
         and "prepare_inputs_for_generation" not in vars(model)
-        and not (model.training and model.is_gradient_checkpointing)
+        and not caching.is_switched_off(model)
         and not any(kind in str(getattr(text, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
         and caching.holds_only_keys(caching.empty(model.config))
     )

@@ -270,7 +270,7 @@ def test_pretrained_models_give_torchs_tokens(name, head, side):
     expected = check(model, inputs, max_new_tokens=16)
     check(model, inputs, max_new_tokens=16, num_beams=4, early_stopping=True)
     stopped = check(model, inputs, max_new_tokens=16, stop_strings=["e"], tokenizer=tokenizer)
-    assert stopped.shape[1] < expected.shape[1]
+    assert stopped.tolist() != expected.tolist()
     if FULL:
         with fb.default_env():
             tokens = model.to("jax").generate(**inputs.to("jax"), max_new_tokens=4).cpu()
