@@ -132,6 +132,7 @@ def test_sampling_follows_the_seed_and_the_models_distribution(llama, traces):
     assert len(traces) == 1
 
 
+@pytest.mark.slow
 def test_new_weights_are_used_and_the_model_is_not_kept_alive(traces):
     model, inputs = build("gpt2"), prompts(4)
     before = check(model, inputs, max_new_tokens=6)

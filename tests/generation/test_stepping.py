@@ -143,7 +143,7 @@ def test_beam_search_from_the_models_own_generation_config(kind, traces):
     ],
     ids="+".join,
 )
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_other_options(llama, options):
     inputs, results = prompts(*[5] * (1 if "num_beams" in options else 2)) | TEN | options, []
     for generate in (llama.generate, lambda **inputs: fb.generate(llama, **inputs)):
@@ -177,8 +177,8 @@ def test_a_static_cache_of_the_callers(llama):
     assert_same_outputs(*caches)
 
 
-def test_embeddings(llama):
-    check(llama, {"inputs_embeds": torch.randn(2, 5, 16)}, **TEN)
+def test_embeddings_and_beams(llama):
+    check(llama, {"inputs_embeds": torch.randn(2, 5, 16)}, num_beams=2, **TEN)
 
 
 @pytest.mark.slow
@@ -206,8 +206,9 @@ def test_whisper_finds_the_language_and_writes_timestamps():
         check(model, inputs, **options)
 
 
-@pytest.mark.parametrize("kind", RECURRENT)
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "kind", [pytest.param(x, marks=[pytest.mark.slow] * (x != "mamba")) for x in RECURRENT]
+)
 def test_state_space_and_hybrid_models(kind, traces):
     model = made(kind, **RECURRENT[kind])
     for lengths in ((5, 3), (7, 7)):

@@ -78,7 +78,7 @@ def test_block_sparse_attention_gets_its_own_sizes(trials):
     ],
     ids=["the prompt", "the batch", "the batch of long prompts", "a threshold"],
 )
-@pytest.mark.sampled
+@pytest.mark.slow
 def test_a_layer_that_reads_a_padded_size(hook, lengths):
     check(with_hook(hook), prompts(*lengths), max_new_tokens=8)
 
