@@ -164,6 +164,10 @@ class Steps:
         )
         inputs = given | (sizes.padded_source(self.model, given) if self.prefix and not hides else {})
         filled = caching.length(cache := inputs.pop(name))
+        # The last column of a growing tensor has new strides at each token, and so would need a new program.
+        inputs |= {
+            k: x.clone(memory_format=torch.contiguous_format) for k, x in inputs.items() if trees.is_tensor(x)
+        }
         opened = self._opened(name, given, inputs, filled)
         tokens, mask = given[f"{self.prefix}input_ids"], given.get(f"{self.prefix}attention_mask")
         if mask is None and filled is not None:
@@ -171,7 +175,11 @@ class Steps:
         if (
             isinstance(mask, torch.Tensor) and mask.dim() == 2
         ):  # A recurrent state needs no mask for its past.
-            fitted = mask[:, -1:].clone() if filled is None else caching.pad(mask, 1, opened.capacity)
+            fitted = (
+                mask[:, -1:].clone(memory_format=torch.contiguous_format)
+                if filled is None
+                else caching.pad(mask, 1, opened.capacity)
+            )
             inputs[f"{self.prefix}attention_mask"] = fitted
         self._scale_rotaries(given)
         passes = functools.cache(lambda: self._try(name, given, inputs, filled))

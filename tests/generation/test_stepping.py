@@ -144,12 +144,13 @@ def test_beam_search_from_the_models_own_generation_config(kind, traces):
     ids="+".join,
 )
 @pytest.mark.slow
-def test_other_options(llama, options):
+def test_other_options(llama, options, traces):
     inputs, results = prompts(*[5] * (1 if "num_beams" in options else 2)) | TEN | options, []
     for generate in (llama.generate, lambda **inputs: fb.generate(llama, **inputs)):
         torch.manual_seed(1)
         results.append(generate(**inputs))
     assert_same_outputs(*results)
+    assert len(traces) <= 2
 
 
 @pytest.mark.slow
