@@ -74,7 +74,8 @@ conformance: $(INSTALLED)
 	$(BIN)/python -m tests.conformance -q --merge build/conformance/*.json --write-docs
 	FLAXBRIDGE_FULL=1 $(BIN)/python -m pytest -q -n $(WORKERS) tests/conformance/test_modules.py tests/test_amp.py $(TESTS)
 
-# 100 kills on a disk, 100 against an S3 server, and 100 full disks. The small disk is mounted for this command alone, which needs Linux.
+# 100 kills on a disk, 100 against an S3 server, and 100 full disks.
+# The small disk is mounted for this command alone, which needs Linux.
 crashes: $(INSTALLED)
 	rm -rf build/crashes && mkdir -p build/crashes/full
 	$(BIN)/python -m tests.checkpoint.programs.crashes kill build/crashes/killed

@@ -12,6 +12,7 @@ from typing import Any
 import flax_gpt2
 import jax
 import jax.numpy as jnp
+import nnx_step
 import optax
 import torch
 import transformers
@@ -184,6 +185,8 @@ PEERS: dict[str, Callable[[Any, Batch], Step]] = {
     "flaxbridge": with_train_step,
     "flaxbridge-autocast": functools.partial(with_train_step, autocast=True),
     "flaxbridge-jit": under_jax_jit,
+    "nnx": nnx_step.in_nnx,
+    "nnx-cached": functools.partial(nnx_step.in_nnx, cached=True),
     "flax": in_flax,
     "torchax": in_torchax,
     "torch": in_torch,

@@ -136,6 +136,7 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
         ("flaxbridge-autocast", best, "ms", workload.bound),
     ]
     limits += [("flaxbridge-autocast", best, "gib", workload.memory_bound)]
+    limits += [("nnx", "flaxbridge", "ms", 1.05)]
     for ours, peer, figure, limit in limits:
         if ours in reports and peer in reports:
             ratio = reports[ours][figure] / reports[peer][figure]
@@ -160,7 +161,7 @@ def plot(results: dict[str, Reports], path: str) -> None:
 
 
 def applies(workload: str, peer: str) -> bool:
-    if peer in ("flax", "fb-backend"):
+    if peer in ("flax", "fb-backend", "nnx", "nnx-cached"):
         return workload == "gpt2"
     if peer in FOR_LLAMA:
         return workload == "llama"

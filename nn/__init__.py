@@ -9,12 +9,14 @@ versions.require_nnx()
 # ruff: noqa: E402
 from flaxbridge.nn.attention import dot_product_attention
 from flaxbridge.nn.flax_module import FlaxNNModule
+from flaxbridge.nn.jax_module import JaxModule
 from flaxbridge.nn.pretrained import PretrainedModel, from_pretrained
 from flaxbridge.nn.torch_in_linen import TorchToLinen
 from flaxbridge.nn.torch_in_nnx import TorchToNNX
 
 __all__ = [
     "FlaxNNModule",
+    "JaxModule",
     "PretrainedModel",
     "TorchToLinen",
     "TorchToNNX",

@@ -36,7 +36,7 @@ MODULES = {
         "enable_performance_mode()",
         "explain(fn_or_module, /, *args, **kwargs)",
         "extract_jax(mod, env=None, *, dedup_parameters=True)",
-        "generate(model, input_ids, attention_mask=None, **options)",
+        "generate(model, input_ids=None, attention_mask=None, **options)",
         "jax_device(target, env=None)",
         "to_jax(tree, copy=True)",
         "to_torch(tree, copy=True)",
@@ -46,7 +46,7 @@ MODULES = {
     "flaxbridge.checkpoint": [
         *("CheckpointError", "PendingSave", "PortingError", "PortingWarning"),
         "compare_layers(torch_module, flax_model, /, *args, rename=None, flax_args=None, tolerance=None, **kwargs)",
-        "load_checkpoint(path, step=None, *, framework='jax', like=None)",
+        "load_checkpoint(path, step=None, *, framework='jax', like=None, partial=False, cast=False)",
         "port_to_flax(torch_module, flax_target, *, rename=None, strict=True, sample_args=None, unchecked=...)",
         "port_to_torch(flax_source, torch_module, *, rename=None, strict=True, sample_args=None, unchecked=...)",
         "pytree_to_state_dict(tree)",
@@ -96,6 +96,7 @@ MODULES = {
         "PretrainedModel",
         "from_pretrained(name_or_path, *, auto_class=None, mesh=None, rules=None, dtype=None, rngs=None, **options)",
         "TorchToLinen(torch_module, parent=..., name=None)",
+        "JaxModule(apply_fn, params)",
         "TorchToNNX(torch_module, *, rngs=None)",
         "dot_product_attention(query, key, value, bias=None, mask=None, broadcast_dropout=True, "
         "dropout_rng=None, dropout_rate=0.0, deterministic=False, dtype=None, precision=None, module=None, *, "
@@ -147,6 +148,7 @@ MEMBERS = {
         *("apply_jax(fn, *args, **kwargs)", "apply_jax_(fn, *args, **kwargs)"),
     ],
     "flaxbridge.checkpoint:PendingSave": ["done()", "wait()"],
+    "flaxbridge.nn:JaxModule": ["to_jax()"],
     "flaxbridge.nn:PretrainedModel": [
         "generate(input_ids, attention_mask=None, **options)",
         "save_pretrained(path, **options)",
@@ -167,6 +169,7 @@ BASES = {
     "flaxbridge.checkpoint:PortingError": ValueError,
     "flaxbridge.checkpoint:PortingWarning": UserWarning,
     "flaxbridge.export:ExportError": NotImplementedError,
+    "flaxbridge.nn:JaxModule": torch.nn.Module,
     "flaxbridge.nn:PretrainedModel": fb.nn.TorchToNNX,
     "flaxbridge.nn:TorchToLinen": linen.Module,
     "flaxbridge.nn:TorchToNNX": nnx.Module,

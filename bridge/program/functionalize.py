@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base import errors, trees
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch.state import lines, namespaces
 from flaxbridge.tensor.context import context
@@ -30,6 +30,10 @@ class Entry:
     @property
     def trainable(self) -> bool:
         return isinstance(self.tensor, torch.nn.Parameter) and self.tensor.requires_grad
+
+    def is_untied(self) -> bool:
+        held = (torch_modules.module_slots(owner)[kind].get(key) for owner, kind, key in self.places)
+        return len(self.places) > 1 and len(set(map(id, held))) > 1
 
     def put(self, tensor: torch.Tensor | None) -> None:
         for owner, kind, key in self.places:
@@ -102,6 +106,7 @@ class ModuleState:
                 if training is not None:
                     self.module.train(training)
                 yield changes
+                changes.untied = [name for name, entry in self.entries.items() if entry.is_untied()]
             finally:
                 for prefix, owner, attributes, slots in saved:
                     self._restore_slots(prefix, owner, slots, tensors, changes)
@@ -151,9 +156,20 @@ class Changes:
     """Those of them whose old tensors were read: state that lives outside the buffers."""
     stored: list[tuple[torch.nn.Module, str, Any]] = dataclasses.field(default_factory=list)
     """`attributes` with their owners."""
+    untied: list[str] = dataclasses.field(default_factory=list)
+    """The tied tensors whose names no longer agree, which `tensors` can't express."""
+
+    def check_ties(self) -> None:
+        if self.untied:
+            error = errors.StateError(
+                f"The call assigns to one of the names of the tied tensor {self.untied[0]}, which unties them. "
+                "Write to it in place, or give each name a tensor of its own."
+            )
+            raise eager.would_run(error, f"unties {self.untied[0]}")
 
     def check_pure(self) -> None:
         """For a call that does not return `attributes`. A compiled call around it does, and `jax.jit` refuses."""
+        self.check_ties()
         for reads in lines.listeners()[-1:]:
             reads.dropped += self.stored
         if self.carried:

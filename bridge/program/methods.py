@@ -132,5 +132,6 @@ class CompiledMethods:
                 owner, key = state.owner_of(name)
                 vars(owner)[key] = value
             result = getattr(self.module, method)(*args, **kwargs)
+        changes.check_ties()
         self.carried |= changes.carried  # From the next call on, they are inputs like the buffers.
         return result, changes.tensors, changes.attributes

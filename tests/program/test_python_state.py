@@ -583,3 +583,22 @@ def test_generate_follows_a_closure_and_refuses_a_hook_that_collects():
     model.lm_head.register_forward_hook(lambda module, args, out: kept.append(out))
     with pytest.raises(fb.StateError, match="a loop"):
         fb.generate(model, ids, max_new_tokens=3)
+
+
+def test_assigning_to_one_of_two_tied_buffers_leaves_the_other():
+    class Tied(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("moving", torch.ones(1))
+            self.register_buffer("first", self.moving)
+
+        def forward(self, x):
+            self.moving = self.moving + 1
+            return x * self.moving + self.first
+
+    plain, compiled, x = Tied(), fb.compile(Tied()), torch.ones(1)
+    assert_same([compiled(x) for _ in range(3)], [plain(x) for _ in range(3)])
+    assert_same(compiled.state_dict(), plain.state_dict())
+    jm = fb.JittableModule(Tied())
+    with pytest.raises(fb.StateError, match="unties"):
+        jm.jax_call(*jm.jax_state(), fb.to_jax(x))
