@@ -16,12 +16,14 @@ import jax
 import jax.numpy as jnp
 import torch
 import torch.nn.functional as F
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh
 
 from flaxbridge.base import dtypes, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.program.compiled import Input
+from flaxbridge.program.graph import Graph
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
@@ -39,8 +41,10 @@ _FLOORS = {"clamp", "clamp_min", "clip"}
 class Counts(torch.overrides.TorchFunctionMode):
     """Notes each count that the code divides by, and divides by the given average of it instead."""
 
-    def __init__(self, averages: torch.Tensor) -> None:
+    def __init__(self, averages: torch.Tensor, weight_count: int) -> None:
+        """The weights are the inputs of the running trace that follow its key."""
         super().__init__()
+        self._weights = range(1, 1 + weight_count)
         self.averages, self.found, self._trace = averages, list[torch.Tensor](), context.owning_trace()
         self._sums: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """By id, each sum over the batch or number made from it, with the sum."""
@@ -55,20 +59,36 @@ class Counts(torch.overrides.TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if context.owning_trace() is not self._trace:
             return func(*args, **kwargs)
-        if func in (F.cross_entropy, F.nll_loss):
+        if func in (F.cross_entropy, F.nll_loss) and kwargs.get("reduction") != "sum":
             return self._mean_loss(func, args, kwargs)
         if name in _DIVISIONS and len(args) == 2 and id(args[1]) in self._sums and _is_number(args[0]):
             count, total = self._sums[id(args[1])]
+            if self._has_gradient(total):
+                return func(*args, **kwargs)
             average = self._average(total)
             # The floor or epsilon that keeps a count from being 0 matters only if all the parts are empty.
             divisor = torch.where(average != 0, average, count.float())
             return func(args[0], divisor, **kwargs).to(func(*args, **kwargs).dtype)
         result = func(*args, **kwargs)
-        if name in _SUMS and _is_number(result) and jax_core.differentiating_trace(array_of(result)) is None:
+        if (name in _SUMS or kwargs.get("reduction") == "sum") and _is_number(result):
             self._sums[id(result)] = result, result
         elif args and id(args[0]) in self._sums and _only_guards(name, [*args[1:], *kwargs.values()]):
             self._sums[id(result)] = result, self._sums[id(args[0])][1]
         return result
+
+    def _has_gradient(self, x: torch.Tensor) -> bool:
+        if not (x.is_floating_point() and jax_core.is_tracer_of(self._trace, array := array_of(x))):
+            return False
+        jaxpr, constants, positions = jax_core.recorded_for(array)
+        (reached,) = Graph(ClosedJaxpr(jaxpr, ()), keeps_derivatives=True).dependencies()
+        return any(positions[i - len(constants)] in self._weights for i in reached if i >= len(constants))
+
+    def check_is_mean(self, loss: torch.Tensor) -> None:
+        if id(loss) in self._sums:
+            raise ValueError(
+                "With `accumulate`, the parts' losses are averaged, so the loss must be a mean and not a sum. "
+                "For a sum, multiply the mean by the size of the whole batch."
+            )
 
     def _mean_loss(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor:
         bound = inspect.signature(func).bind(*args, **kwargs)

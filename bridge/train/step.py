@@ -382,7 +382,8 @@ class _Step:
         return resting
 
     def _loss(self, weights: Any, buffers: Any, args: Any, label: Any, averages: Any) -> Any:
-        call, counts = self._calls[threading.get_ident()], accumulation.Counts(averages)
+        call = self._calls[threading.get_ident()]
+        counts = accumulation.Counts(averages, len(jax.tree.leaves(weights)))
         with (
             self._freezing.watching(weights, buffers),
             contextlib.nullcontext() if averages is None else counts,
@@ -400,6 +401,7 @@ class _Step:
                 f"`loss_fn` must give one floating-point number, such as a mean(), not {found}. Metrics go beside "
                 "it: return loss, metrics."
             )
+        counts.check_is_mean(loss)
         own = map(id, call.given.leaves[: call.given.weight_count])
         if context.scope is not None and not context.scope.captured.keys().isdisjoint(own):
             raise errors.StateError(
