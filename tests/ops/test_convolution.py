@@ -79,3 +79,9 @@ def test_transposed_in_three_dimensions_with_every_option():
 def test_a_gpus_weight_gradient_keeps_its_values(monkeypatch):
     monkeypatch.setattr(jax_core, "default_platform", lambda: "gpu")
     check_gradients(F.conv2d, torch.randn(2, 3, 5, 5), torch.randn(4, 3, 3, 2))
+
+
+def test_a_volume_with_a_large_transposed_kernel(monkeypatch):
+    monkeypatch.setattr("flaxbridge.ops.nn.transposed_convolution._MAX_SHIFTS", 2)
+    options = {"stride": (2, 1, 3), "padding": (2, 1, 0), "output_padding": (2, 0, 1), "dilation": (3, 2, 1)}
+    assert_conforms(F.conv_transpose3d, learned(2, 4, 3, 2, 4), learned(4, 3, 3, 2, 2), groups=2, **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -111,18 +112,43 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
         if jax_core.default_platform() == "gpu":
             weight = _with_gradient_in_order(weight)
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
-    inputs, outputs, *kernel = weight.shape
+    transpose = _transposed
     if jax_core.default_platform() == "cpu" and not sizes.symbolic(*x.shape, *weight.shape):
         y = by_matmuls(x, weight, groups, stride, padding, dilation, extra)
         if y is not None:
             return y
+        transpose = _by_planes if rank == 3 and x.size else _transposed
+    return transpose(x, weight, groups, stride, padding, dilation, extra)
+
+
+def _transposed(
+    x: Array, weight: Array, groups: int, stride: Ints, padding: Ints, dilation: Ints, extra: Ints
+) -> Array:
+    inputs, outputs, *kernel = weight.shape
     weight = weight.reshape(groups, inputs // groups, outputs, *kernel).swapaxes(1, 2)
     weight = lax.rev(weight.reshape(groups * outputs, inputs // groups, *kernel), range(2, x.ndim))
     pads = [
         (d * (k - 1) - p, d * (k - 1) - p + e)
         for k, p, d, e in zip(kernel, padding, dilation, extra, strict=True)
     ]
-    return lax.conv_general_dilated(x, weight, (1,) * rank, pads, stride, dilation, None, groups)
+    return lax.conv_general_dilated(x, weight, (1,) * len(kernel), pads, stride, dilation, None, groups)
+
+
+def _by_planes(x: Array, weight: Array, groups: int, *options: Ints) -> Array:
+    """On the CPU, XLA's kernel for images is several times as fast as that for volumes. It takes all planes at once."""
+    (batch, _, depth, *_), (inputs, outputs, taps, *kernel) = x.shape, weight.shape
+    planes, (stride, padding, dilation, extra) = x.swapaxes(1, 2), (option[0] for option in options)
+    y = _transposed(
+        planes.reshape(batch * depth, *planes.shape[2:]),
+        weight.reshape(inputs, outputs * taps, *kernel),
+        groups,
+        *(option[1:] for option in options),
+    )
+    y, terms = y.reshape(batch, depth, groups * outputs, taps, *y.shape[2:]), []
+    for tap in range(taps):
+        ends = tap * dilation - padding, (taps - 1 - tap) * dilation - padding + extra, stride - 1
+        terms.append(lax.pad(y[:, :, :, tap], jnp.zeros((), y.dtype), [(0, 0, 0), ends, *[(0, 0, 0)] * 3]))
+    return functools.reduce(jnp.add, terms).swapaxes(1, 2)
 
 
 @lowering(aten.convolution, aten._convolution.default, meta=_convolution_meta, precision="convolution")

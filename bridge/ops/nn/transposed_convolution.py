@@ -19,7 +19,7 @@ Ints = Sequence[int]
 # Moving one value through memory takes about as long as this many multiplications.
 _MOVE = 100
 # Each shift of the input is code of its own, which takes time to compile.
-_MAX_SHIFTS = 128
+_MAX_SHIFTS, _MAX_PLAIN_SHIFTS = 128, 16
 # With more products than this for each image, the images take turns in the same memory.
 _HELD = 2**20
 
@@ -77,7 +77,8 @@ def by_matmuls(
     (batch, _, *lengths), (_, outputs, *kernel), rank = x.shape, weight.shape, x.ndim - 2
     runs = list(map(_runs, kernel, stride, dilation))
     shifts, inputs = list(map(len, runs)), x.shape[1] // groups
-    if math.prod(shifts) > _MAX_SHIFTS or 0 in x.shape:
+    is_plain = groups == 1 and max(stride) == 1  # Then XLA's kernel multiplies no zeros.
+    if math.prod(shifts) > (_MAX_PLAIN_SHIFTS if is_plain else _MAX_SHIFTS) or 0 in x.shape:
         return None
     if batch > 1 and groups * outputs * math.prod(kernel + lengths) > _HELD:
         options = groups, stride, padding, dilation, extra
