@@ -28,6 +28,7 @@ def test_hugging_faces_trainer():
 
 
 @pytest.mark.parametrize("adapters_first", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_trl_with_peft(adapters_first):
     assert len(follows_torch("trl_lora.py", adapters_first=adapters_first)) == TRAINER_CALLS
 
@@ -38,6 +39,7 @@ def test_diffusers_training_and_pipeline():
     assert (len(programs), len(set(programs))) == (8, 2)
 
 
+@pytest.mark.slow
 def test_torch_geometric():
     programs = follows_torch("graphs.py")
     assert (len(programs), len(set(programs))) == (6, 2)

@@ -63,6 +63,7 @@ def resnet():
     return model, {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.tensor([1, 200, 500, 999])}
 
 
+@pytest.mark.slow
 def test_resnet50_outputs_and_running_statistics_in_training(resnet):
     model, inputs = resnet
     jm = fb.JittableModule(model)

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 
 import flaxbridge as fb
 from flaxbridge.base import versions
-from flaxbridge.kernels.attention import flash
+from flaxbridge.kernels import nvidia
 from tests.models.catalogue import ARCHITECTURES
 
 ROOT = Path(__file__).parent.parent
@@ -34,7 +34,7 @@ def test_every_dependency_has_one_floor():
 def test_the_checked_floors_are_the_declared_ones():
     assert dict(floors(REQUIRED), jaxlib=versions.OLDEST["jax"]) == versions.REQUIRED
     assert versions.OPTIONAL.items() <= floors(EXTRAS)
-    assert versions.release(versions.OLDEST["triton"]) == flash._OLDEST_TRITON
+    assert versions.release(versions.OLDEST["triton"]) == nvidia._OLDEST_TRITON
 
 
 def test_the_docs_give_each_floor():

@@ -177,6 +177,7 @@ def test_values_and_gradients_are_torchs(name):
     check_gradients(PROGRAMS[name], torch.randn(2, 3))
 
 
+@pytest.mark.slow
 def test_torch_func_over_attention(accuracy_mode):
     per_row = torch.func.vmap(torch.func.grad(lambda q: attend(q).square().sum()))
     check_gradients(per_row, torch.randn(2, 3, dtype=torch.float64))

@@ -43,4 +43,5 @@ def launch(program, spec, schedule, copies, capability, inputs, outputs, updated
         return [x.numpy() for x in made + ([] if updated is None else [given[updated]])]
 
     shapes = [*outputs, *([] if updated is None else [inputs[updated]])]
-    return jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes], *inputs)
+    found = jax.pure_callback(run, [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shapes], *inputs)
+    return launcher.varying_like(found, inputs)

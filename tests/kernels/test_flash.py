@@ -95,6 +95,7 @@ def test_each_device_of_a_mesh_runs_the_kernel_on_its_part(hopper, axes, part):
     assert [f"tensor<{part}xbf16>" in line for line in launches(text)] == [True] * 3
 
 
+@pytest.mark.slow
 def test_tiles_shrink_to_fit_a_smaller_gpu(monkeypatch):
     monkeypatch.setattr(nvidia, "compute_capability", lambda device: (8, 6))
     x = shaped(1, 128, 1, 256)

@@ -121,6 +121,7 @@ def test_torch_in_linen_in_torch(data):
     check(*losses, layer.to_torch(module.to_flax()).state_dict(), native.state_dict())
 
 
+@pytest.mark.slow
 def test_wrappers_nest_with_modes_dropout_and_torchs_transforms(full_precision):
     native, x = TorchNet(0.5), torch.randn(16, 3)
     inner = fb.FlaxNNModule(ENV, TorchToNNX(copy.deepcopy(native), rngs=nnx.Rngs(0)))

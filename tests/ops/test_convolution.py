@@ -66,6 +66,7 @@ def test_bad_arguments_raise(layer):
     assert_same_error(layer, torch.ones(1, 2, 8), torch.ones(2, 2, 3))
 
 
+@pytest.mark.slow
 def test_transposed_in_three_dimensions_with_long_sums():
     assert_conforms(F.conv_transpose3d, 9 * learned(2, 4, 5, 5, 5), learned(4, 8, 3, 3, 3))
 

@@ -18,6 +18,7 @@ def test_empty_repeated_and_impossible_targets(zero_infinity):
 
 
 @pytest.mark.parametrize("container", [list, torch.tensor])
+@pytest.mark.slow
 def test_concatenated_targets_with_lengths_on_the_host(container):
     input_lengths, target_lengths = container([5, 4]), container([2, 1])
 

@@ -21,6 +21,7 @@ def test_equal_rows_and_tied_columns(p):
 
 
 @pytest.mark.parametrize("p", [0, 1.5, 2, torch.inf])
+@pytest.mark.slow
 def test_pdist_over_several_blocks_and_a_rest(p):
     assert_conforms(F.pdist, torch.randn(35, 19, requires_grad=True), p)
 

@@ -9,6 +9,7 @@ from tests.conformance.one_call import assert_conforms
 
 
 @pytest.mark.parametrize("unique", [torch.unique, torch.unique_consecutive])
+@pytest.mark.slow
 def test_unique_rows_and_nan(unique):
     options = {"return_inverse": True, "return_counts": True, "only": ["eager"]}
     assert_conforms(unique, torch.randint(2, (20, 3)), dim=0, **options)

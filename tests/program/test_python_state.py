@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -567,6 +568,7 @@ def llama():
 
 
 def test_a_hugging_face_model_stays_on_one_program():
+    gc.collect()  # Freeing a module that an earlier test jitted may change JAX's cache keys.
     fast, ids = fb.compile(llama()), torch.arange(4)[None]
     fast(ids, labels=ids)
     with compilations() as compiled:
