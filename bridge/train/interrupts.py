@@ -13,8 +13,8 @@ from typing import Any
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 # An exception would leave a context manager's work undone, such as giving a traced module its parameters back,
 # or a library half imported. In a finalizer it would be lost, and in a comparison for one of JAX's caches it would
-# come out as another error.
-_FRAGILE = ("__enter__", "__exit__", "__del__", "<module>", "__eq__", "__hash__")
+# come out as another error. A cached property would keep its lock, for which XLA's threads then wait.
+_FRAGILE = ("__enter__", "__exit__", "__del__", "<module>", "__eq__", "__hash__", "__get__")
 # JAX's caches call back into Python with an entry reserved. An exception there would leave it reserved for good.
 _CACHE_CALLBACK = "_weakref_lru_cache.<locals>."
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -112,7 +112,7 @@ def _convolve(x: Array, weight: Array, options: Sequence[Any], dtype: Any) -> Ar
         if jax_core.default_platform() == "gpu":
             weight = _with_gradient_in_order(weight)
         return lax.conv_general_dilated(x, weight, stride, pads, None, dilation, None, groups)
-    transpose = _transposed
+    transpose: Callable[..., Array] = _transposed
     if jax_core.default_platform() == "cpu" and not sizes.symbolic(*x.shape, *weight.shape):
         y = by_matmuls(x, weight, groups, stride, padding, dilation, extra)
         if y is not None:
