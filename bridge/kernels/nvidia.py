@@ -34,6 +34,11 @@ def refusal(device: Any, *, is_symbolic: bool = False, needs_triton: bool = True
     return None
 
 
+def triton_capability(device: Any) -> tuple[int, ...]:
+    """The compute capability of a GPU that runs our Triton programs; empty for any other device."""
+    return () if refusal(device) else compute_capability(device)
+
+
 def is_exact(dtype: Any, precision: Any) -> bool:
     """Whether float32 matmuls must keep all their bits, which three TF32 matmuls do."""
     sides = precision if isinstance(precision, tuple) else (precision,)

@@ -41,9 +41,7 @@ def target_of(context: Any) -> Target:
     device, count = jax_core.lowering_device(context), jax_core.lowering_target(context)[1]
     if device is None:
         return Target()
-    return Target(
-        device.platform, () if nvidia.refusal(device) else nvidia.compute_capability(device), count > 1
-    )
+    return Target(device.platform, nvidia.triton_capability(device), count > 1)
 
 
 def check_backend(kernel: str, backend: str | None, names: Sequence[str], *arrays: Array) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from flaxbridge.kernels import partitioning, primitives
+from flaxbridge.kernels.attention.call import pad_to
 from flaxbridge.kernels.primitives import Target
 
 # For the CPU and for accelerators: the fewest rows that hide the cost of adding to the weight's gradient, and the
@@ -73,7 +74,7 @@ def _one_part(
 
         softmax, dtype = functools.partial(program.softmax, target.capability, vocabulary), hidden.dtype
         extra = -vocabulary % _TILE if vocabulary % _ALIGNMENT else 0
-        weight, *bias = (_padded(x, vocabulary + extra) for x in (weight, *bias))
+        weight, *bias = (pad_to(x, {0: vocabulary + extra}) for x in (weight, *bias))
     dot = functools.partial(jnp.matmul, precision=options.precision)
 
     def of_chunk(sums: dict[int, Array], chunk: tuple[Array, ...]) -> tuple[Any, Any]:
@@ -101,7 +102,7 @@ def _one_part(
         sums, by_row = of_chunk(sums, (hidden, labels, shares))
     else:
         stacked = [
-            _padded(x, count * size).reshape(count, size, *x.shape[1:]) for x in (hidden, labels, shares)
+            pad_to(x, {0: count * size}).reshape(count, size, *x.shape[1:]) for x in (hidden, labels, shares)
         ]
         sums, by_row = lax.scan(of_chunk, sums, tuple(stacked))
         by_row = [x.reshape(count * size, *x.shape[2:])[:rows] for x in by_row]
@@ -117,10 +118,6 @@ def _chunks(target: Target, options: Options, hidden: Array, weight: Array) -> t
     rows = len(hidden)
     count = max(1, min(rows // least, max(_LEAST_CHUNKS, -(-rows * len(weight) // most))))
     return count, -(-rows // (count * _ALIGNMENT)) * _ALIGNMENT
-
-
-def _padded(x: Array, rows: int) -> Array:
-    return jnp.pad(x, [(0, rows - len(x)), *[(0, 0)] * (x.ndim - 1)])
 
 
 def _softmax(

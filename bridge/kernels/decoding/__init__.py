@@ -11,4 +11,4 @@ DTYPES = ("bfloat16", "float16", "float32")
 
 def capability_of(device: Any) -> tuple[int, ...]:
     """The compute capability to compile for; empty if the kernels can't run on this device."""
-    return () if nvidia.refusal(device) else nvidia.compute_capability(device)
+    return nvidia.triton_capability(device)
