@@ -16,7 +16,7 @@ from jax.interpreters import ad
 from flaxbridge.base import wide
 
 VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
-_WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
+WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
 _ARITHMETIC = ("add", "sub", "mul", "div", "pow", "max", "min", "clamp", "select_n", "lt", "le", "gt", "ge")
 # A view is taken anew at each use, and autocast casts a tensor for each layer that reads it.
 _OFTEN_REPEATED = VIEWS | {"convert_element_type", "slice"}
@@ -66,7 +66,7 @@ class Graph:
         if name == "jit":
             shardings = *params["in_shardings"], *params["out_shardings"]
             return None if any(isinstance(x, jax.sharding.Sharding) for x in shardings) else params["jaxpr"]
-        return params["call_jaxpr"] if name in _WITH_OWN_DERIVATIVE and not self.keeps_derivatives else None
+        return params["call_jaxpr"] if name in WITH_OWN_DERIVATIVE and not self.keeps_derivatives else None
 
     def _add(self, closed: Any, inputs: list[int]) -> list[int]:
         jaxpr = closed.jaxpr

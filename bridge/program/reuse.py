@@ -1,7 +1,6 @@
 """Lets a call that is traced anew each time run the executable of an earlier one.
 
-Numbers and arrays that differed between two traces become operands. The programs must not be differentiated, since a
-custom derivative may hold numbers that its jaxpr does not show.
+Numbers and arrays that differed between two traces become operands.
 """
 
 from __future__ import annotations
@@ -17,9 +16,12 @@ import torch
 from jax.extend.core import ClosedJaxpr
 
 from flaxbridge.base import wide
+from flaxbridge.dispatch import randomness
+from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.program import trace
-from flaxbridge.program.graph import Graph, bind, equations
+from flaxbridge.program.graph import WITH_OWN_DERIVATIVE, Graph, bind, equations
 from flaxbridge.program.program import Program
+from flaxbridge.tensor.tensor import abstract
 
 _MAX_SHAPES = 16
 
@@ -31,6 +33,12 @@ def _describe(value: Any) -> Hashable:
     steps = equations(value) if hasattr(value, "eqns") else ()
     programs = value, *(x for step in steps for x in jax.tree.leaves(step.params))
     return str(value), *(np.asarray(x).tobytes() for inner in programs for x in getattr(inner, "consts", ()))
+
+
+def _settings_of(equation: Any) -> list[Any]:
+    """A custom derivative's rules are new functions in each trace, so `_gradient_of` compares what they compute."""
+    params = equation.params
+    return [params["call_jaxpr"]] if equation.primitive.name in WITH_OWN_DERIVATIVE else list(params.items())
 
 
 def _without_checkpoints(closed: Any, *inputs: Any) -> list[Any]:
@@ -70,25 +78,39 @@ class _Shape:
     graph: Graph
     varying: list[int] = dataclasses.field(default_factory=list)
     program: Any = None
+    gradient: Hashable = None
+    """Of its backward pass. A custom derivative may hold numbers that the forward pass does not show."""
 
     def run(self, *inputs: Any) -> list[Any]:
         given = dict(zip([*self.graph.inputs, *self.varying], inputs, strict=True))
         return self.graph.run(given, self.graph.outputs)
 
 
+def _gradient_of(function: JaxFunction, operands: list[Any]) -> Hashable:
+    def both_passes(*inputs: Any) -> Any:
+        results, pullback = function.vjp(wanted, *inputs)
+        return pullback([x for i, x in enumerate(results) if function.is_differentiable(i, x, wanted)])
+
+    if not any(wanted := function.wanted(operands)):
+        return None
+    return _describe(jax.make_jaxpr(both_passes)(*map(abstract, operands)))
+
+
 class Executables:
-    def __init__(self) -> None:
+    def __init__(self, *, differentiable: bool) -> None:
         self._shapes: dict[Hashable, _Shape] = {}
+        self._graph = functools.partial(Graph, keeps_derivatives=differentiable, opens_wide=True)
+        self._differentiable = differentiable
 
     def share(
         self, key: Hashable, program: Program, operands: list[Any], device: Any
     ) -> tuple[Program, list[Any]]:
         """A program that does the same, and the operands that it takes after these."""
-        graph, function = Graph(closed := program.staged.jaxpr, opens_wide=True), program.function
-        if any("differentiated" in step.equation.params for step in graph.steps):
+        graph, function = self._graph(closed := program.staged.jaxpr), program.function
+        if not self._differentiable and any("differentiated" in step.equation.params for step in graph.steps):
             opened = functools.partial(_without_checkpoints, closed)
-            graph = Graph(trace.stage(opened, operands, "opened", device).jaxpr, opens_wide=True)
-        steps = [(x.name, *x.inputs, *map(_describe, x.equation.params.items())) for x in graph.steps]
+            graph = self._graph(trace.stage(opened, operands, "opened", device).jaxpr)
+        steps = [(x.name, *x.inputs, _describe(_settings_of(x.equation))) for x in graph.steps]
         types = *graph.types, *map(jax.typeof, graph.constants.values()), *(function.result_dtypes or ())
         key = key, *steps, *types, *graph.outputs, *program.writes
         shape = self._shapes[key] = self._shapes.pop(key, _Shape(graph))
@@ -99,10 +121,15 @@ class Executables:
         shape.varying += differing
         numbers: list[Any] = [np.asarray(x := graph.constants[i], jax.typeof(x).dtype) for i in shape.varying]
         numbers = [wide.put(x) if wide.is_wide(x) else x for x in numbers]
-        if compiles := bool(differing) or shape.program is None:
-            staged = trace.stage(shape.run, operands + numbers, program.staged.fn.__name__, device)
+        compiles, inputs = bool(differing) or shape.program is None, operands + numbers
+        if compiles or self._differentiable:
+            staged = trace.stage(_Shape(graph, shape.varying).run, inputs, program.staged.fn.__name__, device)
             function = dataclasses.replace(function, fn=staged.fn, _derived={})
-            shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
+            seeded = inputs + [randomness.seed_like(device)] * staged.draws
+            gradient = _gradient_of(function, seeded) if self._differentiable else None
+            if compiles := compiles or gradient != shape.gradient:
+                shape.program = dataclasses.replace(program, staged=staged, function=function, guard=None)
+                shape.gradient = gradient
         sources = [i + len(numbers) * (i >= len(operands)) for i in program.sources]
         own: Any = vars(program) | {"function": shape.program.function, "sources": sources}
         return Sharing(**own, shared=shape.program, compiles=compiles), numbers
