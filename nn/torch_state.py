@@ -253,7 +253,7 @@ def _in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[N
         entry.put(entry.tensor)
 
 
-def _note_stored(outcome: Outcome, before: Attributes, reads: jit_cache.Reads, has_stored: bool) -> None:
+def _note_stored(outcome: Outcome, before: Attributes, reads: jit_cache.Used, has_stored: bool) -> None:
     state = before.state
     changed = {n: x for n, x in before.changed().items() if not torch_attributes.is_recomputed(state, n)}
     new, old = tensors_in(changed), tensors_in([before.values.get(name) for name in changed])

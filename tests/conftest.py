@@ -27,7 +27,6 @@ import torch
 from tests.conformance import shares
 from tests.conformance.known_failures import ON_GPU, ON_OLD_JAX
 from tests.small_modules import tied_pair
-from tests.traces import forget_traces
 
 
 def pytest_addoption(parser):
@@ -125,12 +124,6 @@ def _caches_frozen():
     yield
     gc.collect()
     gc.freeze()
-
-
-@pytest.fixture(autouse=True)
-def _traces_forgotten():
-    yield
-    forget_traces()
 
 
 @pytest.fixture

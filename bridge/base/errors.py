@@ -6,6 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -87,8 +88,10 @@ def escaped() -> StateError:
     )
 
 
-def _users_frame(error: Exception | None, libraries: Sequence[str] = ()) -> traceback.FrameSummary | None:
-    """The innermost frame outside torch, JAX, this package and `libraries`, of `error` or else of the running code."""
+def _users_frame(
+    error: Exception | FrameType | None, libraries: Sequence[str] = ()
+) -> traceback.FrameSummary | None:
+    """The innermost frame outside torch, JAX, this package and `libraries`. By default of the running code."""
     # In a clone, `nn` is a folder beside the package's own.
     own = [
         path
@@ -96,11 +99,15 @@ def _users_frame(error: Exception | None, libraries: Sequence[str] = ()) -> trac
         for path in getattr(sys.modules.get(name), "__path__", ())
     ]
     folders = tuple(folder + os.sep for folder in (*own, *torch.__path__, *jax.__path__, *libraries))
-    frames = traceback.extract_stack() if error is None else traceback.extract_tb(error.__traceback__)
+    frames = (
+        traceback.extract_tb(error.__traceback__)
+        if isinstance(error, Exception)
+        else traceback.extract_stack(error)
+    )
     return next((frame for frame in reversed(frames) if not frame.filename.startswith(folders)), None)
 
 
-def users_line(error: Exception | None = None, libraries: Sequence[str] = ()) -> str:
+def users_line(error: Exception | FrameType | None = None, libraries: Sequence[str] = ()) -> str:
     """` at file:line: source`, to end a sentence with."""
     frame = _users_frame(error, libraries)
     return "." if frame is None else f" at {frame.filename}:{frame.lineno}:\n    {frame.line}"

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from flaxbridge.base import moved, trees
-from flaxbridge.base.compat import torch_autograd, torch_compiler
+from flaxbridge.base.compat import torch_autograd, torch_compiler, torch_modules
 from flaxbridge.compilation import graphs
 from flaxbridge.interop.transforms import compiler_options
 from flaxbridge.program import trace
@@ -173,7 +173,10 @@ class _Graph:
         inputs = (*self.held, *inputs)
         known = {n: x.item() if n in self.numbers else x for n, x in zip(self.inputs, inputs, strict=True)}
         grad, self.calls = torch.is_grad_enabled(), self.calls + 1
-        run = self.traced if self.calls == 1 and self.unused_before >= 2 else self.compiled
+        is_idle = (self.calls == 1 and self.unused_before >= 2) or not any(
+            map(trees.is_tensor, known.values())
+        )
+        run = self.traced if is_idle else self.compiled
         with torch.set_grad_enabled(grad or self.differentiable):  # The graph may switch grad mode on.
             results, strides, grad = run(*known.values(), grad=grad)
         for node, x, wanted in zip(self.results, results, strides, strict=True):
@@ -198,7 +201,8 @@ def compile_function(
 ) -> graphs.Function:
     """`torch.compile` with this back end, also inside `with env:`, and with RNNs kept in the graph.
 
-    Dynamo can't follow tensors on the "jax" device. A call with one goes to `traced`, as in mode "jax".
+    Dynamo can't follow tensors on the "jax" device, and misses torch's global hooks. A call with either goes to
+    `traced`, as in mode "jax".
     """
     compiled = torch.compile(fn, backend=backend, options=jit_options or None)
     whole, module = traced or Compiled(fn, jit_options=jit_options), getattr(fn, "__self__", None)
@@ -208,7 +212,8 @@ def compile_function(
         if context.tracing():
             return fn(*args, **kwargs)
         first = next(module.parameters(), None) if isinstance(module, torch.nn.Module) else None
-        if not any(isinstance(x, Tensor) for x in trees.flatten((first, args, kwargs), trees.is_tensor)[0]):
+        tensors = trees.flatten((first, args, kwargs), trees.is_tensor)[0]
+        if not (any(isinstance(x, Tensor) for x in tensors) or any(torch_modules.global_hooks())):
             with graphs.outside_environments(), torch_compiler.dynamo_captures_rnns():
                 return compiled(*args, **kwargs)
         return whole(*args, **kwargs)

@@ -8,15 +8,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from flaxbridge.base import patching
+from flaxbridge.base import eager, errors, patching
 from flaxbridge.base.compat import jax_core, torch_autocast, torch_ops
 from flaxbridge.dispatch import signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor.context import context
 
 # The other operators that torch has a rule for run in float32.
@@ -69,13 +72,33 @@ def _by_cuda_policy(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return result.to(given[0].dtype) if schema.name in ("roi_align", "deform_conv2d") else result
 
 
+def _refuse_block_for_cpu() -> None:
+    """On CUDA tensors it does nothing, unless the code chose it because traced tensors look like the CPU's."""
+    homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(2)))
+    caller = next(home for home in homes if not home.startswith(("torch.amp", "torch.cpu.amp", "contextlib")))
+    if (
+        (device := context.call_device()) is not None
+        and device.type == "cuda"
+        and not lines.is_library(caller)
+    ):
+        error = errors.StateError(
+            f'A call on CUDA tensors has an autocast block for "cpu"{errors.users_line()}\n'
+            "A trace can't tell whether that is meant for those tensors. Give the block x.device.type."
+        )
+        raise eager.would_run(error, 'has an autocast block for "cpu" around CUDA tensors')
+
+
 def _as_cuda(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     if context.autocast_device != "cuda":
         return original(*args, **kwargs)
     given = [*args, *kwargs.values()]
-    if given and isinstance(given[0], str) and given.pop(0) not in ("cpu", "cuda"):
+    name = given.pop(0) if given and isinstance(given[0], str) else "cuda"
+    if name not in ("cpu", "cuda"):
         return original(*args, **kwargs)
     if original.__name__ == "set_autocast_enabled":
+        # A name that the code spells out is interned, unlike the `device.type` of a traced tensor.
+        if name is sys.intern("cpu") and (given[0] or torch.is_autocast_enabled("cuda")):
+            _refuse_block_for_cpu()
         original(torch_autocast.SPARE_DEVICE, *given)
     return original("cuda", *given)
 

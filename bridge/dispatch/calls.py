@@ -138,6 +138,7 @@ def _call_torch(torch_func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         return for_jax(torch_func(*args, **kwargs))
 
 
+@torch_compiler.hidden_from_dynamo
 def call_jax(jax_func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Calls a JAX function on tensors and gives tensors on the "jax" device back.
 
@@ -188,7 +189,8 @@ def call_with_autograd(
 
     def exact(*operands: jax.Array) -> list[jax.Array]:
         positional, keywords = trees.unflatten(spec, operands)
-        results, result_spec = trees.flatten(fn(*positional, **keywords), trees.is_array)
+        with contextlib.nullcontext() if is_ours else jit_cache.in_sight():
+            results, result_spec = trees.flatten(fn(*positional, **keywords), trees.is_array)
         result_specs.append(result_spec)
         return results
 

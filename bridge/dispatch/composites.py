@@ -11,12 +11,13 @@ import numpy as np
 import torch
 
 from flaxbridge.base import trees, wide
-from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes, torch_ops
+from flaxbridge.base.compat import torch_autograd, torch_modes, torch_ops
 from flaxbridge.dispatch import autocast, lowering, randomness, signatures, torch_kernels
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
 from flaxbridge.dispatch.special import repeated_heads
+from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.ops.nn.attention import AttentionSettings
 from flaxbridge.ops.table import COMPOSITES, TABLE, aten
 from flaxbridge.tensor import meshes
@@ -93,7 +94,7 @@ def run(func: Any, args: Args, kwargs: Kwargs, *, in_jax: bool = False) -> Any:
 
     for fn in (lowered, grouped):
         fn.__name__ = fn.__qualname__ = torch_ops.schema(op).name
-    signature = op, copies, trees.flatten((args, kwargs))[1], settings, precision, jax_core.trace_settings()
+    signature = op, copies, trees.flatten((args, kwargs))[1], settings, precision, jit_cache.jax_settings()
     if len(_functions) >= _MAX_SIGNATURES:
         _functions.clear()
     function = JaxFunction(lowered, {}, shortcut=grouped if copies > 1 else None)

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
+from jax import ad_checkpoint
 
-from flaxbridge.base import arrays
+from flaxbridge.base import arrays, errors, wide
 from flaxbridge.base.compat import torch_modes, torch_tensor
-from flaxbridge.dispatch import operators, signatures
+from flaxbridge.dispatch import calls, operators, signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
 from flaxbridge.tensor.tensor import Tensor, assign_data, from_plain, on_jax_device
+
+BACK = "moved back"
 
 
 def call_natively(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -70,13 +74,28 @@ def _to(func: Any, args: Args, kwargs: Kwargs) -> Any:
             dtype = next((x for x in (*rest, kwargs.get("dtype")) if isinstance(x, torch.dtype)), None)
             options = {k: v for k, v in kwargs.items() if k in ("copy", "memory_format")}
             with torch_modes.dispatch_mode_on(operators.MODE):
-                return torch.Tensor.to(tensor, MARKER, dtype if other is None else other.dtype, **options)
+                result = torch.Tensor.to(tensor, MARKER, dtype if other is None else other.dtype, **options)
+            return _moved(result, torch.device(device)) if other is None else result
         if device != MARKER and isinstance(tensor, Tensor):
             tensor = _Leave.apply(tensor, device)
         if device != MARKER or isinstance(tensor, Tensor):
             return torch.Tensor.to(tensor, *rest, **kwargs)
     with context.environment, torch_modes.no_torch_functions():
         return torch.Tensor.to(tensor, *rest, **kwargs)
+
+
+def _moved(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Names a traced value that leaves its call's device or comes back, so that a result off that device shows."""
+    home = context.call_device()
+    if home is None or not isinstance(tensor, Tensor):
+        return tensor
+    moves = next(x.moves for x in context.scopes() if x.device is not None)
+    if device in (MARKER, home) or (home != MARKER and device == torch.device(home.type)):
+        name = BACK if moves else None
+    else:
+        moves.append(name := f"moves a tensor to {device}{errors.users_line()}")
+    mark = functools.partial(wide.keeping, functools.partial(ad_checkpoint.checkpoint_name, name=name))
+    return tensor if name is None else calls.call_ours(mark, tensor)
 
 
 class _Leave(torch.autograd.Function):

@@ -16,7 +16,7 @@ from flaxbridge.base import arrays, errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.dispatch.state import jit_cache, namespaces
+from flaxbridge.dispatch.state import jit_cache, namespaces, refusal
 from flaxbridge.interop import passing, transforms
 from flaxbridge.interop.pure import Arrays, call_purely, takes
 from flaxbridge.program.functionalize import Method, ModuleState, bound
@@ -204,8 +204,15 @@ class JittableModule(torch.nn.Module):
         given = state.checked(params, buffers, shapes=False)
         given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
         watching = jit_cache.watching(state.module) if context.scope is None else contextlib.nullcontext()
-        with context.environment, watching, state.replaced(given) as changes:
-            result = bound(self._flaxbridge_compiled.model, method_or_name)(*args, **kwargs)
+
+        def run() -> tuple[Any, Any]:
+            with state.replaced(given) as changes:
+                return bound(state.module, method_or_name)(*args, **kwargs), changes
+
+        with context.environment, watching:
+            result, changes = refusal.without_effects(
+                run, state.module, method_or_name, arguments=(args, kwargs)
+            )
         changes.check_pure()
         for name, tensor in changes.tensors.items():
             if name in given:

@@ -49,13 +49,11 @@ def _call(
     # Shapes are not checked, since inside `shard_map` the arrays are shards.
     given = state.checked(*groups, shapes=False)
     own = {name: t for name, t in state.tensors().items() if not isinstance(t, torch.nn.Parameter)}
-    inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
     args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
-    with (
-        jit_cache.watching(module, () if training is None else ("training",)),
-        state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes,
-    ):
-        result = bound(module, method)(*args, **kwargs)
+    with jit_cache.watching(module, () if training is None else ("training",)):
+        inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
+        with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
+            result = bound(module, method)(*args, **kwargs)
     changes.check_pure()
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}

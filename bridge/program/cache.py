@@ -16,6 +16,7 @@ import torch
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import autocast, lowering
+from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.dispatch.state.snapshots import signature
 from flaxbridge.program.program import Program
 from flaxbridge.tensor.context import context
@@ -31,20 +32,25 @@ _SETTINGS = (
 )
 
 
-def settings(device: torch.device | None) -> tuple[Hashable, ...]:
-    """All that changes a trace besides its arguments and what its guard watches, as `_SETTINGS` names it."""
+def settings(device: torch.device | None, *, is_guarded: bool = False) -> tuple[Hashable, ...]:
+    """All that changes a trace besides its arguments and what its guard watches, as `_SETTINGS` names it.
+
+    Flax code has no guard for the torch modules inside it, so it follows them as the user's own `jax.jit` does.
+    """
     env, keys = context.environment, context.keys
     return (
         *(device, torch.is_grad_enabled(), autocast.dtype_on(device), torch.get_default_dtype()),
         *(lowering.precision_of("matmul"), lowering.precision_of("convolution")),
         *(env.mesh, env.use_flash_attention, tuple(env.overrides.items()), env.config.check_traced_values),
-        *(jax_core.trace_settings(), keys and keys.key.dtype),
+        *(jit_cache.jax_settings() if is_guarded else jax_core.trace_settings(), keys and keys.key.dtype),
     )
 
 
-def key_for(structure: Hashable, inputs: Sequence[Any], device: torch.device | None) -> Hashable:
+def key_for(
+    structure: Hashable, inputs: Sequence[Any], device: torch.device | None, *, is_guarded: bool = False
+) -> Hashable:
     """Torch functions must be switched off."""
-    return structure, tuple(map(signature, inputs)), settings(device)
+    return structure, tuple(map(signature, inputs)), settings(device, is_guarded=is_guarded)
 
 
 class _Argument(NamedTuple):

@@ -13,7 +13,7 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
-from flaxbridge.dispatch import calls
+from flaxbridge.dispatch import calls, devices
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
 from flaxbridge.dispatch.state import namespaces, places, refusal
 from flaxbridge.dispatch.state.effects import Effects
@@ -21,8 +21,10 @@ from flaxbridge.dispatch.state.reads import NeedsPython, Reads
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.program import aliases, trace
 from flaxbridge.program.breaks import NEEDS_VALUE, Assumption, Reader
+from flaxbridge.program.graph import Graph, equations
 from flaxbridge.program.guards import Guard
 from flaxbridge.tensor.context import Scope, context
+from flaxbridge.tensor.layout import MARKER
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
 
 
@@ -143,6 +145,7 @@ class Request:
 
         def flat(key: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
             with calls.torch_scope(key=key, grad=grad) as scope:
+                scope.device = (self.device or MARKER) if self.stops or self.fullgraph else None
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
                 scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
@@ -159,6 +162,7 @@ class Request:
         name = getattr(self.fn, "__name__", "compiled").strip("<>")
         try:
             found.staged = trace.stage(flat, operands, name, self.device)
+            _refuse_moved_results(found)
         except NeedsPython:
             if reader.stopped_at is not None:
                 found.stop_at(reader.stopped_at)
@@ -224,6 +228,26 @@ class Request:
             guard.side_effect = f"it {reason}"
         guard.moving = effects.moving()
         return result
+
+
+def _refuse_moved_results(found: Traced) -> None:
+    """A program has one device. A tensor may leave it to be read, or to come back."""
+    if not (moves := found.outputs.scope.moves):
+        return
+    graph, away = Graph(found.staged.jaxpr, opens_wide=True), dict[int, str]()
+    for step in graph.steps:
+        inner = [
+            step.equation,
+            *(x for p in step.equation.params.values() if hasattr(p, "eqns") for x in equations(p)),
+        ]
+        causes = [*(x.params.get("name") for x in inner), *map(away.get, step.inputs)]
+        if causes[0] != devices.BACK and (move := next((x for x in causes if x in moves), None)):
+            away |= dict.fromkeys(step.outputs, move)
+    if move := next(filter(None, map(away.get, graph.outputs[: len(found.outputs.values)])), None):
+        error = errors.StateError(
+            f"The compiled code {move}\nA program has one device, so move it after the call."
+        )
+        raise eager.would_run(error, move)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,7 @@ class Compiled:
         self.guard, self.in_place, self.children, self.is_child = guard, in_place, children, share is not None
         self._cache, self.forms = cache.Cache(), detours.Forms(share)
         self._varying = children.varying if children else set[Break]()
-        self._executables = reuse.Executables()
+        self._executables = reuse.Executables(differentiable=fullgraph)
         self._histories: dict[Hashable, detours.History] = {}
 
     @torch_compiler.hidden_from_dynamo
@@ -93,8 +93,13 @@ class Compiled:
         with torch_modes.no_torch_functions():
             if stops and (kind := next(filter(None, map(trace.foreign_kind, inputs)), None)):
                 return self._in_python(f"it is given {kind}", inputs)
-            device = trace.device_for(inputs)
-            key: Any = cache.key_for((spec, pattern), inputs, device)
+            try:
+                device = trace.device_for(inputs)
+            except trace.SeveralDevices:
+                if not stops:
+                    raise
+                return self._in_python("its tensors are on several devices", inputs)
+            key: Any = cache.key_for((spec, pattern), inputs, device, is_guarded=True)
             # A program made inside another trace may hold that trace's values.
             program: Any = None if nested else self._cache.find(key, missed)
         if missed and breaks.may_assume():

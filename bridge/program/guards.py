@@ -46,6 +46,12 @@ def _kind(x: Any) -> Any:
     return signature(x) if isinstance(x, torch.Tensor) and not is_traced else type(x)
 
 
+def _is_passed_over(place: Place, reads: Reads, by_key: set[Place]) -> bool:
+    """Whether it lies only under keys that the code never asks its dicts for."""
+    edges = reads.edges[id(place.owner)].values()
+    return bool(edges) and all(holder in by_key and key not in reads.names for holder, key in edges)
+
+
 class _Comparison:
     """Of places with how they were, and of the objects that have left them with those that have come."""
 
@@ -134,8 +140,14 @@ class Guard:
         for place, name in ignored:
             place.names = {*(place.before if place.names is None else place.names)} - {name}
         everything = [place for group in reads.places.values() for place in group]
+        by_key = {x for x in everything if x.kind is places.ITEMS and reads.only_uses(x, "item")}
+        everything = (
+            [x for x in everything if not _is_passed_over(x, reads, by_key)] if by_key else everything
+        )
         for place in everything:
-            if place.kind is places.LIBRARY:
+            if place in by_key:
+                place.names = reads.names
+            elif place.kind is places.LIBRARY:
                 place.names = reads.functions_of(place)
                 place.before = place.kind.read(place.owner)  # Without what was patched for the trace.
             place.before = {} if place in unread else place.counted(place.before)

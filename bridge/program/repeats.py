@@ -55,7 +55,7 @@ class Repeats:
         self._state: tuple[_Held | None, dict[Hashable, list[_Known]]] = None, {}
 
     def _key(self, held: _Held, call: Any) -> tuple[Hashable, list[Any], torch.device | None]:
-        """The key is None if one of the module's tensors is also an argument."""
+        """The key is None if one of the module's tensors is also an argument, or if they are on several devices."""
         method, args, kwargs = call
         if (
             len(args) == 1 and not kwargs and isinstance(args[0], torch.Tensor)
@@ -68,9 +68,12 @@ class Repeats:
         if (kinds := tuple(map(signature, inputs))) not in held.devices:
             if len(held.devices) >= cache.MAX_KEYS:
                 held.devices.clear()
-            held.devices[kinds] = trace.device_for([*held.examples, *inputs])
+            try:
+                held.devices[kinds] = trace.device_for([*held.examples, *inputs])
+            except trace.SeveralDevices:
+                return None, inputs, None
         device = held.devices[kinds]
-        return (spec, pattern, kinds, cache.settings(device)), inputs, device
+        return (spec, pattern, kinds, cache.settings(device, is_guarded=True)), inputs, device
 
     def find(self, call: Any) -> tuple[Call | PythonCall, ModuleState, dict[str, torch.Tensor]] | None:
         """The call ready to run, with the module's state and tensors, if all is as for an earlier one."""
@@ -84,7 +87,7 @@ class Repeats:
                     if isinstance(program, PythonCall):
                         return program, held.state, held.named
                     guard.served = True
-                    ready = Call(program, held.tensors + inputs + guard.lifted, device, known)
+                    ready = Call(program, held.tensors + inputs + guard.lifted + guard.numbers, device, known)
                     return ready, held.state, held.named
         return None
 

@@ -92,6 +92,10 @@ def foreign_kind(x: Any) -> str | None:
     return f"a {type(x).__name__}" if torch_modes.has_own_dispatch(type(x)) else None
 
 
+class SeveralDevices(RuntimeError):
+    """One program can't take these tensors, though Python code might move them first."""
+
+
 def device_for(leaves: Sequence[Any], names: Callable[[], Mapping[int, str]] = dict) -> torch.device | None:
     """Where the results of a call on these leaves belong: a torch device, or None for the "jax" device."""
     tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
@@ -105,7 +109,7 @@ def device_for(leaves: Sequence[Any], names: Callable[[], Mapping[int, str]] = d
             f"{known.get(id(x), f'one of shape {tuple(x.shape)}')} is on {device}"
             for device, x in found.items()
         ]
-        raise RuntimeError(
+        raise SeveralDevices(
             f"Expected all tensors to be on the same device, but {' and '.join(places)}. "
             "Move the module and its inputs to one device with .to()."
         )

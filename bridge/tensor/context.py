@@ -38,6 +38,10 @@ class Scope:
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     arguments: set[int] = dataclasses.field(default_factory=set)
     """The ids of the traced tensors that stand for a compiled call's arguments that require grad."""
+    device: torch.device | None = None
+    """Where a compiled call's tensors are, if its results are to be on torch's devices."""
+    moves: list[str] = dataclasses.field(default_factory=list)
+    """Each move of a tensor off that device. The jaxpr has it as the name of the moved value."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 
@@ -68,6 +72,8 @@ class Context(threading.local):
         self.overriding: list[Any] = []
         """The torch functions whose user-given definitions are running."""
         self.scope: Scope | None = None
+        self.baked: dict[int, torch.Tensor] | None = None
+        """The older tensors whose values a program of the user's own takes in, by id."""
         self.keys: KeyStream | None = None
         self.properties: dict[tuple[int, str], Any] = {}
         self.running: list[Any] = []
@@ -108,6 +114,9 @@ class Context(threading.local):
         while scope is not None:
             yield scope
             scope = scope.parent
+
+    def call_device(self) -> torch.device | None:
+        return next((scope.device for scope in self.scopes() if scope.device is not None), None)
 
     def tracing(self) -> bool:
         return self.scope is not None or jax_core.current_trace() is not None

@@ -278,6 +278,8 @@ def bridged(tensor: torch.Tensor) -> Tensor:
             return scope.substitutes[id(tensor)]
         scope.captured[id(tensor)] = tensor
         scope = scope.parent
+    if context.baked is not None and scope is None and (serial < 0 or tensor._view.storage.trace is None):  # type: ignore[attr-defined]
+        context.baked[id(tensor)] = tensor
     if isinstance(tensor, Tensor):
         return tensor
     if innermost is not None and id(tensor) in innermost.copies:

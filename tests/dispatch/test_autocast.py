@@ -67,6 +67,20 @@ def test_under_jax_the_policy_is_that_of_the_hardware(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["jax", "export", "dynamo"])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_block_for_the_cpu_leaves_cuda_tensors_alone(mode, enabled):
+    def fn(x):
+        with torch.autocast("cpu", enabled=enabled):
+            return x @ x
+
+    x = torch.ones(2, 2, device="cuda")
+    with torch.autocast("cuda", HALF, enabled=not enabled):
+        assert fb.compile(fn, fb.CompileOptions(mode=mode))(x).dtype == fn(x).dtype
+        assert fb.explain(switched_off(None), x).python is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["jax", "export", "dynamo"])
 def test_values_on_cuda(mode):
     def everything(x):
         return {name: fn(x) for name, (fn, _) in CASES.items() if name != "sum with a dtype"}

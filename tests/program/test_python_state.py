@@ -331,6 +331,58 @@ def test_each_call_is_as_in_torch_and_later_ones_do_not_compile(route, make):
         assert (report.programs, bool(report.python)) == ((1, False) if make in COMPILED else (0, True))
 
 
+def fullgraph(net):
+    return fb.compile(net, fb.CompileOptions(fullgraph=True))
+
+
+@pytest.mark.parametrize("make", [counter, numpy_draws, a_global, *COMPILED])
+@pytest.mark.sampled
+def test_with_fullgraph(make):
+    assert_same(history(make, fullgraph)[0], history(make, lambda net: net)[0])
+
+
+def test_fullgraph_keeps_custom_gradients_while_numbers_change():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.round()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -gradient * strength
+
+    net, x = Net(lambda net, h: Reverse.apply(h) * scale), torch.ones(2, 3, requires_grad=True)
+    fast = fullgraph(net)
+    for scale, strength, compiles in ((2, 1, 1), (3, 1, 1), (4, 1, 1), (5, 1, 0), (5, 1, 0), (5, 2, 1)):  # noqa: B007
+        with compilations() as compiled:
+            assert_same(*[torch.autograd.grad(call(x).sum(), x) for call in (fast, net)])
+        assert bool(compiled) == compiles
+
+
+def test_what_a_jitted_function_inside_the_call_reads():
+    scale, inner = 2.0, jax.jit(lambda x: call_torch(lambda t: t * scale, x))
+    fast = fb.compile(lambda x: fb.interop.call_jax(inner, x))
+    assert inner(np.ones((), np.float32)) == fast(torch.ones(())).item() == 2
+    scale = 3.0
+    assert fast(torch.ones(())).item() == 3
+
+
+def test_a_logger_that_is_switched_on_later(caplog):
+    logger = logging.getLogger("user")
+    fast = fb.compile(lambda x: logger.debug("called") or x + 1)
+    fast(torch.ones(1))
+    with caplog.at_level(logging.DEBUG, "user"):
+        fast(torch.ones(1))
+    assert [record.message for record in caplog.records if record.name == "user"] == ["called"]
+
+
+def test_mode_dynamo_runs_a_global_hook_that_is_added_later():
+    net, x = Net(), torch.ones(2, 3)
+    (fast := ROUTES["dynamo"](net))(x)
+    with nn.modules.module.register_module_forward_hook(lambda m, x, y: y * (1 + isinstance(m, nn.Tanh))):
+        assert_same(fast(x), net(x))
+
+
 def test_a_print_and_a_log_record_come_once_a_call_with_values(capsys, caplog):
     def printing(x):
         print(x + 1)

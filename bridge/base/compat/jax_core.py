@@ -22,6 +22,7 @@ from jax._src.lib import _jax, xla_client
 Inconclusive = core.InconclusiveDimensionOperation
 # Where JAX starts a back end, compiles or loads a program, and reports how long that took.
 COMPILER_MODULES = "jax._src.xla_bridge", "jax._src.compiler", "jax._src.monitoring"
+ARRAY_METHODS = "jax._src.numpy.array_methods"
 
 
 def current_trace() -> Any:

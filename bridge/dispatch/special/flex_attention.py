@@ -18,6 +18,7 @@ from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.special import control_flow, flex_blocks, flex_export, flex_forms, flex_mods
 from flaxbridge.dispatch.special.flex_mods import evaluate, reads
+from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.ops.nn import attention
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
@@ -160,7 +161,7 @@ def _on_kernel(
     kernel = _kernel(
         tuple(operands),
         lowering.precision_of("matmul"),
-        jax_core.trace_settings(),
+        jit_cache.jax_settings(),
         band=(found.lowest, found.highest),
         scale=scale,
         softcap=softcap,

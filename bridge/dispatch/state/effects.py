@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 import gc
@@ -69,31 +68,12 @@ class Change:
         return trees.flatten(self.earlier())[1] == trees.flatten(self.value)[1]
 
 
-def _only_use(reads: Reads, place: Place, use: str) -> bool:
-    """Whether the code reached the container only by names that it used in no other way."""
-
-    def is_only_use(holder: Place | None, key: Any) -> bool:
-        if holder is not None and holder.kind is places.ITEMS and use == "append":
-            return _only_use(reads, holder, "append to item")
-        is_name = holder is not None and holder.kind.fill is None and holder.names is not None
-        return is_name and reads.uses[key] - {"store"} == {use}
-
-    edges = reads.edges[id(place.owner)].values()
-    is_plain = type(place.owner) in (list, dict, collections.OrderedDict, collections.defaultdict)
-    return is_plain and bool(edges) and all(itertools.starmap(is_only_use, edges))
-
-
 def _changes_of(reads: Reads, place: Place) -> Iterator[Change]:
     before, now = place.before, dict(place.kind.read(place.owner))
     keys = [key for key in before | now if not same(before.get(key, ABSENT), now.get(key, ABSENT))]
-    if (
-        place.kind is places.SEQUENCE
-        and keys
-        and keys[0] >= len(before)
-        and _only_use(reads, place, "append")
-    ):
+    if place.kind is places.SEQUENCE and keys and keys[0] >= len(before) and reads.only_uses(place, "append"):
         yield Change(place, "extend", None, [now[key] for key in keys], True)
-    elif place.kind is places.ITEMS and keys and _only_use(reads, place, "store item"):
+    elif place.kind is places.ITEMS and keys and reads.only_uses(place, "store item"):
         yield from (Change(place, "put", key, now.get(key, ABSENT), True) for key in keys)
     elif place.kind.fill is not None and (keys or list(before) != list(now)):
         yield Change(place, "fill", None, now, False)

@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import sys
 import threading
 import types
 import warnings
@@ -25,10 +26,12 @@ import torch
 from torch.nn import Module
 
 from flaxbridge.base import patching, trees
-from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
-from flaxbridge.dispatch.state import namespaces
+from flaxbridge.base.compat import jax_core, torch_modules, torch_ops
+from flaxbridge.dispatch import autocast
+from flaxbridge.dispatch.state import lines, namespaces
 from flaxbridge.dispatch.state.places import Place
-from flaxbridge.dispatch.state.search import Search
+from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.dispatch.state.search import follows_attributes
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.dispatch.state.surroundings import Surroundings
 from flaxbridge.tensor.context import context
@@ -39,17 +42,22 @@ _REPORTING = "__setattr__", "__delattr__", *_ADD_HOOKS
 _ATOMS = (type(None), int, str, bytes, torch.dtype, torch.device, torch.Size)
 MUTABLE = (dict, list, set, collections.deque)
 _ABSENT = object()
-_SURROUNDINGS = -1, ""
+_SURROUNDINGS, _NO_NUMBER = (-1, ""), -2
+# What these hand to `jax.jit` runs none of the user's code.
+_UNCONCERNED = tuple(
+    f"flaxbridge.{x}" for x in ("base.", "kernels.", "ops.", "tensor.", "dispatch.determinism")
+)
+_UNCONCERNED += (jax_core.ARRAY_METHODS,)
 # Made at import, since making one empties JAX's caches.
 _CONTEXT: Any = jax.make_user_context(0)
 
-Reads = dict[int, tuple[Module, set[str]]]
+Used = dict[int, tuple[Module, set[str]]]
 
 
 @contextlib.contextmanager
-def reading() -> Iterator[Reads]:
+def reading() -> Iterator[Used]:
     """The modules that the block uses, by id, with the attributes that it reads before it assigns them."""
-    reads: Reads = {}
+    reads: Used = {}
     seen: set[tuple[int, str]] = set()
     last: list[tuple[Module, str, Any]] = []
 
@@ -84,19 +92,41 @@ def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Itera
     if jax_core.staging_trace() is None or len(list(context.scopes())) > 1:
         yield
         return
-    with reading() as reads:
-        yield
+    _WATCHER.start()
+    outer, context.baked = context.baked, {}
+    try:
+        with reading() as reads:
+            yield
+    finally:
+        baked, context.baked = context.baked, outer
     # All below them count too, since a loop over a container's children reads no attribute of it.
     seen: set[Module] = set()
     tops = [module for module, _ in reads.values()] + ([] if root is None else [root])
     used = {id(module): module for top in tops for _, module in top.named_modules(seen)}
-    _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()])
+    _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()], baked)
 
 
-def watch_surroundings(search: Search, changed: Collection[tuple[Place, Any]]) -> None:
+def jax_settings() -> Hashable:
+    """JAX's own settings that change a trace, for a cache whose programs have guards."""
+    with _CONTEXT(0):
+        return jax_core.trace_settings()
+
+
+def in_sight() -> contextlib.AbstractContextManager[Any]:
+    """A block in which the user's jitted functions run their code again, if a guard must see what they read."""
+    guarded = next((x for x in lines.listeners() if x.exact), None)
+    return contextlib.nullcontext() if guarded is None else _CONTEXT(_NO_NUMBER - 1 - guarded.serial)
+
+
+def start() -> None:
+    """To be called before torch code is traced for the user, while torch's settings are still the caller's."""
+    _WATCHER.start()
+
+
+def watch_surroundings(reads: Reads, changed: Collection[tuple[Place, Any]]) -> None:
     """JAX's program holds while the globals, closures and objects that its trace has read do."""
     with _WATCHER.lock:
-        _WATCHER.surroundings.add(search, changed)
+        _WATCHER.surroundings.add(reads, changed)
         _WATCHER.poll_anew()
     for cause in [cause for cause, count in _WATCHER.causes.items() if count >= _VALUES_BEFORE_WARNING]:
         del _WATCHER.causes[cause]
@@ -116,7 +146,7 @@ class _Watched:
     ref: weakref.ref[Module]
     serial: int
     first: dict[str, Hashable] = dataclasses.field(default_factory=dict)
-    """Each attribute as it was when a trace first read it. The name "" stands for children and hooks."""
+    """Each attribute as a trace first read it. "" stands for children and hooks, and ".x" for a baked weight."""
     polled: list[Any] = dataclasses.field(default_factory=list)
 
 
@@ -131,18 +161,23 @@ class _Watcher:
         # Those of a module that is gone stay, as a new number would have every function traced again.
         self.changes: dict[tuple[int, str], Hashable] = {}
         self.values: dict[tuple[int, str], set[Hashable]] = collections.defaultdict(set)
-        self.numbers: dict[Hashable, int] = {frozenset(): 0}
-        self.number, self.snapshot = 0, Snapshot(())
-        self.tensors: list[weakref.ref[torch.Tensor]] = []
-        self.versions: list[Any] = []
+        self.state: Hashable = frozenset()
+        """The `changes`, as a key."""
+        self.numbers: dict[Hashable, int] = {}
+        self.snapshot = Snapshot(())
         self.surroundings, self.causes = Surroundings(self._serial), collections.Counter[str]()
 
-    def is_watching(self) -> bool:
-        return bool(self.modules or self.surroundings)
+    def start(self) -> None:
+        """Until the first trace, JAX's caches have the plain number 0, which stands for the settings at that time."""
+        with self.lock:
+            if not self.numbers:
+                self.numbers[self.state, _settings(), frozenset()] = 0
+                jax_core.set_globally(_CONTEXT, _Key())
 
-    def add(self, modules: list[tuple[Module, set[str]]]) -> None:
+    def add(self, modules: list[tuple[Module, set[str]]], baked: dict[int, torch.Tensor]) -> None:
         with self.lock:
             memo: dict[int, Any] = {}
+            self.surroundings.tensors.add(baked.values())
             for module, names in modules:
                 key = id(namespace := namespaces.shared_namespace(module))
                 if key not in self.modules or self.modules[key].ref() is None:
@@ -151,12 +186,14 @@ class _Watcher:
                     self._patch(module.__class__)
                 if namespaces.is_opaque(module) or "__dict__" in names:
                     names = {"training", *namespace} - torch_modules.MODULE_INTERNALS
-                watched = self.modules[key]
-                for name in {"", *names} - torch_modules.DERIVED_ATTRIBUTES - watched.first.keys():
+                slots = itertools.chain(*(x.items() for x in torch_modules.module_slots(module)))
+                watched, fixed = self.modules[key], [f".{name}" for name, x in slots if id(x) in baked]
+                for name in {"", *names, *fixed} - torch_modules.DERIVED_ATTRIBUTES - watched.first.keys():
                     watched.first[name] = self._attribute(module, name, watched.polled, memo)
                 for name in names:
                     if len(self.values.get((watched.serial, name), ())) == _VALUES_BEFORE_WARNING:
                         _warn(f"{type(module).__name__}.{name}")
+            self.surroundings.tensors.add(x for x, *_ in memo.values() if trees.is_tensor(x))
             self.poll_anew()
 
     def _patch(self, cls: type) -> None:
@@ -175,6 +212,9 @@ class _Watcher:
             polled += [namespace] * is_bare
             members = self._describe((module.__class__, dict(children.items())), [], memo)
             return members, tuple(itertools.chain(*hooks)), is_bare and len(namespace)
+        if name.startswith("."):
+            polled += [x for x in torch_modules.module_slots(module) if isinstance(x, dict)]
+            return self._serial(_value(namespace, name[1:]))
         if isinstance(module, torch.jit.ScriptModule) and name == "training":
             return module.training
         if name not in namespace:  # Parameters and buffers are the call's arguments.
@@ -188,11 +228,10 @@ class _Watcher:
         if isinstance(x, types.MethodType):
             return self._serial(x.__self__), self._serial(x.__func__)
         if isinstance(x, torch.Tensor):
-            polled += [weakref.ref(x)]
-            return self._serial(x), torch_tensor.version(x)
+            memo[id(x)] = x, self._serial(x), []
         if id(x) not in memo:
             parts = (None, x) if isinstance(x, set) else trees.split(x)
-            if parts is None or isinstance(x, logging.Logger):
+            if parts is None or isinstance(x, logging.Logger) or _is_followed_by_name(x):
                 return self._serial(x)
             memo[id(x)] = x, "cycle", []
             inner = [c for c in (x, getattr(x, "__dict__", None)) if isinstance(c, MUTABLE)]
@@ -211,39 +250,28 @@ class _Watcher:
             self.serials[key] = ref, self.next_serial()
         return self.serials[key][1]
 
-    def _versions(self) -> list[Any]:
-        return [None if (t := ref()) is None else torch_tensor.version(t) for ref in self.tensors]
-
     def poll_anew(self) -> None:
-        polled = {id(x): x for watched in self.modules.values() for x in watched.polled}.values()
-        self.tensors = [x for x in polled if isinstance(x, weakref.ref)]
-        self.snapshot, self.versions = Snapshot(x for x in polled if not callable(x)), self._versions()
+        polled = {id(x): x for watched in self.modules.values() for x in watched.polled}
+        self.snapshot = Snapshot(polled.values())
         if not self.modules:
             self.undo.close()
             self.patched.clear()
-        if not (self.is_watching() and isinstance(_CONTEXT.value, _Key)):
-            jax_core.set_globally(_CONTEXT, _Key() if self.is_watching() else self.number)
 
     def _surroundings_moved(self) -> bool:
-        # A jitted function may change its own variables between the torch functions that read them.
-        if not self.surroundings or jax_core.staging_trace() is not None:
-            return False
         with self.lock:
             if (cause := self.surroundings.change()) is not None:
                 self.changes[_SURROUNDINGS] = self.next_serial()
                 self.causes[cause] += 1
-        return cause is not None or not self.surroundings
+        return cause is not None
 
-    def refresh(self) -> int:
-        """The number for the modules as they are now."""
-        if (
-            context.scope is not None and jax_core.staging_trace() is not None
-        ):  # They are as traced code has them.
-            return self.number
-        holds = self.snapshot.holds() and (not self.tensors or self._versions() == self.versions)
-        moved = self._surroundings_moved()
+    def refresh(self) -> None:
+        is_staging = jax_core.staging_trace() is not None
+        if is_staging and context.scope is not None:  # The modules are as traced code has them.
+            return
+        # A jitted function may change its own variables between the torch functions that read them.
+        holds, moved = self.snapshot.holds(), not is_staging and self._surroundings_moved()
         if holds and not (self.dirty or moved):
-            return self.number
+            return
         with self.lock:
             dirty, self.dirty, memo = self.dirty, set(), dict[int, Any]()
             for key in dirty & self.modules.keys() if holds else list(self.modules):
@@ -256,20 +284,40 @@ class _Watcher:
                     if (now := self._attribute(module, name, watched.polled, memo)) != first:
                         self.changes[place] = now
                         self.values[place].add(now)
-            self.number = self.numbers.setdefault(frozenset(self.changes.items()), len(self.numbers))
+            self.state = frozenset(self.changes.items())
             self.poll_anew()
-        return self.number
+
+    def number(self) -> int:
+        """For all that is watched, as it is now."""
+        self.refresh()
+        key = self.state, _settings(), self.surroundings.of_this_thread()
+        return (
+            self.numbers[key] if key in self.numbers else self.numbers.setdefault(key, self.next_serial() + 1)
+        )
 
 
 _WATCHER = _Watcher()
 
 
-def _present() -> int:
-    """Torch's autocast changes a module's trace too."""
-    number = _WATCHER.refresh()
-    if context.scope is None and torch.is_autocast_enabled("cpu"):
-        return -1 - 2 * number - (torch.get_autocast_dtype("cpu") is torch.float16)
-    return number
+def _is_followed_by_name(x: Any) -> bool:
+    """Whether `Surroundings` watches just those of its attributes that the code names."""
+    is_container = isinstance(x, (*MUTABLE, tuple)) or hasattr(type(x), "_flaxbridge_polled")
+    return bool(type(x).__weakrefoffset__) and not is_container and follows_attributes(type(x))
+
+
+def _settings() -> Hashable:
+    """Those of torch that change a trace."""
+    precisions = [torch_ops.float32_precision("cuda", kind) for kind in ("matmul", "conv")]
+    return autocast.dtype_on(None), torch.get_default_dtype(), *precisions
+
+
+def _is_unconcerned(frame: types.FrameType | None) -> bool:
+    """Whether JAX is being asked for a program that no change can concern."""
+    while frame is not None:
+        if (home := str(frame.f_globals.get("__name__"))).startswith(_UNCONCERNED):
+            return True
+        frame = frame.f_back if home.startswith("jax.") else None
+    return False
 
 
 class _Key:
@@ -282,15 +330,17 @@ class _Key:
 
     def __hash__(self) -> int:
         if self.number is None:
-            self.number = _present()
-            jax_core.set_globally(_CONTEXT, _Key() if _WATCHER.is_watching() else _WATCHER.number)
+            self.number = _NO_NUMBER if _is_unconcerned(sys._getframe(1)) else _WATCHER.number()
+            jax_core.set_globally(_CONTEXT, _Key())
         return self.number
 
     def __eq__(self, other: object) -> bool:
         theirs = other.number if isinstance(other, _Key) else other
-        if self.number is None or theirs is None:
-            return _present() == (theirs if self.number is None else self.number)
-        return self.number == theirs
+        if self.number is not None and theirs is not None:
+            return self.number == theirs
+        return _is_unconcerned(sys._getframe(1)) or _WATCHER.number() == (
+            theirs if self.number is None else self.number
+        )
 
 
 def _report(module: Module) -> None:

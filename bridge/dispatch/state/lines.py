@@ -15,6 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, TypeVar
 
 from flaxbridge.base.compat import jax_core, torch_compiler
+from flaxbridge.dispatch.state import outside
 
 # Their state is their own business. Model libraries, such as transformers, are the user's code.
 _LIBRARIES = {"flaxbridge", "torch", "functorch", "triton", "jax", "jaxlib", "flax", "optax", "chex", "absl"}
@@ -39,17 +40,8 @@ _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setde
 _OPERAND = r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)*"
 _METHOD = "LOAD_(ATTR|METHOD)"
 _SPELLS_NAME = f"{_OPERAND} LOAD_CONST (LOAD_CONST )?(PRE)?CALL"
-# Library functions that give other results, or act on the world, at each call from the user's code.
-_OUTSIDE = {
-    ("random", "SystemRandom.getrandbits"): "draws random numbers from the system",
-    ("random", "SystemRandom.random"): "draws random numbers from the system",
-    ("torch.random", "seed"): "seeds a generator",
-    ("uuid", "uuid4"): "draws random numbers from the system",
-    ("logging", "Logger._log"): "logs",
-}
-
 T = TypeVar("T")
-Use = Literal["load", "store", "append", "append to item", "store item", "increment"]
+Use = Literal["load", "item", "store", "append", "append to item", "store item", "increment"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -58,7 +50,7 @@ class Line:
     names: set[str] = dataclasses.field(default_factory=set)
     """Attributes, variables of closures, and strings that may name an attribute."""
     uses: set[tuple[str, Use]] = dataclasses.field(default_factory=set)
-    """Every use but "load" leaves the code ignorant of the name's value."""
+    """An "item" has a key that the line spells out. The later kinds leave the code ignorant of the name's value."""
     imports: set[str] = dataclasses.field(default_factory=set)
     reflective: bool = False
     """It may use attributes that it does not spell out."""
@@ -78,6 +70,10 @@ def _starts(steps: list[dis.Instruction], pattern: str) -> bool:
     return bool(re.match(pattern, " ".join(step.opname for step in steps[:10])))
 
 
+def _is_name(constant: Any) -> bool:
+    return type(constant) is str and constant.isidentifier()
+
+
 def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
     if step.opname.startswith(("STORE", "DELETE")):
         return "store" if step.opname.startswith("STORE") else "load"
@@ -85,7 +81,11 @@ def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
         return "append"
     if _starts(rest, f"{_OPERAND} BINARY_SUBSCR {_METHOD}"):
         after = rest[[x.opname for x in rest].index("BINARY_SUBSCR") + 1]
-        return "append to item" if after.argval in ("append", "extend") else "load"
+        if after.argval in ("append", "extend"):
+            return "append to item"
+    gets = _starts(rest, f"{_METHOD} LOAD_CONST ({_OPERAND} )?(PRE)?CALL") and rest[0].argval == "get"
+    if (gets or _starts(rest, "LOAD_CONST BINARY_SUBSCR")) and _is_name(rest[gets].argval):
+        return "item"
     return "store item" if _starts(rest, f"{_OPERAND} STORE_SUBSCR") else "load"
 
 
@@ -102,9 +102,10 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
             if uses[-1][1] == "store" and steps[i - 1].argrepr in ("+=", "-=") and (name, "load") in uses:
                 uses.pop()
                 uses[uses.index((name, "load"))] = name, "increment"
-        elif kind == "CONST" and type(name) is str and name.isidentifier():
+        elif kind == "CONST" and _is_name(name):
             line.names.add(name)
-            uses.append((name, "load"))
+            is_nested = _starts(steps[i + 1 :], "BINARY_SUBSCR") and _use_of(step, steps[i + 2 :]) == "item"
+            uses.append((name, "item" if is_nested else "load"))
     line.uses, operations = set(uses), {step.opname for step in steps}
     line.reflective |= bool((line.names | line.globals) & _REFLECTIVE)
     if line.globals & _BY_STRING - {"getattr", "hasattr"} or "__setattr__" in line.names:
@@ -157,14 +158,11 @@ def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
             return None
         origin = str(frame.f_back and frame.f_back.f_globals.get("__name__"))
         return _paused(frame) if origin.startswith(_LOWERINGS) else _on_line
-    if not any(module == home for home, _ in _OUTSIDE):
+    if str(module) not in outside.MODULES:
         _quiet.add(module)
-    elif what := _OUTSIDE.get((str(module), frame.f_code.co_qualname)):
-        caller: Any = frame.f_back and frame.f_back.f_back if module == "logging" else frame.f_back
-        # What Hugging Face's `warning_once` logs, a cache in C keeps it from logging again.
-        if _is_users(caller) and not caller.f_code.co_name.endswith("_once"):
-            for listener in _thread.listeners:
-                listener.needs_python(what, harmless=module == "logging")
+    elif (act := outside.act_of(frame)) and _is_users(caller := outside.caller_of(frame)):
+        for listener in _thread.listeners:
+            listener.meets(act, caller)
     return None
 
 
@@ -200,7 +198,7 @@ def reported_to(listener: Any) -> Iterator[None]:
         sys.settrace(tracer)
         _thread.listeners = outer
         if replaced:
-            listener.reason = listener.reason or "is being debugged"
+            listener.act = listener.act or outside.Act("is being debugged", "traced")
 
 
 def unwatched(fn: Callable[..., T]) -> Callable[..., T]:

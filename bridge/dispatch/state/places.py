@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import array
 import collections
 import contextlib
 import contextvars
+import ctypes
 import dataclasses
 import functools
 import gc
 import itertools
+import logging
 import pickle
 import random
+import threading
 import types
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
@@ -80,6 +84,13 @@ def _fill_sequence(sequence: Any, contents: dict[Any, Any]) -> None:
     sequence.update(contents) if isinstance(sequence, set) else sequence.extend(contents.values())
 
 
+def _fill_memory(x: Any, contents: dict[Any, Any]) -> None:
+    if isinstance(x, array.array | bytearray):
+        x[:] = array.array(x.typecode, contents[""]) if isinstance(x, array.array) else contents[""]
+    else:
+        memoryview(x).cast("B")[:] = contents[""]
+
+
 def _slots(owner: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for cls in type(owner).__mro__:
@@ -131,6 +142,11 @@ ITEMS = Kind(lambda x: dict(_dict_class(x).items(x)), _put_item, _fill_items)
 SEQUENCE = Kind(lambda x: dict(enumerate(x)), fill=_fill_sequence)
 MEMBERS = Kind(dict.fromkeys, fill=_fill_sequence)
 PARTS = Kind(_parts)
+MEMORY = Kind(lambda x: {"": bytes(memoryview(x))}, fill=_fill_memory)
+FLAG = Kind(lambda x: {"": x.is_set()})
+"""Of an event, which is never put back, since another thread may have set it."""
+# One that was never set can't be told from one that was set to None.
+CONTEXT = Kind(lambda x: {"": x.get(None)}, fill=lambda x, new: x.set(new[""]))
 STATES: dict[Any, Kind] = {
     random.Random: _state(random.Random.getstate, random.Random.setstate),
     np.random.RandomState: _state(lambda x: x.get_state(legacy=False), lambda x, new: x.set_state(new)),
@@ -139,9 +155,10 @@ STATES: dict[Any, Kind] = {
         lambda x: {"": x.tobytes(), "type": f"{x.dtype}{x.shape}"},
         fill=lambda x, new: np.copyto(x, np.frombuffer(new[""], x.dtype).reshape(x.shape)),
     ),
-    bytearray: Kind(lambda x: {"": bytes(x)}, fill=lambda x, new: x.__setitem__(slice(None), new[""])),
-    # One that was never set can't be told from one that was set to None.
-    contextvars.ContextVar: Kind(lambda x: {"": x.get(None)}, fill=lambda x, new: x.set(new[""])),
+    **dict.fromkeys((bytearray, array.array, memoryview, ctypes.Array.__base__), MEMORY),
+    threading.Event: FLAG,
+    contextvars.ContextVar: CONTEXT,
+    logging.Logger: Kind(lambda x: {"": max(x.getEffectiveLevel(), x.manager.disable + 1)}),
 }
 OPAQUE = MEMBERS, *STATES.values()
 """What `trees` can't build anew."""

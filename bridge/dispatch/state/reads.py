@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import itertools
 import sys
 import types
 from collections.abc import Iterator
@@ -12,10 +13,10 @@ from typing import Any
 import torch
 
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import lines, places
+from flaxbridge.dispatch.state import lines, outside, places
 from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.search import Search
-from flaxbridge.tensor.context import context
+from flaxbridge.tensor.context import context, next_serial
 
 _SEEDING = {"manual_seed", "manual_seed_all", "seed_all"}
 
@@ -31,7 +32,7 @@ class Reads(Search):
     def __init__(self, *, stops: bool = False, exact: bool = False) -> None:
         """With `stops`, `NeedsPython` is raised. With `exact`, `note` is told what is read of modules."""
         super().__init__(exact=exact)
-        self.stops, self.seeds = stops, False
+        self.stops, self.seeds, self.serial = stops, False, next_serial()
         self.uses: dict[str, set[lines.Use]] = collections.defaultdict(set)
         self.assigned: set[tuple[Place, str]] = set()
         """The attributes of modules that were assigned before they were read."""
@@ -65,9 +66,13 @@ class Reads(Search):
         with lines.reported_to(self):
             yield
 
-    def needs_python(self, reason: str, *, harmless: bool = False) -> None:
-        super().needs_python(reason, harmless=harmless)
-        self.seeds |= reason.startswith("seeds")
+    @property
+    def reason(self) -> str | None:
+        return self.act and self.act.what
+
+    def meets(self, act: outside.Act, frame: types.FrameType | None = None) -> None:
+        super().meets(act, frame)
+        self.seeds |= act is outside.SEEDS
         if self.stops and self in lines.listeners():
             raise NeedsPython
 
@@ -97,9 +102,9 @@ class Reads(Search):
             for name, use in line.uses:
                 self.uses[name].add(use)
             if line.names & _SEEDING:
-                self.needs_python("seeds a generator")
+                self.meets(outside.SEEDS)
             if "retain_grad" in line.names or ("set_rng_state" in line.names and self.stops):
-                self.needs_python("calls retain_grad or set_rng_state", harmless=True)
+                self.meets(outside.Act("calls retain_grad or set_rng_state", "traced"))
             self._use_globals(table, line.globals)
             for name in line.imports:
                 self.visit(sys.modules.get(name))
@@ -115,6 +120,23 @@ class Reads(Search):
             found: Any = (self.seen.get(key) for key in self.places.keys() - done)
             pending += [(x.__code__, x.__globals__) for x in found if type(x) is types.FunctionType]
             done |= self.places.keys()
+
+    def only_uses(self, place: Place, use: str, inner: tuple[Place, ...] = ()) -> bool:
+        """Whether the code reached the container only by names that it used in no other way."""
+
+        def is_only_use(holder: Place | None, key: Any) -> bool:
+            if holder is None or holder in inner:
+                return False
+            if holder.kind is places.ITEMS and use == "append":
+                return self.only_uses(holder, "append to item")
+            if holder.kind is places.ITEMS and use == "item":
+                return self.uses.get(key, set()) <= {use} and self.only_uses(holder, use, (*inner, place))
+            is_name = holder.kind.fill is None and holder.names is not None
+            return is_name and self.uses[key] - {"store"} == {use}
+
+        edges = self.edges[id(place.owner)].values()
+        is_plain = type(place.owner) in (list, dict, collections.OrderedDict, collections.defaultdict)
+        return is_plain and bool(edges) and all(itertools.starmap(is_only_use, edges))
 
     def note(self, module: torch.nn.Module, name: str, assigns: bool = False) -> None:
         """Called before an attribute of a module is read or assigned."""

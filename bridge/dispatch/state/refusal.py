@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 
-from flaxbridge.base import errors, trees
+from flaxbridge.base import dtypes, errors, trees
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.state import jit_cache, lines
-from flaxbridge.dispatch.state.effects import Effects, depends_on_inputs
+from flaxbridge.dispatch.state.effects import Change, Effects, depends_on_inputs
+from flaxbridge.dispatch.state.outside import Act
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.tensor.tensor import array_of
 
@@ -27,7 +30,8 @@ def frozen(what: str, where: str = "Under your own jax.jit, scan or remat") -> e
     )
 
 
-def _watched(run: Callable[[], T], roots: tuple[Any, ...], arguments: Any) -> tuple[T, Effects]:
+def _watched(run: Callable[[], T], roots: tuple[Any, ...], arguments: Any) -> tuple[T, Effects, Act | None]:
+    """The last result is something that the code did, and that a second run must vouch for."""
     reads = Reads()
     reads.visit_arguments(trees.flatten(arguments)[1])
     with reads.watching(*roots):
@@ -38,31 +42,50 @@ def _watched(run: Callable[[], T], roots: tuple[Any, ...], arguments: Any) -> tu
     for change in [x for x in local if depends_on_inputs(x.value)]:
         effects.changes.remove(change)
     kept = [x.label for x in effects.changes if depends_on_inputs(x.value)]
-    if reason := f"keeps a tensor in {kept[0]}" if kept else None if reads.harmless else reads.reason:
+    act = Act(f"keeps a tensor in {kept[0]}") if kept else reads.act
+    if act is not None and act.under_jit == "raises":
         effects.undo()
-        raise frozen(reason)
+        raise frozen(act.what)
     jit_cache.watch_surroundings(reads, [(x.place, x.key) for x in effects.changes])
-    return result, effects
+    return result, effects, act if act and act.under_jit != "traced" else None
+
+
+def _is_note(change: Change) -> bool:
+    """Like a print, a note in a list that the code doesn't read is how JAX's users look at a trace."""
+    return change.how == "extend" and not trees.flatten(change.value)[0]
+
+
+def outline(closed: Any) -> Hashable:
+    """Equal for two traces that compute the same."""
+    jaxpr, is_used = jax_core.without_unused_inputs(closed.jaxpr)
+    used = [
+        x
+        for x in itertools.compress(closed.consts, is_used)
+        if not (isinstance(x, jax.core.Tracer) or dtypes.is_key(x))
+    ]
+    return re.sub(r"0x\w+", "", str(jaxpr)), tuple(np.asarray(x).tobytes() for x in used)
 
 
 def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T:
     """`run()`, which calls the `roots`. It may set things up once, if its program doesn't show that."""
     if any(x.handles_effects for x in lines.listeners()) or jax_core.staging_trace() is None:
         return run()
-    result, effects = _watched(run, roots, arguments)
-    # Like a print, a note in a list that the code doesn't read is how JAX's users look at a trace.
-    if all(x.how == "extend" and not trees.flatten(x.value)[0] for x in effects.changes):
+    jit_cache.start()
+    result, effects, doubt = _watched(run, roots, arguments)
+    if doubt is None and all(map(_is_note, effects.changes)):
         return result
     found: list[Effects] = []
+    doubts: list[Act | None] = []
 
     def again() -> list[Any]:
         with randomness.rewound(), randomness.continued():
-            result, effects = _watched(run, roots, arguments)
+            result, effects, doubt = _watched(run, roots, arguments)
         found.append(effects)
+        doubts.append(doubt)
         return [array_of(x) if trees.is_tensor(x) else x for x in trees.flatten(result)[0]]
 
-    def program() -> str:
-        return re.sub(r"0x\w+", "", str(jax_core.without_unused(jax.make_jaxpr(lambda: again())().jaxpr)))
+    def program() -> Hashable:
+        return outline(jax.make_jaxpr(lambda: again())())
 
     # Two more runs tell set-up from what every call does.
     effects.undo()
@@ -71,8 +94,15 @@ def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T
         for change in (x for x in found[0].changes if x.undone):
             change.undone = False
             change.apply(change.value)
-        if program() != first or found[1].moving() or any(x.how != "put" for x in found[1].changes):
-            raise frozen(f"changes {(found[1].changes or effects.changes)[0].label}")
+        differs, doubt = program() != first, doubts[1]
+        if doubt is not None and (differs or doubt.under_jit == "once"):
+            raise frozen(doubt.what)
+        if differs or found[1].moving() or any(x.how != "put" and not _is_note(x) for x in found[1].changes):
+            raise frozen(
+                next(
+                    (f"changes {x.label}" for x in found[1].changes + effects.changes), "differs between runs"
+                )
+            )
         # Set-up that holds tensors of this trace can't stay.
         if not any(trees.flatten(x.value)[0] for x in effects.changes):
             found.clear()

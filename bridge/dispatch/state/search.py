@@ -13,20 +13,19 @@ import enum
 import functools
 import gc
 import os
-import queue
 import sys
 import threading
 import time
 import types
 import weakref
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import lines, places
+from flaxbridge.dispatch.state import lines, outside, places
 from flaxbridge.dispatch.state.places import Kind, Place
 from flaxbridge.tensor.tensor import user_attributes
 
@@ -43,20 +42,23 @@ _RECORDS: tuple[str, ...] = (
 )
 _FLEX_ATTENTION = "torch.nn.attention.flex_attention"
 _RECORDS += ("torch.distributions", "torch.nn.utils", "torch.ao", _FLEX_ATTENTION)
+_RECORDS += ("weakref", "absl.flags", "scipy.sparse")
+_NNX_BOOKKEEPING = "_pytree__", "_trace_state"
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
-_CLOCKS = [x + unit for x in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
-# What each function does, and whether results are the same without it.
-_OUTSIDE = {
-    **{id(getattr(time, name)): ("reads the clock", False) for name in _CLOCKS},
-    id(os.urandom): ("draws random numbers from the system", False),
-    id(builtins.input): ("reads input", False),
-    id(builtins.print): ("prints", True),
-    id(builtins.open): ("opens a file", True),
-    id(time.sleep): ("sleeps", True),
-}
 # Python and torch look these up with no line of the user's naming them.
 _IMPLICIT = {"__code__", "__defaults__", "__kwdefaults__", "__wrapped__", "__call__", "__init__", "__iter__"}
 _IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", "backward", "setup_context"}
+
+
+def _is_record(cls: type) -> bool:
+    homes = {str(base.__module__) for base in cls.__mro__} - {"collections.abc"}
+    return any(home.startswith(_RECORDS) for home in homes)
+
+
+def follows_attributes(cls: type) -> bool:
+    if any(str(base.__module__).startswith("flax.") for base in cls.__mro__):
+        return False
+    return _is_record(cls) or not lines.is_library(str(cls.__module__))
 
 
 def _is_combined_mask(x: Any) -> bool:
@@ -81,10 +83,8 @@ class Search:
     def __init__(self, *, exact: bool = False) -> None:
         """With `exact`, a module's attributes count only as they are read."""
         self.exact = exact
-        self.reason: str | None = None
-        """Something that the code does, and that no program could repeat."""
-        self.harmless = True
-        """Results and state don't depend on it, as on a print."""
+        self.act: outside.Act | None = None
+        """The gravest thing that the code does, and that no program could repeat."""
         self.seen: dict[int, Any] = {}
         self.edges: dict[int, dict[Any, tuple[Place | None, Any]]] = collections.defaultdict(dict)
         """By an object's id, the places and keys that hold it. None stands for a holder that is not watched."""
@@ -102,9 +102,11 @@ class Search:
         self._queue = collections.deque[Any]()
         self._by_name: dict[str, set[int]] = collections.defaultdict(set)
 
-    def needs_python(self, reason: str, *, harmless: bool = False) -> None:
-        if self.reason is None or (self.harmless and not harmless):
-            self.reason, self.harmless = f"{reason}{errors.users_line()}", harmless
+    def meets(self, act: outside.Act, frame: types.FrameType | None = None) -> None:
+        """The code does what no program could repeat, on the line of `frame` or else on the running one."""
+        ranks = list(get_args(outside.UnderJit))
+        if self.act is None or ranks.index(act.under_jit) < ranks.index(self.act.under_jit):
+            self.act = act._replace(what=f"{act.what}{errors.users_line(frame)}")
 
     def visit(self, x: Any, place: Place | None = None, key: Any = None, label: str = "") -> None:
         # Not `isinstance`, which asks the object for its `__class__` and so may run its code.
@@ -218,8 +220,8 @@ class Search:
         cls = type(x)
         if x is os.getenv or x is np.random or x is np.random.seed:
             self.visit(os.environ if x is os.getenv else np.random.rand, label="NumPy's generator")
-        if id(x) in _OUTSIDE:
-            self.needs_python(_OUTSIDE[id(x)][0], harmless=_OUTSIDE[id(x)][1])
+        if id(x) in outside.BUILTINS:
+            self.meets(outside.BUILTINS[id(x)])
         elif issubclass(cls, torch.nn.Module):
             self._open_module(x)
         elif issubclass(cls, types.ModuleType):
@@ -265,12 +267,14 @@ class Search:
         elif x is os.environ:
             self._add(x, places.ITEMS, places.namespace(x)["_data"], "os.environ")
         elif issubclass(cls, np.ndarray) and (x.nbytes > _MAX_ARRAY_BYTES or x.dtype.hasobject):
-            self.needs_python(f"reads {label}, an array that can't be compared at each call,", harmless=True)
+            self.meets(outside.Act(f"reads {label}, an array that can't be compared at each call,", "traced"))
+        elif act := outside.act_on(x, label, lines.is_library):
+            is_unnamed = place is not None and place.names is None and place.kind is places.ATTRIBUTES
+            # A class's own machinery, such as pydantic's validator, is no state of the user's.
+            if not (is_unnamed or label.rpartition(".")[2].startswith("__")):
+                self.meets(act)
         elif kind := next((places.STATES[c] for c in cls.__mro__ if c in places.STATES), None):
             self._open(x, kind, label)
-        elif hasattr(cls, "__next__") or issubclass(cls, queue.Queue | queue.SimpleQueue | torch.Generator):
-            if place is None or place.names is not None or place.kind is not places.ATTRIBUTES:
-                self.needs_python(f"uses {label}, a {cls.__name__},", harmless=hasattr(cls, "write"))
         else:
             return False
         return True
@@ -284,13 +288,12 @@ class Search:
         for base, kind in kinds:
             if issubclass(cls, base):
                 self._open(x, kind, label)
-        homes = [str(base.__module__) for base in cls.__mro__]
-        is_record = any(home.startswith(_RECORDS) and home != "collections.abc" for home in homes)
+        homes, is_record = [str(base.__module__) for base in cls.__mro__], _is_record(cls)
         if issubclass(cls, threading.local) and not homes[0].startswith("flaxbridge"):
             self._open(x, places.THREAD_LOCAL, f"{label}.{{}}", by_name=True)
-        elif any(home.startswith("flax.") for home in homes) or (
-            lines.is_library(homes[0]) and not is_record
-        ):
+        elif self.exact and trees.is_nnx_object(x) and self._is_users(x):
+            self._open_nnx(x, label)
+        elif not follows_attributes(cls):
             self._look_inside(x, cls, label)
         elif cls is not collections.OrderedDict:
             label = f"{label if lines.is_library(homes[0]) else cls.__name__}.{{}}"
@@ -299,6 +302,20 @@ class Search:
                 self._open(x, places.ATTRIBUTES, label, by_name=not is_record or cls in _NAMESPACES)
             if hasattr(cls, "__slots__") and not issubclass(cls, tuple):
                 self._open(x, places.SLOTS, label, by_name=not is_record)
+
+    def _is_users(self, x: Any) -> bool:
+        """Whether the user's own variable holds it. A wrapper of ours has copied the weights that it holds."""
+        holder = next(iter(self.edges[id(x)].values()))[0]
+        owner = holder and self.modules.get(id(holder.owner), holder.owner)
+        return owner is not None and not type(owner).__module__.startswith("flaxbridge.")
+
+    def _open_nnx(self, x: Any, label: str) -> None:
+        """JAX code that the torch code calls may close over NNX layers, and reads their variables unseen."""
+        for kind in (places.SLOTS, places.ATTRIBUTES)[: 1 + bool(type(x).__dictoffset__)]:
+            place = self._add(x, kind, x, f"{label}.{{}}")
+            place.names = {name for name in place.before if not name.startswith(_NNX_BOOKKEEPING)}
+            for name in place.names:
+                self.visit(place.before[name], place, name)
 
     def _look_inside(self, x: Any, cls: type, label: str) -> None:
         """A library's wrapper leads to the user's functions, and a bound method of its to the user's objects."""
@@ -320,7 +337,7 @@ class Search:
             wraps = cls.__dictoffset__ and (callable(x) or str(cls.__module__).startswith("flaxbridge."))
             held = list(places.namespace(x).values()) if wraps else []
         for part in (item for x in held for item in (x if issubclass(type(x), tuple) else [x])):
-            if callable(part) and id(part) not in _OUTSIDE and not issubclass(type(part), type):
+            if callable(part) and id(part) not in outside.BUILTINS and not issubclass(type(part), type):
                 self.visit(part, label=label)
 
     def _look_through(self, x: Any, label: str) -> None:

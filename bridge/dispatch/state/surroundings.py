@@ -1,4 +1,4 @@
-"""The globals, closures, classes and objects that torch code read under the user's own `jax.jit`.
+"""The globals, closures, classes and objects that code read under the user's own `jax.jit`.
 
 Nothing tells when JAX drops that program, so nothing is held here that the user could have let go.
 """
@@ -9,6 +9,9 @@ import collections
 import dataclasses
 import functools
 import gc
+import itertools
+import operator
+import os
 import re
 import sys
 import traceback
@@ -22,14 +25,20 @@ import torch
 
 from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
 from flaxbridge.dispatch.state import lines, places
-from flaxbridge.dispatch.state.places import Place
-from flaxbridge.dispatch.state.search import Search
-from flaxbridge.dispatch.state.snapshots import Snapshot
+from flaxbridge.dispatch.state.baked import BakedTensors
+from flaxbridge.dispatch.state.places import ABSENT, Place
+from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.dispatch.state.search import follows_attributes
+from flaxbridge.dispatch.state.snapshots import Snapshot, identical
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_TABLES = places.NAMESPACE, places.CLASS, places.ATTRIBUTES
 _SEQUENCES = list, tuple, set, collections.deque
-_MAX_ARRAY_BYTES = 2**20
+_MUTABLE = list, dict, set, collections.deque, np.ndarray, torch.Tensor, types.SimpleNamespace
+_DESCRIPTORS = property, staticmethod, classmethod
+_BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read
+_COMPARED_BYTES, _SAMPLES = 2**20, 2**10
+Keys = dict[int, Collection[Any] | None]
+"""By a container's id, the keys that count, or None if all do. What the traced code itself changes has none."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,39 +47,66 @@ class _Entry:
     owner: Callable[[], Any]
     """Gives None once the owner is gone."""
     read: Callable[[Any], Any]
-    is_table: bool
-    """`read` gives one dict, whose version tells when an entry is replaced."""
     first: dict[Any, Hashable] = dataclasses.field(default_factory=dict)
-    skipped: set[int] = dataclasses.field(default_factory=set)
-    """The ids of the containers that the traced code itself changes."""
-    version: int | None = None
-    data: Snapshot | None = None
-    """Of its containers of numbers and strings."""
-    deep: Collection[Any] = ()
-    """The names whose values can change unseen by `version` and `data`."""
-
-    def suspects(self, contents: dict[Any, Any]) -> Collection[Any]:
-        """The names that may have changed since the last call."""
-        if not self.is_table:
-            return self.first
-        version = torch_tensor.dict_version(contents)
-        if version == self.version and (self.data is None or self.data.holds()):
-            return self.deep
-        values = {name: contents.get(name) for name in self.first}
-        data = {name: x for name, x in values.items() if type(x) is not types.CellType and _is_data(x)}
-        containers = [x for x in data.values() if not issubclass(type(x), places.ATOMS)]
-        self.version, self.data = version, Snapshot((), containers) if containers else None
-        self.deep = [name for name, x in values.items() if name not in data and not _is_opaque(type(x))]
-        return self.first
+    keys: dict[Any, Keys] = dataclasses.field(default_factory=dict)
+    """For the containers in each name's value."""
+    present: set[Any] | None = None
+    """The names that it had, if a new one may count."""
+    containers: list[Any] = dataclasses.field(default_factory=list)
+    """Those among its values that can be held without keeping anything else alive."""
+    unseen: list[Any] = dataclasses.field(default_factory=list)
+    """The names whose values can change while its own dict and the `containers` stay as they are."""
 
 
-def _is_opaque(cls: type) -> bool:
-    """An object that has weak references is an entry of its own, so only its identity counts in another."""
-    return bool(cls.__weakrefoffset__) and not issubclass(cls, (*_SEQUENCES, dict, np.ndarray, torch.Tensor))
+@dataclasses.dataclass
+class _Parts:
+    """What a value is made of, besides numbers and strings."""
+
+    containers: list[Any] = dataclasses.field(default_factory=list)
+    objects: list[Any] = dataclasses.field(default_factory=list)
+    skipped: list[Any] = dataclasses.field(default_factory=list)
+    is_elusive: bool = False
+    """It can change while its containers stay as they are."""
+
+
+Suspect = tuple[_Entry, list[Any] | None]
+"""An entry with the names that may have changed, or None for all."""
+
+
+class _Written:
+    """Finds the entries that may have changed, with loops that run in C."""
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        tables = [x for x in entries if x.read is _itself]
+        spaces = [x for x in entries if x.read is places.namespace]
+        classes = [x for x in spaces if isinstance(x.owner(), type)]
+        objects = [x for x in spaces if not isinstance(x.owner(), type)]
+        self._entries, self._dicts = tables + objects + classes, [x.owner() for x in tables]
+        self._owners, self._count = [x.owner for x in objects + classes], len(objects)
+        self._versions: list[Any] = [None] * len(self._entries)
+        self._snapshot = Snapshot(itertools.chain.from_iterable(x.containers for x in entries))
+        self._cells = [x.owner() for x in entries if x.read is _contents]
+        self._held = gc.get_referents(*self._cells)
+        self._elusive: list[Suspect] = [(x, x.unseen) for x in entries if x.unseen]
+
+    def find(self) -> list[Suspect] | None:
+        """None stands for all, once an owner is gone or a container has changed."""
+        owners = list(map(operator.call, self._owners))
+        if any(map(operator.is_, owners, itertools.repeat(None))) or not self._snapshot.holds():
+            return None
+        if len(held := gc.get_referents(*self._cells)) != len(self._held) or not identical(held, self._held):
+            return None
+        spaces = list(map(object.__getattribute__, owners, itertools.repeat("__dict__")))
+        dicts = self._dicts + spaces[: self._count] + gc.get_referents(*spaces[self._count :])
+        before, self._versions = self._versions, list(map(torch_tensor.dict_version, dicts))
+        if before == self._versions:
+            return self._elusive
+        written = itertools.compress(self._entries, map(operator.ne, before, self._versions))
+        return [(x, None) for x in written] + self._elusive
 
 
 def _is_installed(owner: Any) -> bool:
-    """Whether it is a library's own module, class or function. Polling those would slow every jitted call."""
+    """Whether it is a library's own function, class or dict of globals."""
     if type(owner) is types.FunctionType:
         owner = owner.__globals__
     if isinstance(owner, type):
@@ -80,61 +116,89 @@ def _is_installed(owner: Any) -> bool:
     return lines.is_library(owner.get("__name__")) or bool(_INSTALLED.search(str(owner.get("__file__"))))
 
 
-def _closure(fn: types.FunctionType) -> dict[str, Any]:
-    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
-    return dict(cells, __defaults__=fn.__defaults__, __kwdefaults__=fn.__kwdefaults__)
-
-
 class Surroundings:
     def __init__(self, serial: Callable[[Any], int]) -> None:
         """`serial` numbers an object for as long as it lives."""
         self._serial = serial
-        self._entries: dict[Hashable, _Entry] = {}
-        self._cells: dict[int, Any] = {}
         self._fresh: list[tuple[_Entry, Any]] = []
         self._call: object = None
         """Stands for the jitted call that has read the fresh names."""
+        self._forget()
+
+    def _forget(self) -> None:
+        self.tensors = BakedTensors()
+        self._entries: dict[Hashable, _Entry] = {}
+        self._by_thread: dict[Hashable, _Entry] = {}
+        self._written: _Written | None = None
+        self._cells: dict[int, Any] = {}
+        self._names: set[Any] = set()
 
     def __bool__(self) -> bool:
-        return bool(self._entries)
+        return bool(self._entries or self._by_thread or self.tensors)
 
-    def add(self, search: Search, changed: Collection[tuple[Place, Any]]) -> None:
+    def add(self, reads: Reads, changed: Collection[tuple[Place, Any]]) -> None:
         """Watches what a trace has read, apart from the places and keys that it `changed` itself."""
-        own = {(id(place.owner), key) for place, key in changed}
-        call = _outermost_jax_call()
-        self._fresh, self._call = self._fresh if call is self._call else [], call
-        for place in (place for group in search.places.values() for place in group):
-            for owner, read, names in self._ways_to(place, search):
-                entry = self._entries.get(key := (id(place.owner), read))
+        own, call = {(id(place.owner), key) for place, key in changed}, _outermost_jax_call()
+        self._fresh, self._call, self._written = self._fresh if call is self._call else [], call, None
+        self._names |= reads.names
+        everything = [place for group in reads.places.values() for place in group]
+        keys: dict[int, Any] = {id(x.owner): _keys_of(x, reads) for x in everything if x.kind is places.ITEMS}
+        keys |= {id(place.owner): () for place, _ in changed if place.kind.fill is not None}
+        for place in everything:
+            for owner, read, names in self._ways_to(place, reads):
+                table = self._by_thread if read in _BY_THREAD else self._entries
+                entry = table.get(key := (id(place.owner), read))
                 if entry is None or entry.owner() is None:
                     label = "the variable {}" if read is _closure else place.label
-                    entry = _Entry(label, owner, read, place.kind in _TABLES)
-                entry.skipped |= {id(place.owner) for place, _ in changed if place.kind not in _TABLES}
-                for name in {x for x in names if (id(place.owner), x) not in own} - entry.first.keys():
-                    entry.first[name] = self._describe(read(owner()).get(name), entry)
-                    self._entries[key], entry.version = entry, None
-                    self._fresh.append((entry, name))
+                    entry = table[key] = _Entry(label, owner, read)
+                contents = read(owner())
+                if place.kind in (places.ATTRIBUTES, places.CLASS, places.THREAD_LOCAL):
+                    entry.present = set(contents)
+                for name in (x for x in names if (id(place.owner), x) not in own):
+                    self._read(entry, name, contents.get(name, ABSENT), keys)
 
-    def _ways_to(self, place: Place, search: Search) -> Iterator[tuple[Any, Any, Collection[Any]]]:
+    def _read(self, entry: _Entry, name: Any, value: Any, keys: Keys) -> None:
+        known = entry.keys.setdefault(name, {})
+        if name not in entry.first:
+            self._fresh.append((entry, name))
+        elif self._describe(value, known, _Parts()) != entry.first[name]:
+            return  # An earlier program is stale, which the next look must find.
+        merged = collections.ChainMap({i: _joined(x, keys.get(i, x)) for i, x in known.items()}, keys)
+        entry.first[name] = self._describe(value, merged, parts := _Parts())
+        entry.keys[name] = {id(x): merged.get(id(x)) for x in parts.containers + parts.skipped}
+        self.tensors.add(x for x in parts.objects if issubclass(type(x), torch.Tensor))
+
+    def _ways_to(self, place: Place, reads: Reads) -> Iterator[tuple[Any, Any, Collection[Any]]]:
         """How to reach the place's owner later, how to read it, and the names that count."""
         kind, owner = place.kind, place.owner
-        present = place.before.keys() if place.names is None else place.before.keys() & place.names
-        names = [x for x in present if not str(x).startswith("__") and _may_change(place.before[x])]
+        names = [x for x in place.counted(place.before) if not str(x).startswith("__")]
         if type(owner) is types.CellType:
             # The function that closes over it may have been made for this one trace.
-            if _is_data(owner) and not any(map(_is_installed, _functions_holding(owner, search))):
+            if _is_data(owner):
                 self._cells[id(owner)] = owner
-                yield functools.partial(self._cell, id(owner)), _contents_of_cell, ["contents"]
+                yield functools.partial(self._cell, id(owner)), _contents, [0]
         elif kind is places.NAMESPACE:
-            if id(owner) not in search.modules and "_modules" not in owner and not _is_installed(owner):
-                yield lambda: owner, _itself, names
-        elif not type(owner).__weakrefoffset__ or _is_installed(owner):
+            if id(owner) not in reads.modules and "_modules" not in owner:
+                yield lambda: owner, _itself, [x for x in place.names or () if not x.startswith("__")]
+        elif kind is places.ITEMS:
+            if any(owner is x for x in (vars(os.environ)["_data"], *torch_modules.global_hooks())):
+                yield lambda: owner, _whole, ["contents"]
+        elif kind is places.CONTEXT:
+            yield lambda: owner, kind.read, [""]
+        elif not type(owner).__weakrefoffset__:
             return
-        elif kind is places.PARTS and type(owner) is types.FunctionType:
-            used = (x for x in owner.__code__.co_freevars if x in search.names and x != "__class__")
-            yield weakref.ref(owner), _closure, [*used, "__defaults__", "__kwdefaults__"]
-        elif kind in (places.CLASS, places.ATTRIBUTES, places.SLOTS):
-            yield weakref.ref(owner), kind.read, set(names) - torch_modules.DERIVED_ATTRIBUTES
+        elif type(owner) is types.FunctionType and kind is places.PARTS:
+            if names := _changeable_parts(owner, reads.names):
+                yield weakref.ref(owner), _closure, names
+        elif kind is places.LIBRARY or (kind is places.CLASS and _is_installed(owner)):
+            table = kind.read(owner)
+            yield lambda: table, _itself, names if kind is places.CLASS else reads.functions_of(place)
+        elif kind in (places.MEMORY, places.FLAG) or type(owner) is functools.partial:
+            yield weakref.ref(owner), kind.read, list(place.before)
+        elif kind in (places.CLASS, places.ATTRIBUTES, places.SLOTS, places.THREAD_LOCAL):
+            is_idle = not names and issubclass(type(owner), types.FunctionType | torch.Tensor)
+            if not is_idle:
+                yield weakref.ref(owner), kind.read, set(names) - torch_modules.DERIVED_ATTRIBUTES
 
     def _cell(self, key: int) -> Any:
         """The cell, unless only this table and the call of `getrefcount` still hold it."""
@@ -142,28 +206,36 @@ class Surroundings:
             del self._cells[key]
         return self._cells.get(key)
 
-    def _describe(self, x: Any, entry: _Entry, outer: tuple[int, ...] = ()) -> Any:
-        cls = type(x)
+    def _describe(self, x: Any, keys: Any, parts: _Parts, outer: tuple[int, ...] = ()) -> Any:
+        cls, counted = type(x), keys.get(id(x))
         if issubclass(cls, places.ATOMS):
             return cls, repr(x) if issubclass(cls, float | complex | slice | np.inexact) else x
-        if cls is types.MethodType:
-            return tuple([self._describe(part, entry, outer) for part in (x.__self__, x.__func__)])
-        if id(x) in entry.skipped or id(x) in outer:
+        if counted == () or id(x) in outer:
+            parts.skipped.append(x)
             return cls
-        if _is_opaque(cls):
-            return self._serial(x)
-        if issubclass(cls, torch.Tensor):
-            return self._serial(x), torch_tensor.version(x)
         if issubclass(cls, np.ndarray):
-            return self._serial(x), x.shape, x.nbytes <= _MAX_ARRAY_BYTES and hash(x.tobytes())
+            parts.is_elusive = True
+            sample = x if x.nbytes <= _COMPARED_BYTES else x.flat[:: x.size // _SAMPLES | 1]
+            return self._serial(x), x.shape, hash(sample.tobytes())
         if issubclass(cls, (*_SEQUENCES, dict)):
-            parts = list(dict.items(x) if issubclass(cls, dict) else x)
-        elif cls is types.CellType:
-            parts = gc.get_referents(x)
-        else:
+            parts.containers.append(x)
+            held = list(dict.items(x) if issubclass(cls, dict) else x)
+            if issubclass(cls, dict):
+                held = [part for item in held if counted is None or item[0] in counted for part in item]
+        elif cls is types.MethodType or cls in _DESCRIPTORS:
+            held = [part for part in gc.get_referents(x) if type(part) is not dict]
+        elif cls.__weakrefoffset__:  # It is an entry of its own, so only its identity counts here.
+            parts.objects.append(x)
+            return self._serial(x)
+        elif cls in (types.CellType, bytearray) or follows_attributes(cls):
+            parts.is_elusive = True
             kind = places.ATTRIBUTES if cls.__dictoffset__ else places.SLOTS
-            parts = list(kind.read(x).items()) or [id(x)]
-        return cls, *[self._describe(part, entry, (*outer, id(x))) for part in parts]
+            own = places.MEMORY.read(x) if cls is bytearray else kind.read(x)
+            held = gc.get_referents(x) if cls is types.CellType else [y for item in own.items() for y in item]
+        else:
+            parts.objects.append(x)
+            return cls, id(x)
+        return cls, *[self._describe(part, keys, parts, (*outer, id(x))) for part in held]
 
     def _settle(self) -> None:
         """What a jitted function goes on to change in its own trace is no reason to trace it again.
@@ -171,26 +243,111 @@ class Surroundings:
         JAX asks for a change once more before that call returns, when it lowers the program.
         """
         (fresh, call), self._fresh, self._call = (self._fresh, self._call), [], None
-        if fresh and call is _outermost_jax_call():
+        if call is _outermost_jax_call():
             for entry, name in fresh:
                 if (owner := entry.owner()) is not None:
-                    entry.first[name] = self._describe(entry.read(owner).get(name), entry)
+                    contents = entry.read(owner)
+                    entry.first[name] = self._describe(contents.get(name, ABSENT), entry.keys[name], _Parts())
+                    entry.present = None if entry.present is None else set(contents)
+
+    def _difference(self, entry: _Entry, names: Collection[Any] | None = None) -> Any:
+        """A name that has changed, or ABSENT. After a look at all names, it knows which need Python."""
+        if (owner := entry.owner()) is None:
+            return ABSENT
+        contents, containers, unseen = entry.read(owner), [], []
+        for name in entry.first if names is None else names:
+            if (
+                self._describe(contents.get(name, ABSENT), entry.keys[name], parts := _Parts())
+                != entry.first[name]
+            ):
+                return name
+            # Globals last, so holding what they hold keeps nothing alive.
+            can_hold = (
+                entry.read in (_itself, _whole)
+                or not (parts.objects or parts.skipped)
+                or _is_installed(owner)
+            )
+            mutable = [x for x in parts.containers if not isinstance(x, tuple)]
+            if (
+                parts.is_elusive
+                or entry.read not in (_itself, _whole, _contents, places.namespace)
+                or (mutable and not can_hold)
+            ):
+                unseen.append(name)
+            else:
+                containers += mutable
+        if names is not None:
+            return ABSENT
+        if unseen != entry.unseen or list(map(id, containers)) != list(map(id, entry.containers)):
+            entry.containers, entry.unseen, self._written = containers, unseen, None
+        new = () if entry.present is None else (contents.keys() - entry.present) & self._names
+        return next((x for x in new if not x.startswith("__")), ABSENT)
 
     def change(self) -> str | None:
         """Something that is no longer as it was read. All is then forgotten, since all must be traced again."""
-        if self._fresh and jax_core.is_inside_tracing():
-            return None
-        self._settle()
-        for key, entry in list(self._entries.items()):
-            if (owner := entry.owner()) is None:
-                del self._entries[key]
-                continue
-            contents = entry.read(owner)
-            for name in entry.suspects(contents):
-                if self._describe(contents.get(name), entry) != entry.first[name]:
-                    self._entries, self._cells = {}, {}
-                    return entry.label.replace("{}", str(name))
-        return None
+        if self._fresh:
+            if jax_core.is_inside_tracing():
+                return None
+            self._settle()
+        cause = None if not self.tensors or self.tensors.hold() else "a tensor that the code closes over"
+        if (suspects := None if self._written is None else self._written.find()) is None:
+            self._entries = {key: x for key, x in self._entries.items() if x.owner() is not None}
+            self._written, suspects = None, [(x, None) for x in self._entries.values()]
+        for entry, names in suspects:
+            if cause is None and (name := self._difference(entry, names)) is not ABSENT:
+                cause = entry.label.replace("{}", str(name))
+        if cause is not None:
+            self._forget()
+        elif self._written is None:
+            self._written = _Written([x for x in self._entries.values() if x.owner() is not None])
+        return cause
+
+    def of_this_thread(self) -> Hashable:
+        """How its own variables differ from those that were read. Another thread's values are no change."""
+        found = []
+        for key, entry in list(self._by_thread.items()):
+            contents = {} if (owner := entry.owner()) is None else entry.read(owner)
+            for name in entry.first.keys() | (contents.keys() & self._names):
+                now = self._describe(
+                    value := contents.get(name, ABSENT), entry.keys.get(name, {}), parts := _Parts()
+                )
+                if owner is not None and now != entry.first.get(name):
+                    # A collector's contents would give each call a number of its own.
+                    found.append((key, name, type(value) if parts.containers and parts.objects else now))
+        return frozenset(found)
+
+
+def _keys_of(place: Place, reads: Reads) -> Collection[Any] | None:
+    if reads.only_uses(place, "item"):
+        return reads.names
+    holders = [holder for holder, _ in reads.edges[id(place.owner)].values()]
+    # A library's registry grows as models are built.
+    if place.before and holders and all(x is not None and _is_installed(x.owner) for x in holders):
+        return reads.names | place.before.keys()
+    return None
+
+
+def _joined(old: Collection[Any] | None, new: Collection[Any] | None) -> Collection[Any] | None:
+    if () in (old, new):
+        return ()
+    return None if old is None or new is None else {*old, *new}
+
+
+def _closure(fn: types.FunctionType) -> dict[str, Any]:
+    cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
+    return dict(cells, __defaults__=fn.__defaults__, __kwdefaults__=fn.__kwdefaults__)
+
+
+def _changeable_parts(fn: types.FunctionType, names: Collection[str]) -> list[str]:
+    """Nobody gives a function other defaults, or has a library's decorator wrap something else."""
+    found = []
+    for name, x in _closure(fn).items():
+        is_default = name.endswith("defaults__")
+        if is_default or (name in names and name != "__class__" and not _is_data(x)):
+            is_fixed = is_default or _is_installed(fn)
+            if not is_fixed or any(issubclass(type(part), _MUTABLE) for part in gc.get_referents(x)):
+                found.append(name)
+    return found
 
 
 def _outermost_jax_call() -> object:
@@ -204,13 +361,12 @@ def _itself(table: dict[str, Any]) -> dict[str, Any]:
     return table
 
 
-def _contents_of_cell(cell: Any) -> dict[str, Any]:
-    return {"contents": cell}
+def _contents(cell: Any) -> dict[int, Any]:
+    return dict(enumerate(gc.get_referents(cell)))
 
 
-def _may_change(x: Any) -> bool:
-    """False of an imported library, and of its functions and classes."""
-    return not _is_installed(vars(x) if type(x) is types.ModuleType else x) or type(x) is dict
+def _whole(x: Any) -> dict[str, Any]:
+    return {"contents": x}
 
 
 def _is_data(x: Any, depth: int = 4) -> bool:
@@ -218,7 +374,3 @@ def _is_data(x: Any, depth: int = 4) -> bool:
     if type(x) in (*_SEQUENCES, dict, types.CellType):
         return depth > 0 and all(_is_data(part, depth - 1) for part in gc.get_referents(x))
     return issubclass(type(x), places.ATOMS)
-
-
-def _functions_holding(cell: Any, search: Search) -> Iterator[Any]:
-    return (holder.owner for holder, _ in search.edges[id(cell)].values() if holder is not None)

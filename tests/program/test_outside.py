@@ -1,0 +1,164 @@
+"""State that lies in a library's object, in C, or outside the process."""
+
+import array
+import ctypes
+import multiprocessing
+import os
+import random
+import secrets
+import threading
+import weakref
+
+import jax
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.stats
+import tokenizers
+import torch
+from absl import flags
+from flax import nnx
+
+import flaxbridge as fb
+from tests.compare import assert_same
+from tests.small_modules import Function
+
+pytestmark = pytest.mark.filterwarnings("ignore:A compiled function")
+
+
+def an_array(path):
+    numbers = array.array("d", [2])
+    return lambda x: x * numbers[0], lambda n: numbers.__setitem__(0, n)
+
+
+def a_memory_view(path):
+    view = memoryview(bytearray([2]))
+    return lambda x: x * view[0], lambda n: view.__setitem__(0, n)
+
+
+def a_c_number(path):
+    number = ctypes.c_double(2)
+    return lambda x: x * number.value, lambda n: setattr(number, "value", n)
+
+
+def an_event(path):
+    event = threading.Event()
+    return lambda x: x * event.is_set(), lambda n: event.set() if n % 2 else event.clear()
+
+
+def a_weak_dict(path):
+    table = weakref.WeakKeyDictionary({Function: 2})
+    return lambda x: x * table[Function], lambda n: table.__setitem__(Function, n)
+
+
+def a_flag(path):
+    flags.DEFINE_integer("scale", 2, "", flag_values=(values := flags.FlagValues()))
+    values.mark_as_parsed()
+    return lambda x: x * values.scale, lambda n: setattr(values, "scale", n)
+
+
+def a_sparse_matrix(path):
+    matrix = scipy.sparse.csr_matrix([[2.0]])
+    return lambda x: x * float(matrix.toarray()[0, 0]), lambda n: matrix.data.fill(n)
+
+
+def an_nnx_layer(path):
+    layer = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)))
+    return lambda x: fb.interop.call_jax(layer, x), lambda n: layer.layers[0].bias.set_value(
+        np.full(2, n, "f")
+    )
+
+
+def a_shared_number(path):
+    number = multiprocessing.Value("d", 2)
+    return lambda x: x * number.value, lambda n: setattr(number, "value", n)
+
+
+def a_file(path):
+    path.write_text("2")
+    return lambda x: x * int(path.read_text()), lambda n: path.write_text(str(n))
+
+
+def a_file_that_appears(path):
+    path.unlink(missing_ok=True)
+    return lambda x: x * os.path.exists(path), lambda n: path.touch()
+
+
+def a_c_function(path):
+    (library := ctypes.CDLL(None)).srand(0)
+    return lambda x: x * (library.rand() % 1000), bool
+
+
+def a_c_object(path):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+    return lambda x: x * tokenizer.get_vocab_size(), lambda n: tokenizer.add_tokens([str(n)])
+
+
+def scipys_draws(path):
+    np.random.seed(0)
+    return lambda x: x * float(scipy.stats.beta.rvs(2, 2)), bool
+
+
+def the_seed(path):
+    torch.manual_seed(2)
+    return lambda x: x * torch.initial_seed(), torch.manual_seed
+
+
+WATCHED = [an_array, a_memory_view, a_c_number, an_event, a_weak_dict, a_flag, a_sparse_matrix]
+UNWATCHED = [a_shared_number, a_file, a_file_that_appears, a_c_function, a_c_object, scipys_draws, the_seed]
+
+
+def jitted(fn):
+    run = jax.jit(fb.interop.jax_view(fn))
+    return lambda x: fb.to_torch(run(x.numpy()))
+
+
+ROUTES = {
+    "compiled": lambda fn: fb.compile(Function(fn)),
+    "fullgraph": lambda fn: fb.compile(Function(fn), fb.CompileOptions(fullgraph=True)),
+    "jit": jitted,
+}
+
+
+def results(case, route, path):
+    fn, change = case(path / "file")
+    call, found = route(fn), []
+    for n in (3, 4, 5):
+        found += call(torch.ones(2)), call(torch.ones(2))
+        change(n)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("route", "case"),
+    [(route, case) for route in ("compiled", "fullgraph") for case in (*WATCHED, an_nnx_layer, *UNWATCHED)]
+    + [("jit", case) for case in WATCHED],
+)
+def test_each_call_is_as_in_torch(route, case, tmp_path):
+    assert_same(results(case, ROUTES[route], tmp_path), results(case, lambda fn: fn, tmp_path))
+
+
+@pytest.mark.parametrize("case", UNWATCHED)
+def test_the_users_jit_refuses_what_can_not_be_watched(case, tmp_path):
+    with pytest.raises(fb.StateError, match=r"(?s)test_outside\.py.*own jax\.jit"):
+        results(case, jitted, tmp_path)
+
+
+@pytest.mark.parametrize("draw", [lambda: random.Random().random(), lambda: secrets.randbelow(10**7)])
+def test_the_systems_random_numbers(draw):
+    fast = fb.compile(lambda x: x * draw())
+    assert len({fast(torch.ones(())).item() for _ in range(4)}) == 4
+    with pytest.raises(fb.StateError, match="from the system"):
+        jitted(lambda x: x * draw())(torch.ones(()))
+
+
+def test_what_is_the_same_at_each_call_is_allowed_under_the_users_jit(tmp_path):
+    library, table, path = ctypes.CDLL(None), {}, tmp_path / "file"
+    path.write_text("2")
+
+    def fn(x):
+        if not table:
+            table["scale"] = int(path.read_text())
+        return x * table["scale"] * library.abs(-3) + random.Random(0).randint(1, 1)
+
+    assert jitted(fn)(torch.ones(())) == 7
