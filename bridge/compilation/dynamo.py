@@ -162,10 +162,10 @@ class _Graph:
         return {f"the input {node.target}": x for node, x in pairs if type(x) is not int or node.users}
 
     def traced(self, *inputs: Any, grad: bool) -> Any:
-        torch.set_grad_enabled(grad)
-        results = self.module.forward(*inputs)
-        strides = [layout_of(x).of_copy().strides if trees.is_tensor(x) else None for x in results]
-        return results, strides, torch.is_grad_enabled()
+        with torch.set_grad_enabled(grad):
+            results = self.module.forward(*inputs)
+            strides = [layout_of(x).of_copy().strides if trees.is_tensor(x) else None for x in results]
+            return results, strides, torch.is_grad_enabled()
 
     def run(self, *inputs: Any) -> Any:
         if context.observer is not None:

@@ -78,5 +78,5 @@ def make_traceable(module: torch.fx.GraphModule, device_type: str = "cpu") -> No
                     "cuda",
                     "cpu",
                 ):
-                    node.args = "xla", torch.bfloat16, False, None
+                    node.args = torch_autocast.IDLE_DEVICE, torch.bfloat16, False, None
             part.recompile()

@@ -1,7 +1,8 @@
 """CUDA's autocast for a trace that will run on a GPU.
 
 Traced tensors look like host tensors, so torch would give them the CPU's policy, and would ignore a model's own
-`torch.autocast("cuda")` blocks. In such a trace both names mean CUDA's setting, and its policy is applied here.
+`torch.autocast("cuda")` blocks. So CUDA's policy is applied here. To code that sees the marker as its tensors'
+device, "cpu" means CUDA's setting too.
 """
 
 from __future__ import annotations
@@ -15,13 +16,14 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base import eager, errors, patching
+from flaxbridge.base import patching
 from flaxbridge.base.compat import jax_core, torch_autocast, torch_ops
 from flaxbridge.dispatch import signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor.context import context
 
+_BLOCKS = "torch.amp", "torch.cpu.amp", "contextlib"
 # The other operators that torch has a rule for run in float32.
 _IN_LOWER_PRECISION = {
     *("_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "prelu", "linear", "einsum"),
@@ -72,20 +74,12 @@ def _by_cuda_policy(op: Any, args: Args, kwargs: Kwargs) -> Any:
     return result.to(given[0].dtype) if schema.name in ("roi_align", "deform_conv2d") else result
 
 
-def _refuse_block_for_cpu() -> None:
-    """On CUDA tensors it does nothing, unless the code chose it because traced tensors look like the CPU's."""
+def _means_the_cpu() -> bool:
+    """Whether "cpu" comes from code that sees its tensors on CUDA. Torch's own code sees the marker."""
+    if (device := context.call_device()) is None or device.type != "cuda":
+        return False
     homes = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe(2)))
-    caller = next(home for home in homes if not home.startswith(("torch.amp", "torch.cpu.amp", "contextlib")))
-    if (
-        (device := context.call_device()) is not None
-        and device.type == "cuda"
-        and not lines.is_library(caller)
-    ):
-        error = errors.StateError(
-            f'A call on CUDA tensors has an autocast block for "cpu"{errors.users_line()}\n'
-            "A trace can't tell whether that is meant for those tensors. Give the block x.device.type."
-        )
-        raise eager.would_run(error, 'has an autocast block for "cpu" around CUDA tensors')
+    return not lines.is_library(next(x for x in homes if not x.startswith(_BLOCKS)))
 
 
 def _as_cuda(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -95,10 +89,9 @@ def _as_cuda(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     name = given.pop(0) if given and isinstance(given[0], str) else "cuda"
     if name not in ("cpu", "cuda"):
         return original(*args, **kwargs)
+    if name == "cpu" and _means_the_cpu():  # The real setting would apply to traced tensors.
+        return original(torch_autocast.IDLE_DEVICE, *given)
     if original.__name__ == "set_autocast_enabled":
-        # A name that the code spells out is interned, unlike the `device.type` of a traced tensor.
-        if name is sys.intern("cpu") and (given[0] or torch.is_autocast_enabled("cuda")):
-            _refuse_block_for_cpu()
         original(torch_autocast.SPARE_DEVICE, *given)
     return original("cuda", *given)
 

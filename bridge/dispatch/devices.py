@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from flaxbridge.base import arrays, errors, wide
 from flaxbridge.base.compat import torch_modes, torch_tensor
 from flaxbridge.dispatch import calls, operators, signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
 from flaxbridge.tensor.tensor import Tensor, assign_data, from_plain, on_jax_device
@@ -183,7 +186,23 @@ def _can_set_data(func: Any, args: Args, kwargs: Kwargs) -> bool:
     return not unseen and bool(call_natively(func, args, kwargs))
 
 
+def _as_reported(read: Callable[[torch.device], Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """The user's code sees a compiled call's tensors where they are. Torch's own must see the marker."""
+    if isinstance(args[0], Tensor) and (home := context.call_device()) not in (None, MARKER):
+        caller = sys._getframe(4)  # Behind `run_function`, `__torch_function__` and its wrapper.
+        if not lines.is_library(caller.f_globals.get("__name__")):
+            return read(home)
+    return call_natively(func, args, kwargs)
+
+
+_ABOUT_DEVICE: dict[Any, Callable[[torch.device], Any]] = {
+    torch_tensor.getter("device"): lambda device: device,
+    torch_tensor.getter("is_cuda"): lambda device: device.type == "cuda",
+    torch_tensor.getter("is_cpu"): lambda device: device.type == "cpu",
+    torch.Tensor.get_device: lambda device: -1 if device.index is None else device.index,
+}
 HANDLERS: dict[Any, operators.Handler] = {
+    **{func: functools.partial(_as_reported, read) for func, read in _ABOUT_DEVICE.items()},
     torch.device: _device,
     torch_tensor.parse_to: _parse_to,
     torch.Tensor.to: _to,

@@ -169,6 +169,8 @@ _HANDLERS: dict[Any, operators.Handler] = {
     ),
     torch_tensor.set_requires_grad: grad_attribute.cut_in_place,
     torch_tensor.get_grad: grad_attribute.get_grad,
+    torch_tensor.set_grad: grad_attribute.set_grad,
+    torch.Tensor.register_post_accumulate_grad_hook: grad_attribute.set_grad,
     F.ctc_loss: _with_modes_on,
     torch_ops.can_nest_by_mask: _no_nested_tensors,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),

@@ -13,15 +13,14 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
-from flaxbridge.dispatch import calls, devices
+from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
 from flaxbridge.dispatch.state import namespaces, places, refusal
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
 from flaxbridge.dispatch.state.snapshots import identical
-from flaxbridge.program import aliases, trace
+from flaxbridge.program import aliases, leftovers, trace
 from flaxbridge.program.breaks import NEEDS_VALUE, Assumption, Reader
-from flaxbridge.program.graph import Graph, equations
 from flaxbridge.program.guards import Guard
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.layout import MARKER
@@ -69,6 +68,11 @@ class Traced:
         self.stopped_at: Break | None = None
         self.error: Exception | None = None
         """What the code raised, if that is the reason. It may well run on plain tensors."""
+
+    def switched_on(self) -> list[int]:
+        """The inputs on which the code calls `requires_grad_()` before it uses them."""
+        found = self.outputs.scope.tracked_from_start if self.outputs.scope.device else ()
+        return [i for i, x in enumerate(self.outputs.traced) if id(x) in found and x.requires_grad]
 
     def breaks(self) -> list[Break]:
         return [x.place for x in self.assumptions] + ([self.stopped_at] if self.stopped_at else [])
@@ -147,6 +151,7 @@ class Request:
             with calls.torch_scope(key=key, grad=grad) as scope:
                 scope.device = (self.device or MARKER) if self.stops or self.fullgraph else None
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
+                scope.tracked_from_start.clear()  # So far, only `_stand_in` has.
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
                 scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
                 found.outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
@@ -162,7 +167,8 @@ class Request:
         name = getattr(self.fn, "__name__", "compiled").strip("<>")
         try:
             found.staged = trace.stage(flat, operands, name, self.device)
-            _refuse_moved_results(found)
+            for move in leftovers.moves(found.outputs.scope, found.staged.jaxpr, len(found.outputs.values)):
+                leftovers.refuse(move)
         except NeedsPython:
             if reader.stopped_at is not None:
                 found.stop_at(reader.stopped_at)
@@ -187,6 +193,7 @@ class Request:
             after, spec = trees.flatten((args, kwargs))
             found.arguments_after = None if spec == self.spec and identical(after, leaves) else spec
             kept = found.effects.tensors() if found.effects.changes else None
+            self._check_leftovers(found, trees.flatten((result, after, kept))[0])
             outputs.collect((result, found.arguments_after and (args, kwargs), kept))
         finally:
             found.effects.undo()
@@ -205,6 +212,15 @@ class Request:
             outputs.inputs[i].view.storage in found.reads.recomputed for i, _ in outputs.writes
         ):
             found.give_up("writes to a buffer in a checkpoint, which torch does again in the backward pass")
+
+    def _check_leftovers(self, found: Traced, results: list[Any]) -> None:
+        scope, traced = found.outputs.scope, found.outputs.traced[: len(self.inputs)]
+        left = list(leftovers.of_arguments(self.inputs, found.reads.names))
+        if scope.device is not None:
+            left += leftovers.of_tensors(scope, self.inputs, traced, results)
+            left += ["leaves grad mode changed"] * (torch.is_grad_enabled() != scope.differentiable)
+        if left:
+            leftovers.refuse(left[0])
 
     def _call(self, found: Traced, args: Any, kwargs: Any) -> Any:
         guard, result = found.guard, None
@@ -228,26 +244,6 @@ class Request:
             guard.side_effect = f"it {reason}"
         guard.moving = effects.moving()
         return result
-
-
-def _refuse_moved_results(found: Traced) -> None:
-    """A program has one device. A tensor may leave it to be read, or to come back."""
-    if not (moves := found.outputs.scope.moves):
-        return
-    graph, away = Graph(found.staged.jaxpr, opens_wide=True), dict[int, str]()
-    for step in graph.steps:
-        inner = [
-            step.equation,
-            *(x for p in step.equation.params.values() if hasattr(p, "eqns") for x in equations(p)),
-        ]
-        causes = [*(x.params.get("name") for x in inner), *map(away.get, step.inputs)]
-        if causes[0] != devices.BACK and (move := next((x for x in causes if x in moves), None)):
-            away |= dict.fromkeys(step.outputs, move)
-    if move := next(filter(None, map(away.get, graph.outputs[: len(found.outputs.values)])), None):
-        error = errors.StateError(
-            f"The compiled code {move}\nA program has one device, so move it after the call."
-        )
-        raise eager.would_run(error, move)
 
 
 @contextlib.contextmanager

@@ -119,6 +119,10 @@ class Compiled:
             if missed and missed[-1].staged.draws and breaks.may_assume():
                 self._stop_assuming(key, missed[-1])
             return program
+        if program.switches_on:
+            for i in program.switches_on:
+                inputs[i].requires_grad_()
+            return self.prepare(args, kwargs, missed)
         return Call(program, inputs + program.guard.lifted + program.guard.numbers, device)
 
     def _stop_assuming(self, key: Hashable, missed: Program) -> None:
@@ -213,6 +217,7 @@ class Compiled:
             in_place=self.in_place,
             aliases=outputs.aliases,
             assumptions=traced.assumptions,
+            switches_on=traced.switched_on(),
         )
         if request.stops and not torch_autograd.needs_transformable_function():
             try:

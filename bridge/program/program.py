@@ -46,6 +46,8 @@ class Program:
     """Why it was traced, if the function had been before."""
     assumptions: Sequence[Assumption] = ()
     """The values that Python read. If a call has others, `run` raises `Miss`."""
+    switches_on: Sequence[int] = ()
+    """The inputs that the code makes require grad. The program for inputs that already do serves the call."""
     hits: int = 0
     misses: int = 0
     _launch: Launch | None = None

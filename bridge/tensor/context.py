@@ -42,6 +42,8 @@ class Scope:
     """Where a compiled call's tensors are, if its results are to be on torch's devices."""
     moves: list[str] = dataclasses.field(default_factory=list)
     """Each move of a tensor off that device. The jaxpr has it as the name of the moved value."""
+    tracked_from_start: set[int] = dataclasses.field(default_factory=set)
+    """The ids of the traced tensors that the code made require grad before it used them."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 

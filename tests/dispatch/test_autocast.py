@@ -76,7 +76,7 @@ def test_a_block_for_the_cpu_leaves_cuda_tensors_alone(mode, enabled):
     x = torch.ones(2, 2, device="cuda")
     with torch.autocast("cuda", HALF, enabled=not enabled):
         assert fb.compile(fn, fb.CompileOptions(mode=mode))(x).dtype == fn(x).dtype
-        assert fb.explain(switched_off(None), x).python is None
+        assert fb.explain(fn, x).python is None
 
 
 @pytest.mark.gpu

@@ -44,6 +44,18 @@ def test_a_hook_collects_on_the_cpu(env, mode, device):
     assert [(type(x), x.device) for x in kept] == [(torch.Tensor, torch.device("cpu"))] * 3
 
 
+@pytest.mark.parametrize("device", ["cpu", DEVICES[1]])
+def test_the_code_sees_its_tensors_where_they_are(device):
+    def fn(x):
+        made = torch.ones(3, device=x.device) + torch.arange(3).to(x.device)
+        return x * made, x.device, x.is_cuda, x.is_cpu, x.get_device(), made.device == x.device
+
+    fast, x = fb.compile(fn), torch.ones(3, device=device)
+    found, expected = fast(x), fn(x)
+    assert torch.equal(found[0], expected[0]) and found[1:] == expected[1:]
+    assert fb.explain(fast, x).python is None
+
+
 def test_fullgraph_refuses_a_result_on_another_device(env):
     with pytest.raises(fb.StateError, match="moves a tensor to cpu"):
         fb.compile(CASES["a result"][0], fb.CompileOptions(fullgraph=True))(torch.ones(3, device="jax"))

@@ -13,6 +13,8 @@ from flaxbridge.base.compat import torch_ops
 _C: Any = torch._C
 # The autocast key of a device that torch no longer supports, so it has no kernels.
 SPARE_DEVICE, _KEY = "ipu", _C.DispatchKey.AutocastIPU
+# One whose setting applies to no tensor here.
+IDLE_DEVICE = "xla"
 # What `torch.amp.custom_fwd` casts its inputs with.
 INPUT_CAST = torch.amp.autocast_mode, "_cast"
 enter_autocast: Any = torch.amp.autocast_mode._enter_autocast

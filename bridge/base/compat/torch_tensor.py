@@ -18,6 +18,7 @@ parse_to: Any = _C._nn._parse_to
 set_data: Any = _C.TensorBase.data.__set__
 set_requires_grad: Any = _C.TensorBase.requires_grad.__set__
 get_grad: Any = _C.TensorBase.grad.__get__
+set_grad: Any = _C.TensorBase.grad.__set__
 can_set_data: Any = torch._has_compatible_shallow_copy_type
 
 
@@ -33,6 +34,11 @@ def set_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
     """Gives `tensor` the sizes, strides, dtype and device of `like`."""
     with no_torch_functions(), _C._DisableTorchDispatch():
         set_data(tensor, like)
+
+
+def getter(name: str) -> Any:
+    """The function that a torch function mode is given when this property of a tensor is read."""
+    return getattr(_C.TensorBase, name).__get__
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -18,6 +18,7 @@ from flaxbridge.base import dtypes, eager, errors
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients import autograd, checkpointing
+from flaxbridge.dispatch.gradients.grad_attribute import for_python, is_older
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import selection
 from flaxbridge.kernels.attention.derivatives import varying_like
@@ -98,6 +99,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
 def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, hook = (*args, *kwargs.values())
     with torch_modes.no_subclass_functions():
+        if is_older(tensor) or (isinstance(tensor, torch.nn.Parameter) and context.call_device()):
+            raise for_python("registers a hook on a weight or an older tensor")  # It must outlast the call.
         if not (context.may_differentiate() and isinstance(tensor, Tensor)):
             return func(tensor, hook)
         if tensor._view.was_read:

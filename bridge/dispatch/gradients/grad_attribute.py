@@ -25,11 +25,30 @@ def _check_local(tensor: torch.Tensor, action: str) -> None:
         raise eager.would_run(error, f"{action} the .grad of an older tensor")
 
 
+def is_older(tensor: torch.Tensor) -> bool:
+    """Whether a compiled call has met it in a closure or a global."""
+    is_traced = isinstance(tensor, Tensor) and tensor._view.storage.trace is not None
+    return not is_traced and context.call_device() is not None
+
+
+def for_python(what: str) -> Exception:
+    error = errors.StateError(f"The compiled code {what}{errors.users_line()}\nDo that outside the call.")
+    return eager.would_run(error, what)
+
+
 def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
     with torch_modes.no_subclass_functions():
         if jax_core.current_trace() is not None and args[0].requires_grad:
             _check_local(args[0], "reads")
         return func(*args)
+
+
+def set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Setting `.grad`, or a hook on it."""
+    with torch_modes.no_subclass_functions():
+        if context.call_device() is not None and args[0].requires_grad:
+            _check_local(args[0], "sets or hooks")
+        return func(*args, **kwargs)
 
 
 def cut_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -39,8 +58,13 @@ def cut_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
         was_tracked, was_leaf = tensor.requires_grad, tensor.is_leaf
         result = func(*args, **kwargs)
         if not isinstance(tensor, Tensor) or tensor._view.storage.trace is None:
+            if tensor.requires_grad != was_tracked and is_older(tensor):
+                tensor.requires_grad = was_tracked
+                raise for_python("changes requires_grad of an older tensor")
             return result
         view = tensor._view
+        if context.scope and tensor.requires_grad and not (was_tracked or view.was_read or view.parent):
+            context.scope.tracked_from_start.add(id(tensor))
         if tensor.requires_grad and view.parent is not None and getattr(view.step, "freezes", False):
             tensor._view = view.parent
         elif not tensor.requires_grad and (was_tracked or func in (torch.Tensor.detach_, torch.detach_)):

@@ -156,7 +156,16 @@ def signature(leaf: Any) -> Hashable:
     if not isinstance(leaf, torch.Tensor):
         return abstract(leaf)
     place = abstract(leaf) if isinstance(leaf, Tensor) else leaf.device
-    return type(leaf), leaf.shape, leaf.stride(), leaf.dtype, leaf.requires_grad, leaf.is_leaf, place
+    return (
+        type(leaf),
+        leaf.shape,
+        leaf.stride(),
+        leaf.dtype,
+        leaf.requires_grad,
+        leaf.is_leaf,
+        place,
+        len(vars(leaf)),
+    )
 
 
 def watch_tensors(tensors: list[Any]) -> Callable[[], Any]:
