@@ -51,7 +51,7 @@ class _Closure(TorchFunctionMode):
 
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
-        self.attributes = list(map(user_attributes, inputs))
+        self.attributes, self.device = list(map(user_attributes, inputs)), context.call_device()
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def swap(self, tensor: Any) -> Any:
@@ -68,12 +68,27 @@ class _Closure(TorchFunctionMode):
     def original(self, constant: torch.Tensor) -> torch.Tensor:
         return next((tensor for tensor, example in self.examples.values() if example is constant), constant)
 
+    def _leaves_device(self, func: Any, given: list[Any]) -> bool:
+        if self.device is None or self.device == torch.device("cpu"):
+            to_cuda = func is torch.Tensor.to and any(
+                isinstance(x, str | torch.device) and "cuda" in str(x) for x in given
+            )
+            return self.device is not None and (to_cuda or func is torch.Tensor.cuda)
+        return func is torch.Tensor.cpu or (
+            func is torch.Tensor.to and any(type(x) is str and x == "cpu" for x in given)
+        )
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if func is torch.Tensor.register_hook:
                 raise _dropped_hook()
             if func is torch.autograd.grad:
                 raise _inner_derivative()
+            if self._leaves_device(func, [*args, *(kwargs or {}).values()]):
+                error = NotImplementedError(
+                    'torch.export is shown tensors on the CPU. Use mode="jax" or "dynamo".'
+                )
+                raise eager.would_run(error, "moves a tensor to another device")
             if func in _READERS and type(args[0]) in _REAL:
                 with torch_modes.plain_torch():
                     return func(to_host(bridged(args[0])), *args[1:], **(kwargs or {}))

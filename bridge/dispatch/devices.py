@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -130,6 +131,19 @@ def _type_as(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _to(func, args, {"tensor": kwargs["other"]} if kwargs else {})
 
 
+def _type(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """A class such as `torch.cuda.FloatTensor`, or its name, stands for a device too."""
+    kind, home = args[1] if len(args) > 1 else kwargs.get("dtype"), context.call_device()
+    if home is None or home == MARKER or not isinstance(args[0], Tensor) or isinstance(kind, torch.dtype):
+        return call_natively(func, args, kwargs)
+    if kind is None:
+        return call_natively(func, args, kwargs).replace("torch.", "torch." + "cuda." * (home.type == "cuda"))
+    kind = operator.attrgetter(kind.removeprefix("torch."))(torch) if isinstance(kind, str) else kind
+    if kind is torch.Tensor:
+        return _to(func, (args[0], "cpu", torch.get_default_dtype()), {})
+    return _to(func, (args[0], "cuda" if kind.is_cuda else "cpu", kind.dtype), {})
+
+
 def _new(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = call_natively(func, args, kwargs)
     return _to(func, (result, MARKER), {}) if isinstance(args[0], Tensor) else result
@@ -208,6 +222,7 @@ HANDLERS: dict[Any, operators.Handler] = {
     torch.Tensor.to: _to,
     torch.Tensor.cpu: _cpu,
     torch.Tensor.cuda: _cuda,
+    torch.Tensor.type: _type,
     torch.Tensor.type_as: _type_as,
     torch.Tensor.new: _new,
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor), _from_data),

@@ -66,7 +66,7 @@ def test_under_jax_the_policy_is_that_of_the_hardware(name, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("mode", ["jax", "export", "dynamo"])
+@pytest.mark.parametrize("mode", ["jax", "dynamo"])
 @pytest.mark.parametrize("enabled", [False, True])
 def test_a_block_for_the_cpu_leaves_cuda_tensors_alone(mode, enabled):
     def fn(x):

@@ -23,14 +23,15 @@ def devices_of(tree):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", CASES)
-def test_a_move_to_the_cpu(env, name, device):
+@pytest.mark.parametrize("mode", MODES)
+def test_a_move_to_the_cpu(env, name, device, mode):
     (fn, is_program), x = CASES[name], torch.ones(3, device=device, requires_grad=True)
-    fast = fb.compile(fn)
+    fast = fb.compile(fn, fb.CompileOptions(mode=mode))
     for _ in range(2):
         found, expected = fast(x), fn(x)
         assert devices_of(found) == devices_of(expected)
         assert_same(found, expected)
-    assert (fb.explain(fast, x).python is None) == is_program
+    assert mode != "jax" or (fb.explain(fast, x).python is None) == is_program
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -47,8 +48,8 @@ def test_a_hook_collects_on_the_cpu(env, mode, device):
 @pytest.mark.parametrize("device", ["cpu", DEVICES[1]])
 def test_the_code_sees_its_tensors_where_they_are(device):
     def fn(x):
-        made = torch.ones(3, device=x.device) + torch.arange(3).to(x.device)
-        return x * made, x.device, x.is_cuda, x.is_cpu, x.get_device(), made.device == x.device
+        made = torch.ones(3, device=x.device) + torch.arange(3).type(x.type())
+        return x * made, x.device, x.is_cuda, x.is_cpu, x.get_device(), x.type(), made.device == x.device
 
     fast, x = fb.compile(fn), torch.ones(3, device=device)
     found, expected = fast(x), fn(x)
@@ -76,5 +77,5 @@ def test_code_that_moves_its_input_to_the_gpu(mode):
         fast = fb.compile(fn, options)
         for _ in range(2):
             torch.testing.assert_close(fast(x), fn(x))
-    with pytest.raises(RuntimeError, match="same device"):
+    with pytest.raises(RuntimeError, match="device"):
         fb.compile(torch.nn.Linear(3, 2).cuda(), options)(x)

@@ -317,7 +317,7 @@ def test_a_change_compiles_none_of_flaxbridges_own_programs_again(env):
 
 
 def test_buffers_that_a_call_takes_from_the_module_are_followed():
-    jm = fb.JittableModule(norm := torch.nn.BatchNorm1d(1, eps=0.0, affine=False).eval())
+    jm = fb.JittableModule(norm := torch.nn.BatchNorm1d(1, eps=1e-12, affine=False).eval())
     run = jax.jit(lambda x: jm.jax_call({}, {}, x)[0][0, 0])
     assert run(jnp.ones((2, 1))) == 1
     norm.running_mean.fill_(3)
