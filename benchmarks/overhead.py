@@ -3,7 +3,7 @@
 Each figure stands beside its peer's from the same run. A call's time is the least of many short, interleaved
 rounds, and tracing's is the process's CPU time, so that a busy machine changes them little.
 
-    python benchmarks/overhead.py [calls] [operators] [tracing]
+    python benchmarks/overhead.py [calls] [operators] [watching] [tracing]
 """
 
 import copy
@@ -88,6 +88,20 @@ def operators() -> None:
             report(f"eager {name}", *fastest(ours, peer, 20), 5)
 
 
+def watching() -> None:
+    """Any jitted call looks for changes to what torch code has read under `jax.jit`. The peer is that call before."""
+    import transformers
+
+    small, x, ids = jax.jit(lambda x: x + 1), jnp.ones(8), jnp.ones((1, 4), "int32")
+    before = min(seconds(lambda: small(x), 20) for _ in range(400))
+    model = transformers.GPT2Model(transformers.GPT2Config(n_embd=48)).eval()
+    jm = fb.JittableModule(model)
+    for name, params in (("as arguments", jm.jax_state()[0]), ("closed over", {})):
+        jax.eval_shape(lambda params: jm.jax_call(params, {}, ids)[0].last_hidden_state, params)
+        after = min(seconds(lambda: small(x), 20) for _ in range(400))
+        report(f"a jitted add after a trace of GPT-2, its weights {name}", after, before, "")
+
+
 def tracing() -> None:
     """A transformer at 48 layers beside the same at 5. The caches of operators are warm, which favours the small."""
 
@@ -127,6 +141,6 @@ def tracing() -> None:
 if __name__ == "__main__":
     jax.config.update("jax_platforms", "cpu")
     print("| case | flaxbridge | peer | ratio | target |\n| --- | --- | --- | --- | --- |")
-    for part in (calls, operators, tracing):
+    for part in (calls, operators, watching, tracing):
         if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
             part()

@@ -337,6 +337,19 @@ def test_functional_call_follows_and_refuses_as_jax_call_does(env, monkeypatch):
         jitted(lambda x: x * np.random.rand())(1.0)
 
 
+def test_odd_tensors_and_released_memory_among_what_was_read():
+    with torch.inference_mode():
+        odd = [torch.full((2,), 2.0), torch.ones(0), torch.ones(2, device="meta"), torch.eye(2).to_sparse()]
+    view = memoryview(bytearray([1]))
+    run = jax.jit(fb.interop.jax_view(lambda x: x * odd[0][0] * view[0]))
+    assert run(1.0) == 2
+    with torch.inference_mode():
+        odd[0].fill_(3)
+    assert run(1.0) == 3
+    view.release()
+    assert jax.jit(abs)(-1) == 1
+
+
 def test_the_default_dtype_is_followed():
     run = jax.jit(fb.interop.jax_view(lambda x: torch.ones(1)))
     assert run(1.0).dtype == jnp.float32

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base.compat.torch_modes import no_torch_functions, plain_torch
+from flaxbridge.base.compat.torch_modes import has_own_dispatch, no_torch_functions, plain_torch
 
 _C: Any = torch._C
 _Key = _C.DispatchKey
@@ -39,6 +39,12 @@ def set_metadata(tensor: torch.Tensor, like: torch.Tensor) -> None:
 def getter(name: str) -> Any:
     """The function that a torch function mode is given when this property of a tensor is read."""
     return getattr(_C.TensorBase, name).__get__
+
+
+def address(tensor: torch.Tensor) -> int:
+    """Of a dense tensor's first element, or 0 if it has no memory of its own. Torch functions must be switched off."""
+    is_dense = tensor.layout == torch.strided and not (tensor.is_nested or has_own_dispatch(type(tensor)))
+    return tensor.data_ptr() if is_dense and _C._has_storage(tensor) else 0
 
 
 def version(tensor: torch.Tensor) -> int:

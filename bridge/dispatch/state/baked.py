@@ -10,31 +10,22 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base.compat import torch_modes
+from flaxbridge.base.compat import torch_modes, torch_tensor
 from flaxbridge.tensor.tensor import Tensor
 
 _COMPARED_BYTES, _SAMPLES = 2**14, 32
 _on_jax = operator.attrgetter("_view.serial", "_view.storage.version")
-_counted, _uncounted = operator.attrgetter("_version", "shape"), operator.attrgetter("shape")
+_written = operator.attrgetter("_version")
 
 
 class _Baked:
     def __init__(self, tensor: torch.Tensor, gone: Any) -> None:
         self.ref, self.cls = weakref.ref(tensor, gone), type(tensor)
-        self.mark = (
-            _on_jax if isinstance(tensor, Tensor) else _uncounted if tensor.is_inference() else _counted
-        )
-        self.storage, self.window = None, None
-        if (
-            self.mark is not _on_jax
-            and tensor.layout == torch.strided
-            and not torch_modes.has_own_dispatch(self.cls)
-        ):
-            self.address = tensor.data_ptr()
-            if tensor.is_cpu and self.address:
-                self.storage, self.window = tensor.untyped_storage(), _window(tensor)
-        else:
-            self.address = 0
+        self.mark: Any = _on_jax if isinstance(tensor, Tensor) else id if tensor.is_inference() else _written
+        self.address = torch_tensor.address(tensor)
+        # With the storage held, no other tensor can come to have this address.
+        self.storage = tensor.untyped_storage() if self.address and tensor.is_cpu else None
+        self.window = None if self.storage is None else _window(tensor)
         self.before = self.mark(tensor), self.window and bytes(self.window)
 
     def holds(self) -> bool:

@@ -84,6 +84,13 @@ def _fill_sequence(sequence: Any, contents: dict[Any, Any]) -> None:
     sequence.update(contents) if isinstance(sequence, set) else sequence.extend(contents.values())
 
 
+def _memory(x: Any) -> dict[str, bytes]:
+    try:
+        return {"": bytes(memoryview(x))}
+    except ValueError:  # The view has been released.
+        return {}
+
+
 def _fill_memory(x: Any, contents: dict[Any, Any]) -> None:
     if isinstance(x, array.array | bytearray):
         x[:] = array.array(x.typecode, contents[""]) if isinstance(x, array.array) else contents[""]
@@ -142,7 +149,7 @@ ITEMS = Kind(lambda x: dict(_dict_class(x).items(x)), _put_item, _fill_items)
 SEQUENCE = Kind(lambda x: dict(enumerate(x)), fill=_fill_sequence)
 MEMBERS = Kind(dict.fromkeys, fill=_fill_sequence)
 PARTS = Kind(_parts)
-MEMORY = Kind(lambda x: {"": bytes(memoryview(x))}, fill=_fill_memory)
+MEMORY = Kind(_memory, fill=_fill_memory)
 FLAG = Kind(lambda x: {"": x.is_set()})
 """Of an event, which is never put back, since another thread may have set it."""
 # One that was never set can't be told from one that was set to None.
