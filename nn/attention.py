@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax.nnx.nn import dtypes
 from jax import Array
 from jax.sharding import Mesh
 
-from flaxbridge.kernels.attention.call import make_call
+from flaxbridge.kernels.attention import scores
+from flaxbridge.kernels.attention.call import Call, make_call
 from flaxbridge.kernels.attention.dispatcher import dispatch
 
 
@@ -46,8 +48,7 @@ def dot_product_attention(
     attend, broadcast to (batch..., heads, q_len, kv_len). `mesh` and `backend` are those of
     `flaxbridge.kernels.attention`.
 
-    Unlike in Flax, a query with every key masked gives zeros, the softmax is always in float32 or wider, and
-    a key draws another dropout mask.
+    Unlike in Flax, the softmax is always in float32 or wider, and a random key gives another dropout mask.
     """
     # Linen drops the options that a signature lacks, so those that can't be honoured are named to be refused.
     unsupported = {
@@ -86,7 +87,26 @@ def dot_product_attention(
     if precision is not None:
         call = call.replace(precision=precision)
     out = dispatch(call, mesh, backend)
+    if mask is not None:
+        fill: Any = _with_masked_queries
+        if (sharding := jax.typeof(out).sharding).mesh.explicit_axes:
+            fill = jax.sharding.auto_axes(fill, axes=sharding.mesh.explicit_axes, out_sharding=sharding)
+        out = fill(call, out)
     return out.reshape(*batch, *out.shape[1:])
+
+
+def _with_masked_queries(call: Call, out: Array) -> Array:
+    """Flax weighs all keys equally for a query that sees none, where the kernels give zeros."""
+    (batch, heads, _, kv_len), (rows, columns) = call.score_shape, scores.positions(call)
+    first_seen = jnp.where(call.mask, columns, kv_len).min(-1, initial=kv_len)  # type: ignore[arg-type]
+    last = kv_len - 1 if call.highest is None else jnp.minimum(rows + call.highest, kv_len - 1)
+    # One row of weights serves all such queries of a head, so they share a dropout mask.
+    row = call.replace(
+        q=call.q[:, :1], row_draws=None if call.row_draws is None else call.row_draws[:, :, :1]
+    )
+    weights = scores.drop_out(row, jnp.ones((batch, heads, row.q.shape[1], kv_len), call.score_dtype))
+    mean = scores.sum_over_keys(row, weights, call.v) / jnp.maximum(kv_len, 1)
+    return jnp.where((first_seen > last).swapaxes(1, 2)[..., None], mean.astype(out.dtype), out)
 
 
 def _one_batch_axis(name: str, array: Array, batch: tuple[int, ...]) -> Array:

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 
 import jax
@@ -55,6 +56,52 @@ def test_nnx_layer_with_grouped_heads(decode):
 def test_a_bias_broadcasts_over_batch_axes(shape):
     inputs = normal(0, 2, 3, 5, 2, 8), normal(1, 2, 3, 6, 2, 8), normal(2, 2, 3, 6, 2, 4), normal(3, *shape)
     assert_close([dot_product_attention(*inputs)], [linen.dot_product_attention(*inputs)], "float32")
+
+
+REAL = np.array([[0, 0, 1, 1, 1, 0], [0] * 6], bool)
+PADDED = REAL[:, None, :, None] & REAL[:, None, None, :]
+MASKS = {
+    "padding": PADDED,
+    "keys": REAL[:, None, None, :],
+    "queries": REAL[:, None, :, None],
+    "heads": np.random.default_rng(0).random((1, 4, 6, 6)) < 0.2,
+}
+
+
+@pytest.mark.parametrize("backend", [None, "blockwise"])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("mask", MASKS)
+@pytest.mark.sampled(cases=2)
+def test_a_query_without_keys_gets_the_mean_of_the_values(mask, causal, backend):
+    inputs = normal(0, 2, 6, 4, 8), normal(1, 2, 6, 2, 8), normal(2, 2, 6, 2, 8), normal(3, 1, 4, 6, 6)
+
+    def run(attend):
+        out, pull = jax.vjp(functools.partial(attend, mask=MASKS[mask], is_causal=causal), *inputs)
+        return out, *pull(inputs[0])
+
+    both = functools.partial(dot_product_attention, backend=backend), nnx.dot_product_attention
+    assert_close(*(jax.jit(run, static_argnums=0)(attend) for attend in both), "float32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x"), jax.P(None, None, "x")])
+@pytest.mark.parametrize("in_context", [True, False])
+def test_queries_without_keys_on_a_mesh(spec, in_context):
+    inputs = normal(0, 2, 6, 4, 8), normal(1, 2, 6, 2, 8), normal(2, 2, 6, 2, 8)
+    expected, mesh = nnx.dot_product_attention(*inputs, mask=PADDED), jax.make_mesh((2,), ("x",))
+    with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
+        sharded = jax.device_put(inputs, jax.NamedSharding(mesh, spec))
+        attend = functools.partial(dot_product_attention, mask=PADDED)
+        results = [attend(*sharded), jax.jit(attend)(*sharded)]
+    assert_close(results, [expected] * 2, "float32")
+    assert results[1].sharding.is_equivalent_to(sharded[0].sharding, 4)
+
+
+def test_a_query_without_keys_has_dropout():
+    zeros, identity = jnp.zeros((1, 64, 1, 1)), jnp.eye(64)[None, :, None]
+    options = {"mask": np.zeros((), bool), "dropout_rate": 0.5, "dropout_rng": jax.random.key(0)}
+    weights = np.asarray(jax.jit(lambda: dot_product_attention(zeros, zeros, identity, **options))()) * 64
+    assert set(np.unique(weights)) == {0, 2}
 
 
 def test_dtypes_follow_flax():
