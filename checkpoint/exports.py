@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,11 @@ import jax
 import torch
 
 from flaxbridge.base import versions
-from flaxbridge.base.compat import jax_core, torch_flex
 from flaxbridge.checkpoint.saving import save_alone
 from flaxbridge.checkpoint.state.state_dicts import pytree_to_state_dict, state_dict_to_pytree
 from flaxbridge.checkpoint.store import steps
 from flaxbridge.export.conversion import lower, weights_of
+from flaxbridge.export.gradients import export
 from flaxbridge.export.program import Program
 from flaxbridge.interop.jittable import unwrapped
 
@@ -53,11 +53,12 @@ def save(
             f"{folder} exists and is not an empty folder. Remove it, or choose another path."
         )
     module = unwrapped(module)
-    if not isinstance(module, torch.export.ExportedProgram):
+    run: Callable[..., Any]
+    if isinstance(module, torch.export.ExportedProgram):
+        run = program = Program(module)
+    else:
         args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-        with torch_flex.CAPTURED_WITH_GRADIENTS:
-            module = torch.export.export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
-    program = Program(module)
+        program, run = export(module, args, dict(kwargs or {}), dynamic_shapes=dynamic_shapes)
     # As NumPy arrays, since Orbax would restore JAX's only on the devices that they were saved from.
     weights = state_dict_to_pytree(
         dict(zip(program.weights, jax.device_get(weights_of(program)), strict=True))
@@ -65,7 +66,7 @@ def save(
 
     def call(weights: Any, inputs: Any) -> Any:
         named = pytree_to_state_dict(weights)
-        return program([named[name] for name in program.weights], inputs)
+        return run([named[name] for name in program.weights], inputs)
 
     serialized = _serialize(lower(program, call, weights, platforms))
     with steps.draft_of(folder) as draft:
@@ -78,7 +79,7 @@ def save(
 def _serialize(exported: jax.export.Exported) -> bytearray:
     try:
         return exported.serialize(vjp_order=1)
-    except (ValueError, TypeError, NotImplementedError, jax_core.Inconclusive) as error:
+    except Exception as error:  # noqa: BLE001 - A user's `backward` may raise anything, and inference needs none.
         serialized = exported.serialize()
         warnings.warn(
             f"The program is saved without its gradient, which JAX can't derive: {error}", stacklevel=3

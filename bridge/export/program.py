@@ -18,11 +18,15 @@ from flaxbridge.dispatch import calls
 from flaxbridge.export import inputs as given_inputs
 from flaxbridge.export.dimensions import Dimensions, Sizes
 from flaxbridge.export.interpreter import ExportError, Interpreter, layout_like
+from flaxbridge.interop import pure
+from flaxbridge.interop.weight_hooks import with_hooks_of
+from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks, symbols
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, from_value
 
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+Slot = tuple[bool, str]
 
 
 class Program:
@@ -36,7 +40,7 @@ class Program:
         """A tied weight once, under its first name."""
         self.inputs: dict[str, Any] = {}
         """What torch recorded of each: a tensor without values, or a constant."""
-        self.slots: list[tuple[bool, str]] = []
+        self.slots: list[Slot] = []
         """For each placeholder of the graph, whether it is a weight, and its name among those or the inputs."""
         self.first_names: dict[str, str] = {}
         stored: dict[Any, Any] = {**exported.constants, **exported.state_dict}
@@ -65,7 +69,13 @@ class Program:
     ) -> tuple[Any, ...]:
         if not isinstance(weights, list | tuple) or len(weights) != len(self.weights):
             raise TypeError(f"The first argument is the list of the program's {len(self.weights)} weights.")
-        flat = given_inputs.flatten((inputs, kwargs or {}), list(given_inputs.key_orders(self.structure)))
+        return self.run(weights, (inputs, kwargs or {}), rng)
+
+    def run(
+        self, weights: Sequence[Any], inputs: Any, rng: Any = None, module: torch.nn.Module | None = None
+    ) -> tuple[Any, ...]:
+        """Runs the graph, or else the code of the `module` that it was exported from."""
+        flat = given_inputs.flatten(inputs, list(given_inputs.key_orders(self.structure)))
         with calls.torch_scope(self.env, rng):
             given = given_inputs.tensors_among(list(flat), self.inputs)
             arrays = [_checked(*entry, x) for entry, x in zip(self.tensors.items(), given, strict=True)]
@@ -77,9 +87,11 @@ class Program:
                 else contextlib.nullcontext()
             )
             with sizes.entered(), plain:
-                return self._run(weights, arrays, sizes)
+                return self._run(weights, arrays, sizes, module)
 
-    def _run(self, weights: Sequence[Any], arrays: Sequence[jax.Array], sizes: Sizes) -> tuple[Any, ...]:
+    def _run(
+        self, weights: Sequence[Any], arrays: Sequence[jax.Array], sizes: Sizes, module: Any
+    ) -> tuple[Any, ...]:
         tensors = {
             (False, name): _wrap(array, like, sizes)
             for (name, like), array in zip(self.tensors.items(), arrays, strict=True)
@@ -87,24 +99,47 @@ class Program:
         for (name, like), weight in zip(self.weights.items(), weights, strict=True):
             if (array := _checked(name, like, weight)).shape != like.shape:
                 raise ValueError(f"The weight {name} has shape {tuple(like.shape)}, but got {array.shape}.")
-            tensors[True, name] = _wrap(array, like, sizes)
+            tensors[True, name] = _wrap(with_hooks_of(like, array), like, sizes)
+        outputs, results = (
+            self._run_graph(tensors, sizes) if module is None else self._run_code(tensors, module)
+        )
+        sizes.collect_guards()
+        # A graph writes in place, unless run_decompositions has turned its writes into results.
+        written = {slot: array_of(x) for slot, x in tensors.items() if x._view.storage.version} | results
+        updates = {name if is_weight else f"input {name}": x for (is_weight, name), x in written.items()}
+        everything = (*outputs, updates) if updates else tuple(outputs)
+        return trees.map_leaves(sizes.guarded, checks.leaving(everything), trees.is_array)
+
+    def _run_graph(
+        self, tensors: dict[Slot, Tensor], sizes: Sizes
+    ) -> tuple[list[Any], dict[Slot, jax.Array]]:
         operands = (tensors[slot] if slot in tensors else self.inputs[slot[1]] for slot in self.slots)
         results = Interpreter(self.exported.graph_module, sizes).run(*operands, enable_io_processing=False)
-        # A graph writes in place, unless run_decompositions has turned its writes into results.
-        written = {slot: tensor for slot, tensor in tensors.items() if tensor._view.storage.version}
-        outputs = []
+        outputs, written = [], {}
         for spec, result in zip(self.exported.graph_signature.output_specs, results, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 outputs.append(_for_jax(result))
             elif spec.kind == OutputKind.USER_INPUT_MUTATION:
-                written[False, spec.target] = result
+                written[False, spec.target] = array_of(result)
             else:
-                written[True, self.first_names[spec.target]] = result
-        updates = {
-            name if is_weight else f"input {name}": array_of(x) for (is_weight, name), x in written.items()
-        }
-        everything = (*outputs, updates) if updates else tuple(outputs)
-        return trees.map_leaves(sizes.guarded, checks.leaving(everything), trees.is_array)
+                written[True, self.first_names[spec.target]] = array_of(result)
+        return outputs, written
+
+    def _run_code(
+        self, tensors: dict[Slot, Tensor], module: torch.nn.Module
+    ) -> tuple[list[Any], dict[Slot, jax.Array]]:
+        own = ModuleState(module).first_name
+        state = {name: x for (is_weight, name), x in tensors.items() if is_weight and name in own}
+        inputs = [tensors.get((False, name), x) for name, x in self.inputs.items()]
+
+        def call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> list[Any]:
+            return list(
+                map(_for_jax, self.exported.call_spec.out_spec.flatten_up_to(module(*args, **kwargs)))
+            )
+
+        arguments = torch_compiler.unflatten_inputs(self.exported, inputs)
+        outputs, written = pure.call_purely(module, (state,), call, None, *arguments)
+        return outputs, {(True, name): x for name, x in written.items()}
 
 
 def _checked(name: str, like: torch.Tensor, x: Any) -> jax.Array:

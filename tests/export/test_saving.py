@@ -11,6 +11,7 @@ import torch
 import transformers
 from torch import nn
 from torch.export import Dim
+from torch.utils.checkpoint import checkpoint
 
 import flaxbridge as fb
 from tests.compare import relative_error
@@ -99,6 +100,114 @@ def test_a_program_without_weights_or_a_gradient(tmp_path):
     with pytest.warns(UserWarning, match="without its gradient"):
         program, weights = load(fb.export.save(model, (torch.ones(2),), tmp_path))
     assert program.call(weights, ([np.ones(2, np.float32)],))[0].tolist() == [4, 4]
+
+
+class StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (ctx.saved_tensors[0].abs() < 1) / len(gradient.T)
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def hooked(x):
+    if not torch.compiler.is_compiling():
+        print(x.sum().item())
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
+    return x
+
+
+def scaled(x):
+    with torch.no_grad():
+        scale = x.abs().mean()
+    return x * scale
+
+
+# What runs between two layers, what is done to the model, and the block around `save`.
+OWN_GRADIENTS = {
+    "straight through": (StraightThrough.apply, None, torch.enable_grad),
+    "reversed": (Reversed.apply, None, torch.enable_grad),
+    "frozen": (Reversed.apply, lambda m: m.requires_grad_(False), torch.enable_grad),
+    "inference mode": (Reversed.apply, None, torch.inference_mode),
+    "no_grad in no_grad": (scaled, None, torch.no_grad),
+    "tensor hook": (hooked, None, torch.enable_grad),
+    "weight hook": (torch.sin, lambda m: m[0].weight.register_hook(torch.triu), torch.enable_grad),
+    "both": (Reversed.apply, lambda m: m[0].weight.register_hook(torch.neg), torch.enable_grad),
+    "module hook": (
+        torch.sin,
+        lambda m: m[1].register_full_backward_hook(lambda _, given, taken: (given[0] * 3,)),
+        torch.enable_grad,
+    ),
+    "in a branch": (
+        lambda x: torch.cond(x.abs().sum() > 0, lambda x: Reversed.apply(x) * 2, torch.cos, (x,)),
+        None,
+        torch.enable_grad,
+    ),
+    "checkpoint": (lambda x: checkpoint(torch.sin, x, use_reentrant=True), None, torch.enable_grad),
+}
+
+
+@pytest.mark.parametrize("name", OWN_GRADIENTS)
+@pytest.mark.sampled(cases=1)
+def test_the_saved_gradient_is_torchs(name, tmp_path):
+    fn, change, block = OWN_GRADIENTS[name]
+    model, x = nn.Sequential(nn.Linear(3, 4), Function(fn), nn.Linear(4, 2)), torch.randn(5, 3)
+    if change:
+        change(model)
+    with block():
+        program, weights = load(fb.export.save(model, (x[:2],), tmp_path, ({0: Dim("batch")},)))
+    (y,), pull = jax.vjp(lambda w, x: program.call(w, ([x],)), weights, x.numpy())
+    of_weights, of_x = pull((y,))
+    (expected := model.requires_grad_()(x.requires_grad_())).backward(expected)
+    assert_same([y, of_weights["0"]["weight"], of_x], [expected, model[0].weight.grad, x.grad])
+
+
+@pytest.mark.slow
+def test_a_custom_gradient_beside_buffers_ties_and_containers(tmp_path):
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.norm, self.head = nn.Embedding(5, 3), nn.BatchNorm1d(3), nn.Linear(3, 5)
+            self.head.weight, self.shift = self.embed.weight, torch.randn(3)
+
+        def forward(self, batch, *, gain):
+            scores = self.head(Reversed.apply(self.norm(self.embed(batch["ids"])) + self.shift)) * gain
+            return {"scores": scores, "best": scores.argmax(-1), "nothing": None}
+
+    model, batch = Net(), {"ids": torch.tensor([1, 4, 2, 2])}
+    program, weights = load(fb.export.save(model, (batch,), tmp_path, kwargs={"gain": 2.0}))
+    loss = lambda w: (program.call(w, ([np.int32(batch["ids"])],))[0] ** 2).sum()  # noqa: E731
+    model(batch, gain=2.0)["scores"].square().sum().backward()
+    assert_same(jax.grad(loss, allow_int=True)(weights)["embed"]["weight"], model.embed.weight.grad)
+
+
+@pytest.mark.slow
+def test_a_backward_that_cannot_be_traced_leaves_no_gradient(tmp_path):
+    class Branching(Reversed):
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient if gradient.sum() > 0 else -gradient
+
+    with pytest.warns(UserWarning, match="without its gradient"):
+        program, weights = load(fb.export.save(Function(Branching.apply), (torch.ones(2),), tmp_path))
+    x = np.ones(2, np.float32)
+    assert program.call(weights, ([x],))[0].tolist() == [1, 1]
+    with pytest.raises(ValueError, match="No VJP"):
+        jax.grad(lambda x: program.call(weights, ([x],))[0].sum())(x)
 
 
 def test_nothing_is_overwritten_or_half_written(tmp_path):

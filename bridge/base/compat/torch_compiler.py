@@ -57,6 +57,22 @@ def compile_ignored() -> Any:
     return contextlib.nullcontext() if compile_is_watching() else _FORCED_EAGER
 
 
+def said_to_be_compiling() -> contextlib.AbstractContextManager[None]:
+    """A block in which `torch.compiler.is_compiling()` is true, so that libraries read no tensor's value."""
+    return patching.replaced(torch.compiler, "_is_compiling_flag", True)
+
+
+def noting_custom_functions(note: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """A block in which Dynamo calls `note` when it traces an `autograd.Function`."""
+    from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+    def call_apply(*args: Any, original: Any = AutogradFunctionVariable.call_apply, **kwargs: Any) -> Any:
+        note()
+        return original(*args, **kwargs)
+
+    return patching.replaced(AutogradFunctionVariable, "call_apply", call_apply)
+
+
 FRAME_CONVERTER = "torch._dynamo.convert_frame"
 # True while torch.compile looks at every Python frame that starts.
 compile_is_watching: Any = _C._dynamo.eval_frame.get_eval_frame_callback

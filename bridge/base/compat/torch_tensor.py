@@ -89,6 +89,12 @@ def mark_parameter(tensor: torch.Tensor) -> None:
     setattr(tensor, PARAMETER_FLAG, True)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
+    """Those from `register_hook`, in the order in which they run."""
+    with no_torch_functions():
+        return list((tensor._backward_hooks or {}).values())
+
+
 def wants_gradient(tensor: torch.Tensor) -> bool:
     """Whether `retain_grad` or `register_hook` was called on it."""
     with no_torch_functions():

@@ -1,0 +1,26 @@
+"""Has JAX run the gradient hooks of a torch weight for the array that stands for it."""
+
+from __future__ import annotations
+
+import jax
+import torch
+
+from flaxbridge.base.compat import torch_tensor
+from flaxbridge.dispatch import calls
+
+
+def with_hooks_of(weight: torch.Tensor, array: jax.Array) -> jax.Array:
+    """`array`, whose gradient goes through the hooks from `weight.register_hook`. Only a backward pass runs them."""
+    if not (hooks := torch_tensor.gradient_hooks(weight)):
+        return array
+
+    def run_hooks(gradient: torch.Tensor) -> torch.Tensor:
+        for hook in hooks:
+            gradient = gradient if (changed := hook(gradient)) is None else changed
+        return gradient
+
+    identity = jax.custom_vjp(lambda x: x)
+    identity.defvjp(
+        lambda x: (identity(x), None), lambda _, g: (calls.call_torch(run_hooks, g.conj()).conj(),)
+    )
+    return identity(array)
