@@ -88,6 +88,8 @@ class Calls:
         self._fitting = fitting  # Inputs that `__call__` is known to take, in words.
         self.root: Callable[[], Any] = lambda: None
         """Gives the wrapper while it lives."""
+        self.is_switching = False
+        """A layer's `train()` is on its way through the children."""
 
     def replace(self, model: FlaxModel, types: list[Type]) -> None:
         """`types` stand in for the variables that a call has no tensors for."""

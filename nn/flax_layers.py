@@ -194,8 +194,15 @@ class Layer(torch.nn.Module):
         return Settings(training, method, None, tuple(modes), tuple(assigned), top, tuple(paused)), averaging
 
     def train(self, mode: bool = True) -> Any:
-        self._mode_was_set = True
-        return super().train(mode)
+        self._mode_was_set, calls = True, self._programs
+        if torch.compiler.is_dynamo_compiling() or calls.is_switching:
+            return super().train(mode)
+        self._follow()  # A mode that Flax has set came first.
+        calls.is_switching = True
+        try:
+            return super().train(mode)
+        finally:
+            calls.is_switching = False
 
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         """Tensors and arrays are traced. Other arguments are static."""

@@ -28,6 +28,7 @@ MODE_FLAGS = {
     "deterministic": False,
     "use_running_average": False,
 }
+NNX_FLAGS = "deterministic", "use_running_average"
 # Part of JAX's cache keys, so that a layer under `linen.jit` is traced again for other settings.
 _IN_LINEN = jax.make_user_context()
 
@@ -159,9 +160,7 @@ def nnx_nodes(module: nnx.Module, kinds: Any = nnx.Module) -> dict[Path, Any]:
 
 
 def nnx_flags(layer: nnx.Module) -> dict[str, Any]:
-    return {
-        flag: vars(layer)[flag] for flag in ("deterministic", "use_running_average") if flag in vars(layer)
-    }
+    return {flag: vars(layer)[flag] for flag in NNX_FLAGS if flag in vars(layer)}
 
 
 def set_in_nnx(module: nnx.Module, settings: Settings) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from flax import linen, nnx
 from flaxbridge.base import dtypes, errors, gpu_memory, trees
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.nn import arguments, flax_calls, flax_layers, flax_models, flax_modes, ties
+from flaxbridge.nn import arguments, flax_calls, flax_layers, flax_models, flax_modes, mode_calls, ties
 from flaxbridge.nn.flax_layers import tensor_near
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel
 from flaxbridge.nn.flax_original import Original, Probe, identity
@@ -76,6 +76,24 @@ class FlaxNNModule(flax_layers.Layer):
         )
         self._hold(tensors)
         self._watch(original)
+        if original is not None:
+            mode_calls.listen(self, nnx.Module)
+
+    def _hear(self, layers: Iterable[nnx.Module], filters: Any, attributes: Mapping[str, Any]) -> None:
+        """Flax's `train()` or `eval()` overrules torch's, even if it leaves Flax's own flags as they were."""
+        flags = {name: x for name, x in attributes.items() if name in flax_modes.NNX_FLAGS and x is not None}
+        if filters or not flags or (original := self._watched.original) is None or context.tracing():
+            return
+        reached = {id(vars(x)) for x in layers}
+        if reached.isdisjoint(id(vars(x)) for x in original.nodes.values() if isinstance(x, nnx.Module)):
+            return
+        self._follow()
+        for place, path, _ in _starts(self._programs.model):
+            node, layer = original.nodes.get(path), self._owner(place)
+            if isinstance(node, nnx.Module) and id(vars(node)) in reached and layer is not None:
+                modes = {flags.get(name) for name in flax_modes.nnx_flags(node) or flax_modes.NNX_FLAGS}
+                if layer._mode_was_set and len(modes) == 1 and None not in modes:
+                    layer.training = not modes.pop()
 
     def _watch(self, original: Original | None) -> None:
         attributes = self._programs.model.attributes()
@@ -118,13 +136,15 @@ class FlaxNNModule(flax_layers.Layer):
             }
             self._refill(model, new)
             self._watch(original)
-        if not self._mode_was_set:
-            starts = [
-                {(): x.starts_training} | {place: start for place, _, start in x.layers} for x in (old, model)
-            ]
-            for place, start in starts[1].items() - starts[0].items():
-                if (layer := self._owner(place)) is not None:
-                    layer.training = start
+        for place, path, start in {*_starts(model)} - {*_starts(old)}:
+            # Once torch has set the mode, only a change to a layer's own flag overrules that.
+            is_own = (
+                path in nodes
+                and nodes[path] is original.nodes.get(path)
+                and flax_modes.nnx_flags(nodes[path])
+            )
+            if (is_own or not self._mode_was_set) and (layer := self._owner(place)) is not None:
+                layer.training = start
         original.nodes, original.followed = {path: nodes[path] for path in known}, original.version
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -158,6 +178,10 @@ class FlaxNNModule(flax_layers.Layer):
         """The Linen variables, or a new NNX module, with copies of today's weights."""
         settings = self._settings(None)[0]
         return self._programs.model.build(self._arrays(), settings)
+
+
+def _starts(model: FlaxModel) -> list[tuple[Any, Any, bool]]:
+    return [((), (), model.starts_training), *model.layers]
 
 
 def statistics_of(module: FlaxNNModule) -> list[str]:

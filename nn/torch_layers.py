@@ -102,6 +102,7 @@ class Layer(nnx.Module):
             )
         if name == vars(self).get("_flag") and "_name" in vars(self):
             self._origin, self._seen = "", frozenset(self._governed(self._torch.module, self._name))
+            self._torch.choices.choose((name, not value) for name, _ in self._seen)
 
     def _passes_on(self, module: Any, name: str) -> bool:
         """A user's subclass has attributes of its own."""
@@ -216,14 +217,16 @@ class Layer(nnx.Module):
         setattr(self, self._attribute_for(index), value)
 
     def _modes(self, parts: Parts) -> torch_state.Modes:
-        """Flax's choice holds for a torch layer until that layer's own mode changes."""
-        return {
+        """Flax's choice holds for a torch layer until that layer's own mode is set."""
+        chosen = {
             name: (layer._origin, not getattr(layer, layer._flag))
             for top, layer in parts.layers.items()
             if layer._seen is not None
             for name, own in layer._governed(self._torch.module, top)
             if (name, not own) not in layer._seen
         }
+        lapsed = self._torch.choices.lapsed() if any(x._seen for x in parts.layers.values()) else ()
+        return {name: x for name, x in chosen.items() if (name, x[1]) not in lapsed}
 
     def _follow(self) -> None:
         """Only the wrapper can."""

@@ -24,6 +24,7 @@ from flaxbridge.interop.jittable import JittableModule, unwrapped
 from flaxbridge.nn import flax_arguments, torch_attributes
 from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
+from flaxbridge.nn.mode_calls import Choices
 from flaxbridge.nn.torch_attributes import Attributes, tensors_in
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound, qualified
@@ -83,6 +84,10 @@ class TorchModel:
 
     def __deepcopy__(self, memo: Any) -> TorchModel:
         return self  # So that a copy of the layer has the same structure, as `jax.tree.map` wants.
+
+    @functools.cached_property
+    def choices(self) -> Choices:
+        return Choices(self.module)
 
     def __repr__(self) -> str:
         return type(self.module).__name__

@@ -27,6 +27,14 @@ pytestmark = pytest.mark.usefixtures("full_precision")
 KEY = jax.random.key(0)
 call = nnx.jit(lambda layer, x: layer(x))
 
+RUNS = {
+    "eager": lambda m: m,
+    "fb.compile": fb.compile,
+    "torch.compile": lambda m: (
+        torch.compiler.reset() or torch.compile(m, backend="aot_eager", fullgraph=True)
+    ),
+}
+
 
 class Tunable(nn.Module):
     """Dropout with a rate of 1 draws nothing that shows."""
@@ -139,6 +147,64 @@ def test_a_models_own_train_runs():
     layer[1].train(), twin[1].train()
     assert_same([call(parent, array), layer[1].running_mean[...]], [twin(x), twin[1].running_mean])
     assert net[1].training and net[0].weight.requires_grad
+
+
+@pytest.mark.parametrize("route", ["nnx.jit", "eager", "closed over", "split", "pickled"])
+@pytest.mark.sampled
+def test_the_last_mode_wins_for_a_torch_module(route):
+    net, x, traces = nn.Sequential(nn.Dropout(1.0)).eval(), jnp.ones(2), []
+    layer = TorchToNNX(net, rngs=nnx.Rngs(0))
+    layer.train()
+    if route == "pickled":
+        net, layer = pickle.loads(pickle.dumps((net, layer)))
+    graph, state = nnx.split(layer)
+    counted = nnx.jit(lambda layer: traces.append(1) or layer(x))
+    run = {
+        "eager": lambda: layer(x),
+        "closed over": jax.jit(lambda: layer(x, rngs=nnx.Rngs(0))),
+        "split": functools.partial(jax.jit(lambda state: nnx.merge(graph, state, copy=True)(x)), state),
+    }.get(route, lambda: counted(layer))
+    steps = [(layer.train, 0), (net.eval, 1), (layer.train, 0), (net[0].eval, 1), (net.train, 0)]
+    if route not in ("closed over", "split"):  # As in plain Flax, those keep the flags that they began with.
+        steps += [
+            (layer.eval, 1),
+            (net.train, 0),
+            (layer.eval, 1),
+            (lambda: net.eval().train(), 0),
+            (net.eval, 1),
+        ]
+        steps *= 3
+    for i, (change, kept) in enumerate(steps):
+        change()
+        assert run()[0] == kept, i
+        traces *= i != 19
+    assert not traces  # The third round found all its programs.
+
+
+@pytest.mark.parametrize("way", ["eager", "fb.compile", "torch.compile"])
+@pytest.mark.sampled
+def test_the_last_mode_wins_for_an_nnx_module(way):
+    native, x = nnx.Sequential(dropout := nnx.Dropout(1.0, rngs=nnx.Rngs(0))), torch.ones(2)
+    module = fb.FlaxNNModule(ENV, native)
+    called = RUNS[way](nn.Sequential(module))
+    steps = [
+        (module.eval, 1),
+        (native.train, 0),
+        (native.eval, 1),
+        (module.train, 0),
+        (native.eval, 1),
+        (module.layers[0].train, 0),
+        (dropout.eval, 1),
+        (lambda: (native.train(), module.eval()), 1),
+        (lambda: native.set_attributes(deterministic=False), 0),
+        (lambda: setattr(dropout, "deterministic", True), 1),
+        (lambda: (setattr(dropout, "deterministic", False), module.eval()), 1),
+    ]
+    for i, (change, kept) in enumerate(steps):
+        change()
+        assert (called(x)[0], module.layers[0].training) == (kept, not kept), i
+    native.train()
+    assert all(layer.training for layer in module.modules())
 
 
 def test_what_train_does_to_weights_is_done_once():
@@ -377,11 +443,8 @@ def test_flax_code_follows_globals_and_closures(kind, way, monkeypatch):
         "linen": lambda: function_module(lambda _, x: x * GAIN + shift, x),
         "nnx": lambda: fb.FlaxNNModule(ENV, nnx.Sequential(Scaled())),
     }[kind]()
-    module(x), torch.compiler.reset()
-    whole = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
-    called = {"eager": lambda m: m, "fb.compile": fb.compile, "torch.compile": whole}[way](
-        nn.Sequential(module)
-    )
+    module(x)
+    called = RUNS[way](nn.Sequential(module))
     found = [called(x), called(x)]
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     found.append(called(x))
