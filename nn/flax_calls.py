@@ -96,6 +96,9 @@ class Calls:
         self.model, self.types, self._fitting = model, types, ""
         self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
         self.paths: dict[Path, Path | None] = {(): (), **{place: path for place, path, _ in model.layers}}
+        first = {path: place for place, path in reversed(self.paths.items())}
+        self.called = {path if path in self.paths else place for path, place in first.items()}
+        """One child for each Flax layer. In Linen there is one in each collection."""
         self._cache = cache.Cache()
         self._likeness: tuple[_Likeness, Snapshot] | None = None
 

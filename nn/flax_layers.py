@@ -17,7 +17,7 @@ from flaxbridge.nn import carried, flax_arguments, flax_models, replay
 from flaxbridge.nn.flax_calls import Calls, type_of
 from flaxbridge.nn.flax_models import FlaxModel
 from flaxbridge.nn.flax_modes import Method, Path, Settings
-from flaxbridge.nn.pauses import Type
+from flaxbridge.nn.pauses import Reason, Type
 from flaxbridge.nn.segments import Walk
 from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
@@ -160,7 +160,8 @@ class Layer(torch.nn.Module):
             )
         start = next((x for place, _, x in model.layers if place == self._place), None) if depth else None
         was_set = self._mode_was_set or self.training != (model.starts_training if start is None else start)
-        modes, paused, averaging = [], [], []
+        modes, paused, averaging = [], list[tuple[Path, Path, Reason]](), []
+        hearing = self._programs.called if any(torch_modules.global_hooks()) else ()
         assigned = _assigned(self, top, _names_set_on(self) if depth else model.fields)
         holders: dict[Path, tuple[Any, bool]] = {self._place: (self, was_set)}
         for place, path, start in model.layers:
@@ -174,15 +175,16 @@ class Layer(torch.nn.Module):
             if (
                 not is_own
                 or "forward" in vars(layer)
-                or (is_hooked and vars(layer).get(torch_modules.COMPILED_CALL))
+                or ((is_hooked or place in hearing) and vars(layer).get(torch_modules.COMPILED_CALL))
             ):
-                paused.append((path or place, place, True))
+                paused.append((path or place, place, "replaced"))
                 continue
             differs = layer.training != (parent.training if is_set else start)
             holders[place] = layer, is_set or differs
             if path is None:
                 continue
-            paused += [(path, place, False)] * (is_hooked and path != top)
+            if (is_hooked or place in hearing) and path != top:
+                paused.append((path, place, "hooked" if is_hooked else "global"))
             modes += [(path, layer.training)] * differs
             averaging += [layer] * (
                 isinstance(layer, Statistics) and layer.momentum is None and layer.training

@@ -46,11 +46,11 @@ class Settings(NamedTuple):
     """The attributes that were set on layers."""
     top: Path = ()
     """The layer that is called."""
-    paused: tuple[tuple[Path, Path, bool], ...] = ()
-    """The layers whose children have hooks or were replaced: the path, the child's place, and which of the two."""
+    paused: tuple[tuple[Path, Path, pauses.Reason], ...] = ()
+    """The layers at which torch takes over: the path, the child's place, and why."""
 
-    def children_at(self, path: Path) -> list[tuple[Path, bool]]:
-        return [(place, replaced) for own, place, replaced in self.paused if own == path]
+    def children_at(self, path: Path) -> list[tuple[Path, pauses.Reason]]:
+        return [(place, reason) for own, place, reason in self.paused if own == path]
 
     def mode_at(self, path: Path) -> bool | None:
         return next((mode for top, mode in reversed(self.modes) if path[: len(top)] == top), None)
@@ -211,7 +211,7 @@ def _intercepted(base: Any, overruled: bool, policy: autocast.Policy | None) -> 
 
 
 @functools.lru_cache(1024)
-def _paused(base: Any, children: tuple[tuple[Path, bool], ...]) -> Any:
+def _paused(base: Any, children: tuple[tuple[Path, pauses.Reason], ...]) -> Any:
     @functools.wraps(base.__call__)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         own = functools.partial(base.__call__, self)
@@ -220,9 +220,9 @@ def _paused(base: Any, children: tuple[tuple[Path, bool], ...]) -> Any:
     return type(base)(base.__name__, (base,), {"__call__": call})
 
 
-def _refuse_shared(module: nnx.Module, layer: nnx.Module, children: list[tuple[Path, bool]]) -> None:
+def _refuse_shared(module: nnx.Module, layer: nnx.Module, children: list[tuple[Path, pauses.Reason]]) -> None:
     """In torch, a layer that is replaced under one name stays under its others."""
-    for place in (place for place, replaced in children if replaced):
+    for place in (place for place, reason in children if reason == "replaced"):
         held = [dict(vars(x)) for x in nnx_nodes(module).values()]
         if sum(x is layer for x in trees.flatten(held, lambda x: isinstance(x, nnx.Module))[0]) > 1:
             raise NotImplementedError(

@@ -48,6 +48,20 @@ class _Paused:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._node, name)
 
+    __class__ = property(lambda self: type(self._node))  # type: ignore[assignment]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._node[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._node)
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __bool__(self) -> bool:
+        return bool(self._node)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return pauses.through(list(self._children), type(self._node).__call__, self._node, *args, **kwargs)
 

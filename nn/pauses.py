@@ -11,7 +11,7 @@ import contextvars
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,10 +21,14 @@ from jax.extend.core import Primitive
 
 from flaxbridge.base import dtypes, trees, wide
 from flaxbridge.base.compat import jax_core
+from flaxbridge.dispatch.state.snapshots import identical
+from flaxbridge.nn import flax_arguments
 from flaxbridge.tensor import checks
 
 Path = tuple[str, ...]
 Type = tuple[tuple[int, ...], torch.dtype]
+# Why torch takes over at a child: it has hooks, it was replaced, or there are hooks for all modules.
+Reason = Literal["hooked", "replaced", "global"]
 
 primitive = Primitive("pause")
 primitive.multiple_results = True
@@ -64,6 +68,10 @@ def _is_flax_object(x: Any) -> bool:
     return is_foreign or isinstance(x, nnx.Variable | nnx.Pytree | linen.Module)
 
 
+def _contents(x: Any) -> tuple[list[Any], trees.Spec]:
+    return trees.flatten(x, lambda x: trees.is_array(x) or _is_flax_object(x))
+
+
 def _for_torch(x: jax.Array) -> jax.Array:
     """Torch wants int64 of labels and indices."""
     return wide.astype(x, jnp.int64) if x.dtype == jnp.int32 and not dtypes.x64_enabled() else x
@@ -74,6 +82,8 @@ class Recorder:
         """`dropped` names the arguments that a torch layer does not get, since it has its own mode and generator."""
         self.answers, self.dropped, self.trace = answers, dropped, jax_core.current_trace()
         self.pauses: list[Pause] = []
+        self.missed: list[str] = []
+        """The children that global hooks can't reach."""
         self._inside: list[Path] = []
         self._guessing = False
         self._objects: list[Any] = []
@@ -97,22 +107,32 @@ class Recorder:
         return trees.map_leaves(lambda x: self._objects[x.index], tree, lambda x: isinstance(x, FlaxObject))
 
     def around(
-        self, place: Path, replaced: bool, signature: Any, call: Callable[..., Any], args: Any, kwargs: Any
+        self, place: Path, reason: Reason, signature: Any, call: Callable[..., Any], args: Any, kwargs: Any
     ) -> Any:
         """`call(*args, **kwargs)` as the torch child at `place` makes it. `signature` is the layer's `__call__`."""
         if self._guessing or place in self._inside:  # The second is a call of the base class.
             return call(*args, **kwargs)
-        name = ".".join(place)
+        name, replaced = ".".join(place), reason == "replaced"
         if jax_core.current_trace() is not self.trace:
+            if reason == "global":
+                self.missed.append(name)
+                return call(*args, **kwargs)
             raise NotImplementedError(
                 f"{name} {'was replaced' if replaced else 'has a hook'}, but it runs under a JAX transformation "
                 "such as scan, vmap, remat or jit, where torch can't take over. Use a child that lies outside it."
             )
         if not replaced:
+            own = dict(enumerate(args)) | kwargs
             args, kwargs = self._pause("enter", place, (args, kwargs))
+            copies = {key: (x, _contents(x)) for key, x in (dict(enumerate(args)) | kwargs).items()}
             self._inside.append(place)
             result = call(*args, **kwargs)
             self._inside.pop()
+            # The layer got copies of the lists and dicts, and its caller must see what it did to them.
+            for key, (x, (leaves, spec)) in copies.items():
+                now, now_spec = _contents(x)
+                if key in own and (now_spec != spec or not identical(now, leaves)):
+                    flax_arguments.update(own[key], x)
             return self._pause("leave", place, result)
         guess, self._guessing = None, True
         # The Flax layer need not take what its successor does. Nothing that it records here is ever run.
@@ -145,9 +165,14 @@ def recording(recorder: Recorder) -> Iterator[None]:
 
 
 def through(
-    children: list[tuple[Path, bool]], signature: Any, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    children: list[tuple[Path, Reason]],
+    signature: Any,
+    call: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """A layer's call, by way of each of the `children` that stand for it: their places, and if they were replaced."""
+    """A layer's call, by way of each of the `children` that stand for it: their places and reasons."""
     if not children:
         return call(*args, **kwargs)
     return _recorder.get().around(

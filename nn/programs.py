@@ -36,6 +36,7 @@ class Traced(Program):
     model: Any = None
     """As it is after the call."""
     pauses: Sequence[pauses.Pause] = ()
+    missed: Sequence[str] = ()
     axes: tuple[str, ...] = ()
     """The named axis that stands for the processes, if there are several."""
     is_wide: bool = False
@@ -105,7 +106,7 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
     model, spec, settings = request.model, request.spec, request.settings
     count, found = len(model.slots), dict[str, Any](spec=None, sources=[], writes=[], in_place="none")
     is_inner, layers = context.tracing(), {place: path for place, path, _ in model.layers}
-    replaced = [path for path, _, is_replaced in settings.paused if is_replaced]
+    replaced = [path for path, _, reason in settings.paused if reason == "replaced"]
 
     def is_replaced(path: tuple[str, ...]) -> bool:
         return any((layers.get(path[:-1]) or ())[: len(top)] == top for top in replaced)
@@ -152,7 +153,7 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
 
     def flat(key: jax.Array, *operands: jax.Array) -> list[jax.Array]:
         recorder = pauses.Recorder(answers, frozenset({*MODE_FLAGS, "inference", "rngs", "rng", "key"}))
-        found["pauses"] = recorder.pauses
+        found["pauses"], found["missed"] = recorder.pauses, recorder.missed
         try:
             with pauses.recording(recorder), request.explained():
                 return whole(key, *operands)

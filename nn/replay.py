@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_modes, torch_modules
 from flaxbridge.dispatch import randomness, writes
+from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.nn.pauses import Answer, Path
 from flaxbridge.nn.segments import SEED, Walk
 from flaxbridge.tensor.context import context
@@ -92,6 +94,10 @@ class Replay:
             )
         if kind == "call":
             return child(*args, **kwargs)
+        return self._call(child, args, kwargs)
+
+    def _call(self, child: Any, args: Any, kwargs: Any) -> Any:
+        """Of a child with hooks, whose `forward` goes on with this replay."""
         outer, waiting.call = waiting.call, (child, self)
         try:
             return child(*args, **kwargs)
@@ -136,6 +142,38 @@ class Replay:
 
 class EagerReplay(Replay):
     walk: Walk
+    _entered: tuple[Any, Any] = (), None
+    """The arguments and the result of the last child's `forward`."""
+
+    def __call__(self) -> Any:
+        result, hooks = super().__call__(), torch_modules.global_hooks()
+        # Torch's own tools, such as FlopCounterMode, only follow which module is running.
+        if self.walk.traced.missed and any(
+            not str(getattr(hook, "__module__", "")).startswith("torch.")
+            for x in hooks
+            for hook in x.values()
+        ):
+            warnings.warn(f"Global module hooks {self._missed()}", stacklevel=2)
+        return result
+
+    def _missed(self) -> str:
+        return (
+            f"can't run for {self.walk.traced.missed[0]}, which lies under a JAX transformation such as scan, vmap, "
+            "remat or jit. Hook the children that lie outside it instead."
+        )
+
+    def enter(self, place: Path, args: Any, kwargs: Any) -> Any:
+        self._entered = args, super().enter(place, args, kwargs)
+        return self._entered[1]
+
+    def _call(self, child: Any, args: Any, kwargs: Any) -> Any:
+        result = super()._call(child, args, kwargs)
+        # Backward hooks put views in the place of both.
+        others = *torch_modules.hook_slots(child), *torch_modules.global_hooks()[2:]
+        is_same = result is self._entered[1] and identical(args, self._entered[0])
+        if self.walk.traced.missed and not (is_same or any(others)):
+            raise NotImplementedError(f"A global module hook changes values, but {self._missed()}")
+        return result
 
     def _variable(self, index: int) -> torch.Tensor:
         return self.top._needed(index)

@@ -1,5 +1,6 @@
 """The children and methods of a `FlaxNNModule`, against the same network in torch and against plain Flax."""
 
+import contextlib
 import copy
 import gc
 import pickle
@@ -11,6 +12,9 @@ import pytest
 import torch
 from flax import linen, nnx
 from torch import nn
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
 
 import flaxbridge as fb
 from tests.compare import assert_same
@@ -170,6 +174,92 @@ class Scanned(linen.Module):
             length=2,
         )
         return scan(linen.Dense(3, name="layer"), x, None)[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"),
+    [
+        ("nnx", lambda m: m),
+        ("linen", lambda m: m),
+        ("nnx", fb.compile),
+        ("nnx", lambda m: torch.compiler.reset() or torch.compile(m.forward, backend="aot_eager")),
+    ],
+    ids=["nnx", "linen", "fb.compile", "torch.compile"],
+)
+@pytest.mark.sampled
+def test_global_hooks_see_and_change_the_children(kind, run):
+    (module, native), x, seen = twins(kind), torch.randn(5, 3), {}
+    calls, own = (
+        {module: run(module), native: native},
+        {*module.modules(), *native.modules()} - {module, native},
+    )
+
+    def halve(layer, args, y):
+        if layer in own:
+            seen.setdefault(isinstance(layer, type(module.head)), []).append(y.detach())
+            return y / 2
+
+    for hooks in (False, True, False):
+        with register_module_forward_hook(halve) if hooks else contextlib.nullcontext():
+            assert_alike(module, native, x, lambda m, x: calls[m](x))
+    assert len(seen[True]) == 8
+    assert_same(seen[True], seen[False])
+
+
+@pytest.mark.slow
+def test_a_global_hook_runs_once_for_a_linen_layer_with_statistics():
+    module, seen = wrapped("linen"), []
+    with register_module_forward_hook(lambda layer, *_: seen.append(layer)):
+        module(torch.randn(4, 3))
+    assert seen == [module.Dense_0, module.BatchNorm_0, module.Dense_1, module]
+
+
+def test_a_hooked_child_still_updates_its_arguments():
+    class Noting(nnx.Module):
+        def __call__(self, x, losses, *, cache):
+            losses.append(x.sum())
+            cache["last"] = cache["last"] + x
+            return x
+
+    class Parent(nnx.Module):
+        def __init__(self):
+            self.inner = Noting()
+
+        def __call__(self, x):
+            losses, cache = [], {"last": x}
+            return self.inner(x, losses, cache=cache) + sum(losses) + cache["last"]
+
+    module, x = fb.FlaxNNModule(ENV, Parent()), torch.randn(3)
+    module.inner.register_forward_hook(lambda *_: None)
+    assert_same(module(x), Parent()(ENV.t2j_copy(x)))
+
+
+class Transformed(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        return linen.Dense(2, name="head")(Scanned()(linen.remat(linen.Dense)(3, name="first")(x)))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Global module hooks")
+def test_global_hooks_on_a_model_with_scan_and_remat():
+    x, seen = torch.randn(4, 3), []
+    plain = copy.deepcopy(module := fb.FlaxNNModule(ENV, Transformed(), (x,)))
+    plain(x).sum().backward()
+    with FlopCounterMode(display=False), ModuleTracker():
+        module(x).sum().backward()
+    assert_same(*([p.grad for p in model.parameters()] for model in (module, plain)))
+    with (
+        register_module_forward_hook(lambda layer, *_: seen.append(layer)),
+        pytest.warns(UserWarning, match="can't run for first"),
+    ):
+        module(x)
+    assert seen == [module.Scanned_0, module.head, module]
+    with (
+        register_module_forward_hook(lambda layer, args, y: y * 2),
+        pytest.raises(NotImplementedError, match="changes values, but can't run for first"),
+    ):
+        module(x)
 
 
 class Tied(nnx.Module):
