@@ -21,7 +21,6 @@ from flaxbridge.nn.pauses import Reason, Type
 from flaxbridge.nn.segments import Walk
 from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
-_OWN = {*torch_modules.MODULE_INTERNALS, "training", "_programs", "_place", "_mode_was_set"}
 NOT_EXPORTED = (
     "torch.export and torch.jit.trace can't record Flax or JAX code. Use torch.compile, or flaxbridge.export."
 )
@@ -35,6 +34,8 @@ class Layer(torch.nn.Module):
     _programs: Calls
     _place: Path = ()
     _mode_was_set = False
+    _given: tuple[str, ...] = ()
+    """The names of the plain attributes that were set here. Unlike `vars`, a compiled model's guard watches it."""
 
     def _start(self, calls: Calls) -> None:
         """Makes this the wrapper of a whole model."""
@@ -162,7 +163,7 @@ class Layer(torch.nn.Module):
         was_set = self._mode_was_set or self.training != (model.starts_training if start is None else start)
         modes, paused, averaging = [], list[tuple[Path, Path, Reason]](), []
         hearing = self._programs.called if any(torch_modules.global_hooks()) else ()
-        assigned = _assigned(self, top, _names_set_on(self) if depth else model.fields)
+        assigned = _assigned(self, top, [name for name in self._given if depth or name in model.fields])
         holders: dict[Path, tuple[Any, bool]] = {self._place: (self, was_set)}
         for place, path, start in model.layers:
             if place[:-1] not in holders:
@@ -189,8 +190,8 @@ class Layer(torch.nn.Module):
             averaging += [layer] * (
                 isinstance(layer, Statistics) and layer.momentum is None and layer.training
             )
-            if len(vars(layer)) > len(_OWN):
-                assigned += _assigned(layer, path, _names_set_on(layer))
+            if layer._given:
+                assigned += _assigned(layer, path, layer._given)
         modes.sort(key=lambda x: len(x[0]))
         training = self.training if was_set else None
         return Settings(training, method, None, tuple(modes), tuple(assigned), top, tuple(paused)), averaging
@@ -299,7 +300,26 @@ class Layer(torch.nn.Module):
                 f"{self._programs.model.name} would go on using its own {'.'.join((*self._place, name))}, which has no "
                 "torch child to replace. Change it in the Flax module."
             )
+        is_plain = name[0] != "_" and name != "training" and not isinstance(value, torch.nn.Module)
+        if is_plain and "_programs" in vars(self) and not torch.compiler.is_dynamo_compiling():
+            self._check_setting(name, value)
         super().__setattr__(name, value)
+        if is_plain and name not in self._given and not isinstance(value, torch.Tensor):
+            self._given += (name,)
+
+    def _check_setting(self, name: str, value: Any) -> None:
+        """Also takes over Flax's own changes, which came first."""
+        if any(
+            isinstance(x.get(name), torch.Tensor) for x in (vars(self), *torch_modules.module_slots(self))
+        ):
+            return  # Pruning and FSDP assign weights at each call.
+        kind, old = self._member(name)
+        # Any other tensor is the user's own, such as the `features` that a hook keeps.
+        if kind == "value" and isinstance(value, torch.Tensor) and (isinstance(old, float) or not value.ndim):
+            raise TypeError(
+                f"{'.'.join((*self._place, name))} is a setting of {self._programs.model.name}, which can't be a "
+                "tensor. Assign a Python value, or make it a variable in the Flax module."
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         """Torch can't copy a buffer that is in a graph."""
@@ -412,12 +432,8 @@ def _whole(tensor: Any) -> torch.Tensor:
     return tensor.detach().full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _names_set_on(layer: torch.nn.Module) -> set[str]:
-    return {name for name in vars(layer) if name[0] != "_"} - _OWN
-
-
 def _assigned(layer: torch.nn.Module, path: Path, names: Any) -> list[Any]:
-    values = {name: getattr(layer, name) for name in sorted(names & vars(layer).keys())}
+    values = {name: getattr(layer, name) for name in sorted(vars(layer).keys() & names)}
     if isinstance(layer, Statistics) and not isinstance(momentum := values.pop("momentum", ""), str):
         values["momentum"] = 0.0 if momentum is None else 1 - momentum
     parts = {name: trees.flatten(value, trees.is_tensor) for name, value in values.items()}

@@ -77,6 +77,24 @@ def _flags_of(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[set[str],
     return given, {flag for flag in MODE_FLAGS.keys() - given if names_keyword(fn, flag)}
 
 
+def _is_open(fn: Callable[..., Any]) -> bool:
+    """Whether it takes `**kwargs` and no flag of its own, and so may pass one on."""
+    parameters = inspect.signature(fn).parameters.values()
+    return any(p.kind is p.VAR_KEYWORD for p in parameters) and not _flags_of(fn, (), {})[1]
+
+
+def flags_to_set(
+    fn: Any, args: Any, kwargs: Any, is_set: bool, layers_know: bool, names: Any = MODE_FLAGS
+) -> set[str]:
+    """Those that the call leaves out. Until a mode `is_set`, one with a default keeps it."""
+    defaults = not_given(fn, args, kwargs)
+    flags = {flag for flag in {*names} - {*_positions(fn)[: len(args)], *kwargs} if names_keyword(fn, flag)}
+    if not is_set:
+        return {flag for flag in flags if defaults.get(flag) is inspect.Parameter.empty}
+    # A default of None leaves the choice to layers that have a mode.
+    return {flag for flag in flags if not layers_know or defaults.get(flag, False) is not None}
+
+
 def _with_flags(fn: Any, args: Any, kwargs: Any, flags: Any, training: bool) -> tuple[Any, Any]:
     values = {flag: training == MODE_FLAGS[flag] for flag in flags}
     positional = [values.pop(name, x) for name, x in zip(_positions(fn), args, strict=False)]
@@ -115,9 +133,8 @@ def in_linen(module: linen.Module, fn: Any, settings: Settings, args: Any, kwarg
     # Linen refuses a flag that is given both as a field and as an argument.
     taken -= {name for name, value in _own_fields(module).items() if value is not None}
     training, has_switch = settings.training is not False, bool(given or taken)
-    passes_on = not has_switch and any(
-        p.kind is p.VAR_KEYWORD for p in inspect.signature(fn).parameters.values()
-    )
+    # For each running method, whether a flag would have reached it through the `**kwargs` of all its callers.
+    passes_on = [not has_switch and _is_open(fn)]
     # If no argument switches the mode, layers have it from fields or from elsewhere, and `eval()` overrules those.
     overall = None if has_switch or training else False
 
@@ -133,7 +150,7 @@ def in_linen(module: linen.Module, fn: Any, settings: Settings, args: Any, kwarg
         mode, changes = overall if mode is None else mode, settings.assigned_at(layer.path, layer)
         if mode is not None or (settings.training is not None and not given):
             changes |= _switched_configs(fields, training if mode is None else mode)
-        if mode is not None or passes_on:
+        if mode is not None or passes_on[-1]:
             fixed = {flag for flag in MODE_FLAGS if fields.get(flag) is not None}
             passed, others = _flags_of(own, args, kwargs)
             flags = (others if mode is None else others | passed) - fixed
@@ -143,12 +160,14 @@ def in_linen(module: linen.Module, fn: Any, settings: Settings, args: Any, kwarg
         changes |= {} if policy is None else {"dtype": policy.dtype}
         before = {name: vars(layer)[name] for name in changes}
         vars(layer).update(changes)  # The bound layer is this call's own copy.
+        passes_on.append(passes_on[-1] and _is_open(own))
         try:
             return autocast.finish(policy, method(*args, **kwargs), (args, kwargs))
         finally:
+            passes_on.pop()
             vars(layer).update(before)
 
-    key = settings._replace(method=None), overall, passes_on, bool(given)
+    key = settings._replace(method=None), overall, passes_on[0], bool(given)
     with _IN_LINEN(key), linen.intercept_methods(intercept):
         yield _with_flags(fn, args, kwargs, taken, training)[1]
 
@@ -168,6 +187,8 @@ def set_in_nnx(module: nnx.Module, settings: Settings) -> None:
     layers = nnx_nodes(module)
     for top, mode in (((), settings.training), *settings.modes):
         below = [path for path in layers if path[: len(top)] == top] if mode is not None else []
+        for own in (vars(layers[path]) for path in below):
+            own.update({flag: mode for flag in ("training", "is_training") if type(own.get(flag)) is bool})
         for path in below:
             if len(path) == len(below[0]):  # A plain list of layers has no `train()`.
                 layers[path].train() if mode else layers[path].eval()
@@ -179,32 +200,53 @@ def set_in_nnx(module: nnx.Module, settings: Settings) -> None:
 
 def prepare_nnx_call(module: nnx.Module, fn: Any, settings: Settings, args: Any, kwargs: Any) -> Any:
     """Changes the call's own copy of the module. Gives the keyword arguments, with the mode among them."""
-    for path, layer in nnx_nodes(module).items():
+    layers, (given, taken) = nnx_nodes(module), _flags_of(fn, args, kwargs)
+    # If no argument switches the mode, `eval()` reaches the arguments of all layers, and `train()` those that a
+    # flag would reach through `**kwargs`.
+    overall = None if given or taken or (settings.training and not _is_open(fn)) else settings.training
+    closed = [
+        p
+        for p, x in layers.items()
+        if overall and p != settings.top and callable(x) and not _is_open(type(x).__call__)
+    ]
+    for path, layer in layers.items():
+        mode = settings.mode_at(path)
+        if mode is None and not any(
+            path[: len(p)] == p != path for p in closed if len(p) > len(settings.top)
+        ):
+            mode = overall
+        flags = (
+            ()
+            if mode is None or not callable(layer)
+            else flags_to_set(type(layer).__call__, (), {}, True, True)
+        )
         policy = settings.autocast if autocast.applies_to(layer) else None
         if policy is not None:
             layer.dtype = policy.dtype
         # An argument from its parent would overrule the layer's own mode.
         overruled = settings.mode_at(path) is not None and callable(layer) and bool(nnx_flags(layer))
-        if overruled or (policy and policy.restores):
-            object.__setattr__(layer, "__class__", _intercepted(layer.__class__, overruled, policy))
+        if overruled or flags or (policy and policy.restores):
+            cls = _intercepted(layer.__class__, overruled, mode if flags else None, policy)
+            object.__setattr__(layer, "__class__", cls)
         if callable(layer) and (children := settings.children_at(path)):
             _refuse_shared(module, layer, children)
             object.__setattr__(layer, "__class__", _paused(layer.__class__, tuple(children)))
-    defaults, (given, taken) = not_given(fn, args, kwargs), _flags_of(fn, args, kwargs)
-    # A default of None leaves the choice to the layers.
-    flags = {flag for flag in taken if not given and defaults.get(flag, False) is not None}
-    if settings.training is None:
-        flags = {flag for flag in flags if defaults.get(flag) is inspect.Parameter.empty}
-    return _with_flags(fn, args, kwargs, flags, settings.training is not False)[1]
+    flags = flags_to_set(
+        fn, args, kwargs, settings.training is not None, any(map(nnx_flags, layers.values()))
+    )
+    return _with_flags(fn, args, kwargs, () if given else flags, settings.training is not False)[1]
 
 
 @functools.cache
-def _intercepted(base: Any, overruled: bool, policy: autocast.Policy | None) -> Any:
+def _intercepted(base: Any, overruled: bool, mode: bool | None, policy: autocast.Policy | None) -> Any:
     @functools.wraps(base.__call__)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        given = _flags_of(base.__call__, args, kwargs)[0]
         if overruled:
-            given = _flags_of(base.__call__, args, kwargs)[0]
             args, kwargs = _with_flags(base.__call__, args, kwargs, given, not any(nnx_flags(self).values()))
+        if mode is not None and not given:
+            flags = flags_to_set(base.__call__, args, kwargs, True, True)
+            args, kwargs = _with_flags(base.__call__, args, kwargs, flags, mode)
         return autocast.finish(policy, base.__call__(self, *args, **kwargs), (args, kwargs))
 
     return type(base)(base.__name__, (base,), {"__call__": call})

@@ -145,6 +145,12 @@ class FlaxNNModule(flax_layers.Layer):
             )
             if (is_own or not self._mode_was_set) and (layer := self._owner(place)) is not None:
                 layer.training = start
+        for place, layer in self._holders().items():
+            for name in layer._given:
+                pair = old.layer_at(place, ()), model.layer_at(place, ())
+                first, last = (trees.flatten(getattr(x, name, None), flax_models.is_layer)[1] for x in pair)
+                if first != last:  # Flax's new value replaces the one that was set here.
+                    vars(layer).pop(name, None)
         original.nodes, original.followed = {path: nodes[path] for path in known}, original.version
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:

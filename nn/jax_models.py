@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen
 
 from flaxbridge.nn import flax_models, flax_modes, pauses
 from flaxbridge.nn.flax_models import FlaxModel, Leaves, Slot
@@ -89,7 +89,7 @@ class FunctionModel:
         flags = {
             path[:-1]: x for path, x in self._nodes.items() if path[-1:] == ("inference",) and type(x) is bool
         }
-        self.starts_training = not flags or not all(flags.values())
+        self.starts_training, self._has_modes = not flags or not all(flags.values()), bool(flags)
         modules = [
             path for path, x in self._nodes.items() if callable(x) and jax.tree_util.is_tree_node(type(x))
         ]
@@ -156,13 +156,12 @@ class FunctionModel:
         for path in flax_models.places_of([settings.top]):
             layer = dict(_children(layer)[0])[path[-1:]]
         fn = self.function(layer, settings)
-        left_out = flax_modes.not_given(fn, args, kwargs)
-        # Until a mode is set, a flag with a default keeps it.
-        flags = {
-            name: (settings.training is not False) == on
-            for name, on in _FLAGS.items()
-            if name in left_out and (left_out[name] is not None)
-            if settings.training is not None or left_out[name] is inspect.Parameter.empty
-        }
-        keys = {name: key for name in _KEYS if name in left_out}
+        owner = getattr(fn, "__self__", None)
+        is_apply = isinstance(owner, linen.Module) and fn == owner.apply  # It passes its keywords on.
+        taker = flax_models.function_of(owner, kwargs.get("method")) if is_apply else fn
+        names = flax_modes.flags_to_set(
+            taker, args, kwargs, settings.training is not None, self._has_modes, _FLAGS
+        )
+        flags = {name: (settings.training is not False) == _FLAGS[name] for name in names}
+        keys = {name: key for name in _KEYS if name in flax_modes.not_given(fn, args, kwargs)}
         return fn(layer, *args, **kwargs, **flags, **keys), list(arrays), self

@@ -291,6 +291,11 @@ class PassesOn(linen.Module):
         return Inner()(x, **kwargs)
 
 
+class FromArgument(linen.Module):
+    def __call__(self, x, deterministic=False):
+        return x * deterministic
+
+
 class ReadsKwargs(linen.Module):
     def __call__(self, x, **kwargs):
         return x * kwargs.get("deterministic", False)
@@ -309,6 +314,32 @@ class NnxFromArgument(NnxFromConfig):
         return self.dropout(x, deterministic=deterministic)
 
 
+class NnxPassesOn(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x, **kwargs):
+        return self.inner(x, **kwargs)
+
+
+class NnxFromAttribute(nnx.Module):
+    def __init__(self):
+        self.training = True
+
+    def __call__(self, x):
+        return x * (not self.training)
+
+
+class NnxOptional(nnx.Module):
+    def __call__(self, x, train=None):
+        return x * (not train)
+
+
+class NnxOffByDefault(nnx.Module):
+    def __call__(self, x, train=False):
+        return x * (not train)
+
+
 SWITCHES = {
     "config": lambda: FromConfig(Config()),
     "config for inference": lambda: FromConfig(Config(deterministic=True)),
@@ -319,6 +350,10 @@ SWITCHES = {
     "read from kwargs": ReadsKwargs,
     "nnx config": NnxFromConfig,
     "nnx argument": NnxFromArgument,
+    "nnx passed on": lambda: NnxPassesOn(NnxFromArgument()),
+    "nnx in a Sequential": lambda: nnx.Sequential(NnxPassesOn(NnxOffByDefault())),
+    "nnx attribute": NnxFromAttribute,
+    "nnx default of None": NnxOptional,
 }
 
 
@@ -327,6 +362,76 @@ def test_the_mode_reaches_flax_wherever_its_switch_is(name):
     x = torch.ones(4)
     module = fb.FlaxNNModule(ENV, SWITCHES[name](), (x,))
     assert_same([module.train()(x), module.eval()(x), module.train()(x)], [x * 0, x, x * 0])
+
+
+def test_train_leaves_a_layer_that_no_flag_would_reach():
+    class Frozen(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return Inner()(x)
+
+    class NnxFrozen(NnxPassesOn):
+        def __call__(self, x):
+            return self.inner(x)
+
+    x = torch.ones(4)
+    for native in (linen.Sequential([Frozen()]), nnx.Sequential(NnxFrozen(NnxOffByDefault()))):
+        assert_same(fb.FlaxNNModule(ENV, native, (x,)).train()(x), x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda _, x, **kwargs: x * kwargs.get("deterministic", 0),
+        lambda _, x, train=None: x * (not train),
+        FromArgument().apply,
+    ],
+    ids=["kwargs", "default of None", "apply"],
+)
+def test_the_mode_reaches_a_jax_function(fn):
+    module, x = fb.nn.JaxModule(fn, {}), torch.ones(4)
+    assert_same([module.train()(x), module.eval()(x)], [x * 0, x])
+
+
+class Scale(linen.Module):
+    gain: float = 1.0
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+@pytest.mark.parametrize("way", ["fb.compile", "eager", "torch.compile", "jax.jit"])
+@pytest.mark.parametrize("kind", ["linen", "nnx", "equinox"])
+@pytest.mark.sampled(cases=1)
+def test_an_attribute_that_is_set_in_torch_is_followed(kind, way):
+    x = torch.ones(4)
+    if kind == "linen":
+        module = fb.FlaxNNModule(ENV, Scale(), (x,))
+        layer, name, value = module, "gain", 0.0
+    elif kind == "nnx":
+        module = fb.FlaxNNModule(ENV, nnx.Sequential(nnx.Dropout(0.0, rngs=nnx.Rngs(0))))
+        layer, name, value = module.layers[0], "rate", 1.0
+    else:
+        dropout = pytest.importorskip("equinox").nn.Dropout(0.0)
+        module = fb.nn.JaxModule(lambda p, x, key: p["dropout"](x, key=key), {"dropout": dropout})
+        layer, name, value = module.dropout, "p", 1 - 1e-7
+    model, given = nn.Sequential(module), jnp.ones(4) if way == "jax.jit" else x
+    called = jitted("jax_call", model, []) if way == "jax.jit" else RUNS[way](model)
+    found = [called(given), called(given)]
+    setattr(layer, name, value)
+    assert_same([*found, called(given)], [x, x, x * 0])
+    with pytest.raises(TypeError, match="can't be a tensor"):
+        setattr(layer, name, torch.ones(()))
+
+
+def test_the_last_value_of_an_attribute_wins():
+    native, x = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), torch.ones(4)
+    module = fb.FlaxNNModule(ENV, native)
+    native.rate = 0.25
+    module.rate = 1.0
+    assert_same(module(x), x * 0)
+    native.rate = 0.0
+    assert_same(module(x), x)
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
