@@ -8,7 +8,7 @@ import functools
 import inspect
 import re
 import zlib
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import flax
@@ -154,7 +154,7 @@ class Leaves:
         if changed := sorted(".".join(names_of(path)) for path in found.keys() ^ set(self.paths)):
             raise ValueError(
                 f"The call adds or removes Flax variables: {', '.join(changed)}. Only a method other than "
-                "__call__ may. Create them in one or when the module is initialised, or return the values instead."
+                "__call__ may. Create them in one or at initialisation, or ask for sown ones with mutable=."
             )
         return [_as_stored(found[path]) for path in self.paths]
 
@@ -191,9 +191,13 @@ def _norms(slots: list[Slot]) -> set[Path]:
 class LinenModel:
     starts_training = True
     _has_looked = False
+    sown: Collection[Path] = ()
 
-    def __init__(self, module: linen.Module, variables: Mapping[str, Any], seen: Any = None) -> None:
-        self.module, self.name = module, type(module).__name__
+    def __init__(
+        self, module: linen.Module, variables: Mapping[str, Any], sown: Iterable[Path] = (), seen: Any = None
+    ) -> None:
+        """`sown` are the variables that `sow` has made, each with its collection first."""
+        self.module, self.name, self.sown = module, type(module).__name__, set(sown)
         self.leaves, self.seen = Leaves(variables), dict(seen or {})
         """The layers by path, without variables. Those of a compact method show only in a call."""
         self.mutable = [collection for collection in variables if collection != "params"]
@@ -219,7 +223,13 @@ class LinenModel:
 
     @staticmethod
     def initialise(
-        module: linen.Module, start: jax.Array, key: jax.Array, args: Any, kwargs: dict[str, Any], seen: Any
+        module: linen.Module,
+        start: jax.Array,
+        key: jax.Array,
+        args: Any,
+        kwargs: dict[str, Any],
+        seen: Any,
+        sown: set[Path],
     ) -> Any:
         """The parameters come from `start`, and the other streams from `key`."""
         kwargs = dict(kwargs)
@@ -228,6 +238,7 @@ class LinenModel:
             given = {"params": start, **(given or {})}
         with (
             _noting(seen),
+            _noting_sown(sown),
             flax_modes.in_linen(module, fn, Settings(None, None, None), args, kwargs) as kwargs,
         ):
             return _with_streams(
@@ -269,13 +280,13 @@ class LinenModel:
         return methods_of(layer) | {name: getattr(layer, name) for name in fields}
 
     def likeness(self) -> Any:
-        return self.module, self.leaves.structure
+        return self.module, self.leaves.structure, self.sown
 
     def build(self, arrays: Sequence[Any], settings: Settings) -> Any:
         return self.leaves.fill(arrays)
 
     def hollow(self) -> tuple[Any, ...]:
-        return self.module, self.leaves.hollow()
+        return self.module, self.leaves.hollow(), self.sown
 
     def attributes(self) -> list[Any]:
         return list(_fields(self.module))
@@ -291,6 +302,10 @@ class LinenModel:
         given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
         may_grow, kept = settings.method not in (None, "__call__"), list(self.mutable)
 
+        # A sum that the caller asks for is that of this call, without the earlier ones.
+        fresh = {path for path in self.sown if path[0] in variables and scope.in_filter(asked, path[0])}
+        start = _without(variables, fresh)
+
         def method(root: linen.Module) -> Any:
             if (layer := self._bound(root, settings.top)) is None:
                 raise TypeError(
@@ -304,7 +319,7 @@ class LinenModel:
         def apply(rngs: dict[str, jax.Array]) -> Any:
             try:
                 return self.module.apply(
-                    variables, rngs=rngs, mutable=scope.union_filters(kept, asked), method=method
+                    start, rngs=rngs, mutable=scope.union_filters(kept, asked), method=method
                 )
             except _NO_COLLECTION as error:
                 named = re.findall(r'(?<=collection ")[^"]+', str(error))
@@ -320,8 +335,9 @@ class LinenModel:
             result = result, {name: tree for name, tree in updated.items() if scope.in_filter(asked, name)}
         after = {name: updated.get(name, tree) for name, tree in variables.items()}
         after |= {name: updated[name] for name in kept if name in updated}
+        after |= {name: _overlaid(variables[name], after[name]) for name in {path[0] for path in fresh}}
         has_grown = may_grow and set(Leaves(after).paths) != set(self.leaves.paths)
-        model = LinenModel(self.module, after, self.seen) if has_grown else self
+        model = LinenModel(self.module, after, self.sown, self.seen) if has_grown else self
         return result, model.leaves.take(after), model
 
 
@@ -332,6 +348,35 @@ def _noting(seen: dict[Path, linen.Module]) -> contextlib.AbstractContextManager
         return method(*args, **kwargs)
 
     return linen.intercept_methods(note)
+
+
+def _noting_sown(sown: set[Path]) -> contextlib.AbstractContextManager[Any]:
+    def note(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
+        def sow(col: str, name: str, *args: Any, **kwargs: Any) -> bool:
+            if not layer.has_variable(col, name):
+                sown.add((col, *layer.path, name))
+            return type(layer).sow(layer, col, name, *args, **kwargs)
+
+        if (layer := context.module).scope is not None:  # Linen lets no one intercept `sow` itself.
+            vars(layer)["sow"] = sow
+        return method(*args, **kwargs)
+
+    return linen.intercept_methods(note)
+
+
+def _without(tree: Any, paths: set[Path]) -> Any:
+    if not paths:
+        return tree
+    kept = {key: x for key, x in tree.items() if (key,) not in paths}
+    return {key: _without(x, {p[1:] for p in paths if p[0] == key}) for key, x in kept.items()}
+
+
+def _overlaid(old: Any, new: Any) -> Any:
+    """`old`, with the values of `new` that fit in its places."""
+    found = dict(jax.tree.leaves_with_path(new))
+    return jax.tree.map_with_path(
+        lambda p, x: y if jnp.shape(y := found.get(p, x)) == jnp.shape(x) else x, old
+    )
 
 
 def _fields(module: linen.Module) -> Iterator[Any]:
@@ -493,7 +538,12 @@ class NnxModel:
         result, model = fn(top, *args, **kwargs), self
         if settings.method not in (None, "__call__"):
             model = self._grown(layers, held)
-        if model is self and (changed := sorted({name for name, _ in before ^ _plain_attributes(module)})):
+        after = _plain_attributes(module)
+        # None may have given way to a sown variable.
+        changed = sorted(
+            x for x in before.keys() | after.keys() if before.get(x, "None") != after.get(x, "None")
+        )
+        if model is self and changed:
             raise errors.StateError(
                 f"The call changes the attribute {', '.join(changed)}, which a compiled call would do only once. "
                 "Keep it in an nnx.Variable."
@@ -548,14 +598,20 @@ def _collections(variables: list[Any], asked: Any) -> dict[str, dict[Any, Any]]:
     return found
 
 
-def _plain_attributes(module: nnx.Module) -> set[tuple[str, str]]:
+def _plain_attributes(module: nnx.Module) -> dict[str, str]:
     return {
-        (".".join(map(str, (*path, name))), repr(value))
+        ".".join(map(str, (*path, name))): repr(value)
         for path, node in nnx.iter_graph(module)
         if isinstance(node, nnx.Module)
         for name, value in vars(node).items()
-        if isinstance(value, int | float | str)
+        if not name.startswith("_pytree") and _is_plain(value)
     }
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list | dict):
+        return all(map(_is_plain, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int | float | str | None)
 
 
 def _keys_like(keys: jax.Array, key: jax.Array) -> jax.Array:

@@ -65,8 +65,10 @@ class FlaxNNModule(flax_layers.Layer):
         original, tensors = Original(flax_module) if isinstance(flax_module, nnx.Module) else None, {}
         for slot, array in zip(model.slots, initial, strict=True):
             tensors[slot.path] = tensor = tensor_near(array, samples)
-            if original is not None and slot.trainable:
-                own = torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype))
+            if original is not None:
+                own = (
+                    torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype)) if slot.trainable else tensor
+                )
                 tensors[slot.path] = ties.share_in_torch(
                     flax_module, identity(original.nodes, slot.path), array, own
                 )
@@ -210,7 +212,7 @@ def _take_apart(
         return graph, graph.arrays_of(module), ""
     if not isinstance(module, linen.Module):
         raise TypeError(f"FlaxNNModule wraps an instance of a Linen or NNX module, but got {module!r}.")
-    fitting, seen = "", dict[Any, Any]()
+    fitting, seen, sown = "", dict[Any, Any](), set[tuple[str, ...]]()
     if variables is None and module.scope is not None:
         module, variables = module.unbind()
     elif variables is None:
@@ -225,7 +227,7 @@ def _take_apart(
         fitting = "" if "method" in kwargs else arguments.shapes_of(named)
         with arguments.explained(type(module).__name__, (), named, ""):
             start = env.prng_key
-            variables = LinenModel.initialise(module, start, randomness.next_key(), args, kwargs, seen)
+            variables = LinenModel.initialise(module, start, randomness.next_key(), args, kwargs, seen, sown)
     elif (
         not isinstance(variables, Mapping)
         or not all(isinstance(v, Mapping) for v in variables.values())
@@ -239,5 +241,5 @@ def _take_apart(
             'variables= takes all collections, as module.init returns them: {"params": params, ...}.'
         )
     variables = env.t2j_copy(flax_models.without_sown(variables))
-    model = LinenModel(module, variables, seen)
+    model = LinenModel(module, variables, sown, seen)
     return model, model.leaves.take(variables), fitting

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen
+from flax import linen, nnx
 
 from flaxbridge.nn import flax_models, flax_modes, pauses
 from flaxbridge.nn.flax_models import FlaxModel, Leaves, Slot
@@ -153,6 +153,9 @@ class FunctionModel:
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any], FlaxModel]:
         layer = self.build(arrays, settings)
+        # Of all leaves, only NNX's variables are meant to be changed in place.
+        variables = [x for _, x in _nodes(layer) if isinstance(x, nnx.Variable)]
+        before = jax.tree.leaves(variables)
         for path in flax_models.places_of([settings.top]):
             layer = dict(_children(layer)[0])[path[-1:]]
         fn = self.function(layer, settings)
@@ -164,4 +167,6 @@ class FunctionModel:
         )
         flags = {name: (settings.training is not False) == _FLAGS[name] for name in names}
         keys = {name: key for name in _KEYS if name in flax_modes.not_given(fn, args, kwargs)}
-        return fn(layer, *args, **kwargs, **flags, **keys), list(arrays), self
+        result = fn(layer, *args, **kwargs, **flags, **keys)
+        new = dict(zip(map(id, before), jax.tree.leaves(variables), strict=True))
+        return result, [jnp.asarray(new[id(x)]) if id(x) in new else x for x in arrays], self

@@ -71,18 +71,18 @@ def share_in_nnx(wrapper: Any, module: torch.nn.Module, name: str, tensor: torch
     return variable
 
 
-def share_in_torch(module: Any, source: Any, array: Any, tensor: torch.nn.Parameter) -> torch.nn.Parameter:
-    """The parameter that was made of the same NNX variable for another module, if both are as then; else `tensor`."""
+def share_in_torch(module: Any, source: Any, array: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that was made of the same NNX variable for another module, if both are as then; else `tensor`."""
     if not isinstance(array, jax.Array):
         return tensor
     made = _made.setdefault(array, {})
-    ref, version, modules = made.get(source, (lambda: None, 0, set()))
+    ref, version, modules = made.get(source, (lambda: None, 0, []))
     other = ref()
     is_like = other is not None and (other.device, other.dtype) == (tensor.device, tensor.dtype)
-    if is_like and id(module) not in modules and torch_tensor.version(other) == version:
-        modules.add(id(module))
+    if is_like and all(x() is not module for x in modules) and torch_tensor.version(other) == version:
+        modules.append(weakref.ref(module))
         return other
-    made[source] = weakref.ref(tensor), torch_tensor.version(tensor), {id(module)}
+    made[source] = weakref.ref(tensor), torch_tensor.version(tensor), [weakref.ref(module)]
     return tensor
 
 

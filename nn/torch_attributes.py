@@ -34,9 +34,9 @@ class Packed:
     spec: trees.Spec = dataclasses.field(metadata={"static": True})
 
 
-def pack(value: Any) -> Any:
-    tensors, spec = trees.flatten(value, trees.is_tensor)
-    return array_of(value) if trees.is_tensor(value) else Packed(list(map(array_of, tensors)), spec)
+def pack(value: Any, is_leaf: Any = trees.is_tensor, convert: Any = array_of) -> Any:
+    leaves, spec = trees.flatten(value, is_leaf)
+    return convert(value) if is_leaf(value) else Packed(list(map(convert, leaves)), spec)
 
 
 def unpack(stored: Any, convert: Any = calls.wrap_argument) -> Any:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +18,7 @@ from flaxbridge.nn.torch_state import Arrays, TorchModel
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor.tensor import copy_to_array
 
-# What the layers under a root scope have stored outside its variables, by path. It lasts for one `apply`.
+# What the layers under a root scope have stored by torch module and thread. It lasts for one `apply`.
 _passing: weakref.WeakKeyDictionary[Any, dict[Any, dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
@@ -61,7 +63,8 @@ class TorchToLinen(linen.Module):
         arrays, homes = self._read(model)
         has_key = self.has_rng("dropout") or self.has_rng("params")
         key = self.make_rng("dropout") if has_key else jax.random.key(0)
-        passing = _passing.setdefault(self.scope.root, {}).setdefault(self.scope.path, {})
+        owner = id(model.module), threading.get_ident()
+        passing = _passing.setdefault(self.scope.root, {}).setdefault(owner, {})
         lasting, keeps = self.variables.get("stored", {}), self.is_mutable_collection("stored")
         remedy = None if keeps else 'Pass mutable=["stored"] to apply, and that collection to the next apply.'
         outcome = model.call(
@@ -74,8 +77,11 @@ class TorchToLinen(linen.Module):
         if keeps and not self.is_initializing():
             for name, value in outcome.stored.items():
                 self.put_variable("stored", name, value)
-        else:
-            passing |= outcome.stored
+        # Outside a lifted transformation, an older value must not pass for the one that was stored inside.
+        if self.scope.root.debug_path and not self.is_initializing():
+            for others, name in itertools.product(list(_passing.values()), outcome.stored):
+                others.get(owner, {}).pop(name, None)
+        passing |= outcome.stored
         if not self.is_initializing():  # As with Flax's own norms, the sample leaves no trace.
             for name, array in outcome.written.items():
                 if not self.is_mutable_collection(collection := homes[name][1]):

@@ -16,7 +16,7 @@ from flax import nnx
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.nn import ties, torch_state
+from flaxbridge.nn import ties, torch_attributes, torch_state
 from flaxbridge.nn.torch_replaced import call_with, submodule, write_back
 from flaxbridge.nn.torch_state import TorchModel
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
@@ -79,6 +79,8 @@ class Layer(nnx.Module):
             return getattr({key: self[key] for key in module}, name)
         if method := torch_state.forwarded(self, module, name):
             return method
+        if module is not None and (found := self._stored_as(name)) is not None:
+            return torch_attributes.unpack(found.get_value(), lambda x: x)
         if _is_setting(module, name):
             return getattr(module, name)
         if isinstance(getattr(module, name, None), torch.Tensor):
@@ -91,6 +93,8 @@ class Layer(nnx.Module):
         module = None if name.startswith("_") else self._torch_layer()
         if name in vars(self) and submodule(module, name) is not None and name not in _RESERVED:
             self._replace(name, value)
+        elif module is not None and name not in vars(self) and (found := self._stored_as(name)) is not None:
+            found.set_value(torch_attributes.pack(value, trees.is_array, lambda x: x))
         elif name in vars(self) or name in _RESERVED or not self._passes_on(module, name):
             super().__setattr__(name, value)
         elif _is_setting(module, name) and not (callable(value) or nnx.is_data(value)):
@@ -234,6 +238,15 @@ class Layer(nnx.Module):
     def _stored(self) -> dict[str, Any]:
         found = vars(self).get("stored")
         return {name: x.get_value() for name, x in found.items()} if isinstance(found, dict) else {}
+
+    def _stored_as(self, name: str) -> Stored | None:
+        """The variable that holds what the torch code has stored in this layer's attribute."""
+        root = _roots[self]() if self in _roots else None
+        for top in (self, root):
+            found = vars(top).get("stored") if top is not None and top._torch is self._torch else None
+            if isinstance(found, dict) and (key := qualified(top._local_name(self._name), name)) in found:
+                return found[key]
+        return None
 
     def _remedy(self) -> str | None:
         """What to do so that the layer can take new variables; None if it can."""

@@ -1,6 +1,7 @@
 """State is never dropped between the frameworks."""
 
 import copy
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -49,6 +50,50 @@ def test_sown_values_come_from_nnx_as_from_linen():
     assert (
         module.unused.grad is None and module.unused == 1 and list(module.state_dict()) == ["gain", "unused"]
     )
+
+
+class Balanced(linen.Module):
+    @linen.compact
+    def __call__(self, x):
+        y = linen.Dense(2)(x)
+        self.variable("losses", "calls", jnp.zeros, ()).value += 1
+        for _ in range(2):
+            self.sow("losses", "size", y.sum(), reduce_fn=jnp.add, init_fn=lambda: 0.0)
+        return y
+
+
+@pytest.mark.parametrize("lift", [lambda x: x, linen.remat], ids=["plain", "remat"])
+@pytest.mark.sampled
+def test_a_sown_sum_is_that_of_one_call(lift):
+    native, x = linen.Sequential([lift(Balanced)()]), torch.randn(2)
+    module = pickle.loads(pickle.dumps(fb.FlaxNNModule(ENV, native, (x,))))
+    variables = {"params": module.to_flax()["params"]}
+    expected = native.apply(variables, ENV.t2j_copy(x), mutable="losses")[1]["losses"]["layers_0"]["size"]
+    for calls in (2.0, 3.0):
+        sown = module(x, mutable=["losses"])[1]["losses"]["layers_0"]
+        assert_same([sown["size"], sown["calls"]], [expected, torch.tensor(calls)])
+        sown["size"].backward()
+
+
+def test_variables_among_a_jax_functions_parameters_get_their_updates():
+    native, x = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)), torch.randn(4, 2)
+    graph, state = nnx.split(native)
+    module = fb.nn.JaxModule(lambda state, x: nnx.merge(graph, state)(x), state)
+    module(x), native(ENV.t2j_copy(x))
+    assert_same(module.to_jax()["mean"][...], native.mean[...])
+
+
+@pytest.mark.parametrize("change", [lambda m: m.seen.append(1), lambda m: setattr(m, "shape", (2,))])
+def test_a_flax_call_that_keeps_python_values_is_refused(change):
+    class Keeping(nnx.Module):
+        def __init__(self):
+            self.seen, self.shape = [], None
+
+        def __call__(self, x):
+            return change(self) or x
+
+    with pytest.raises(fb.StateError, match="changes the attribute"):
+        fb.FlaxNNModule(ENV, Keeping())(torch.ones(2))
 
 
 class Cache(nnx.Module):
@@ -159,6 +204,50 @@ def test_a_stored_tensor_is_there_for_the_next_method():
     assert_same(layer.to_torch().decode(x), expected)
 
 
+def test_a_stored_tensor_is_the_layers_attribute():
+    net, x = nn.Sequential(Coder()), torch.randn(2)
+    layer, array = TorchToNNX(net), ENV.t2j_copy(x)
+    layer[0].encode(array)
+    assert_same(layer[0].memory, net[0].linear(x))
+    layer[0].memory = array
+    assert_same(layer[0].decode(array), x * x)
+    running = TorchToNNX(Running())
+    first = running(array)
+    running.seen, running.calls = [], 0
+    assert_same(running(array), first - array + array**2)
+
+
+def test_a_stored_tensor_in_linen_belongs_to_the_torch_module():
+    net, x = Coder(), jnp.ones(2)
+
+    class Twice(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            TorchToLinen(net).encode(x)
+            return TorchToLinen(net).decode(x)
+
+    def lifted(layer):
+        layer.encode(x)
+        linen.remat(lambda layer: layer.encode(x * 2))(layer)
+        return layer.decode(x)
+
+    assert_same(Twice().init_with_output(KEY, x)[0], net.linear(torch.ones(2)))
+    variables = (layer := TorchToLinen(net)).init(KEY, x, method="encode")
+    assert_same(layer.apply(variables, method=lifted, mutable=["stored"])[0], net.linear(torch.ones(2) * 2))
+    with pytest.raises(ValueError, match="reads memory"):
+        layer.apply(variables, method=lifted)
+
+
+def test_a_weights_gradient_hook_runs_in_flax():
+    net, x = nn.Linear(2, 2, bias=False), torch.randn(2)
+    net.weight.register_hook(torch.triu)
+    net(x).sum().backward()
+    array, layer = ENV.t2j_copy(x), TorchToLinen(net)
+    in_nnx = nnx.jit(nnx.grad(lambda m: m(array).sum()))(TorchToNNX(net))
+    in_linen = jax.grad(jax.jit(lambda v: layer.apply(v, array).sum()))(layer.init(KEY, array))
+    assert_same(jax.tree.leaves([in_nnx, in_linen]), [net.weight.grad] * 2)
+
+
 def test_state_in_attributes_lasts_from_call_to_call():
     net, twin, xs = Running(), Running(), torch.randn(3, 2)
     layer, in_linen, stored = TorchToNNX(net), TorchToLinen(net), {}
@@ -228,6 +317,14 @@ def test_a_variable_shared_by_two_nnx_modules_is_one_parameter():
     grads = nnx.grad(lambda m: m(ENV.t2j_copy(x)).sum())(nnx.Sequential(first, second))
     assert_same([p.grad for p in model.parameters()], jax.tree.leaves(grads))
     assert fb.FlaxNNModule(ENV, first).kernel is not model[0].kernel
+
+
+def test_a_layer_shared_by_two_nnx_modules_has_one_state():
+    norm, x = nnx.BatchNorm(2, momentum=0.5, rngs=nnx.Rngs(0)), torch.randn(4, 2)
+    model = nn.Sequential(*(fb.FlaxNNModule(ENV, nnx.Sequential(norm)) for _ in range(2)))
+    model(x).sum().backward(), norm(norm(ENV.t2j_copy(x)))
+    assert_same(list(model.buffers()), [norm.mean[...], norm.var[...]])
+    assert len(list(model.parameters())) == 2
 
 
 def test_a_tie_that_cannot_be_kept_raises():
