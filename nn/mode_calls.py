@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from flax import nnx
 
-from flaxbridge.dispatch.state import jit_cache
+from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.nn.flax_modes import nnx_nodes
 from flaxbridge.nn.torch_replaced import submodule
 from flaxbridge.tensor.context import context
@@ -30,9 +30,7 @@ def listen(listener: Any, cls: type[torch.nn.Module | nnx.Module]) -> None:
         @functools.wraps(original)
         def heard(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             result = original(module, *args, **kwargs)
-            if (
-                not torch.compiler.is_dynamo_compiling() and context.scope is None
-            ):  # A trace has its own modes.
+            if not torch.compiler.is_dynamo_compiling() and not _is_for_one_call(module):
                 layers = [module] if cls is torch.nn.Module else listeners and nnx_nodes(module).values()
                 for each in list(listeners):
                     each._hear(layers, args, kwargs)
@@ -40,6 +38,10 @@ def listen(listener: Any, cls: type[torch.nn.Module | nnx.Module]) -> None:
 
         setattr(cls, name, heard)
     _listeners[cls].add(listener)
+
+
+def _is_for_one_call(module: Any) -> bool:
+    return context.scope is not None or vars(module) is not namespaces.shared_namespace(module)
 
 
 class Choices(torch.nn.Module):
