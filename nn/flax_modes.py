@@ -182,6 +182,12 @@ def nnx_flags(layer: nnx.Module) -> dict[str, Any]:
     return {flag: vars(layer)[flag] for flag in NNX_FLAGS if flag in vars(layer)}
 
 
+def as_nnx_flags(kwargs: Mapping[str, Any]) -> dict[str, bool]:
+    """What the mode flags among a call's arguments mean for the two that NNX's layers have."""
+    given = {flag: kwargs[flag] != on for flag, on in MODE_FLAGS.items() if type(kwargs.get(flag)) is bool}
+    return {own: x for flag, x in given.items() for own in NNX_FLAGS if MODE_FLAGS[flag] or flag == own}
+
+
 def set_in_nnx(module: nnx.Module, settings: Settings) -> None:
     """Until the user sets a mode, layers keep theirs: some may be frozen on purpose."""
     layers = nnx_nodes(module)

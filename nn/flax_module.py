@@ -96,6 +96,9 @@ class FlaxNNModule(flax_layers.Layer):
                 modes = {flags.get(name) for name in flax_modes.nnx_flags(node) or flax_modes.NNX_FLAGS}
                 if layer._mode_was_set and len(modes) == 1 and None not in modes:
                     layer.training = not modes.pop()
+                    for child in layer.children():
+                        if not isinstance(child, flax_layers.Layer) or child._programs is not self._programs:
+                            child.train(layer.training)
 
     def _watch(self, original: Original | None) -> None:
         attributes = self._programs.model.attributes()

@@ -50,27 +50,38 @@ class Choices(torch.nn.Module):
     def __init__(self, root: torch.nn.Module) -> None:
         super().__init__()
         self.root = (root,)  # No child.
-        self.standing: dict[int, set[tuple[str, bool]]] = {}
-        """By the id of the layer: its name, and each mode that Flax has chosen since torch last did."""
+        self.layers: dict[tuple[str, bool], int] = {}
+        """For a name and a mode that Flax has chosen, the id of the layer that had the name."""
+        self.names: dict[int, set[str]] = {}
         self.overruled: dict[tuple[str, bool], bool] = {}
+        self.swaps = 0
 
     def choose(self, choices: Iterable[tuple[str, bool]]) -> None:
         listen(self, torch.nn.Module)
         for choice in choices:
-            self.standing.setdefault(id(submodule(self.root[0], choice[0])), set()).add(choice)
+            layer = self._id_of(choice[0])
+            self.names.setdefault(layer, set()).add(choice[0])
+            if self.layers.setdefault(choice, layer) != layer:
+                self.layers[choice], self.swaps = layer, self.swaps + 1
             if self.overruled.get(choice):
                 self.overruled[choice] = False
 
     def lapsed(self) -> set[tuple[str, bool]]:
+        """The choices after which torch has set the layer's mode, or has swapped the layer."""
         with jit_cache.watching():
-            return {choice for choice, is_overruled in self.overruled.items() if is_overruled}
+            overruled, _ = self.overruled, self.swaps
+        return {x for x, layer in self.layers.items() if overruled.get(x) or layer != self._id_of(x[0])}
+
+    def _id_of(self, name: str) -> int:
+        return id(submodule(self.root[0], name))
 
     def _hear(self, layers: list[torch.nn.Module], args: Any, kwargs: Any) -> None:
-        (layer,) = layers
-        for choice in sorted(self.standing.pop(id(layer), ())):
-            if submodule(self.root[0], choice[0]) is layer:
-                self.overruled[choice] = True
+        for name in self.names.get(id(layers[0]), ()):
+            self.overruled.update(
+                {x: True for x in ((name, False), (name, True)) if self.layers.get(x) == id(layers[0])}
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"standing": {}})
-        self.choose(choice for choices in state["standing"].values() for choice in choices)
+        super().__setstate__(state | {"layers": {}, "names": {}, "overruled": {}})
+        self.choose(state["layers"])
+        self.overruled = state["overruled"]

@@ -16,10 +16,11 @@ from flax import nnx
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.nn import ties, torch_attributes, torch_state
+from flaxbridge.nn import flax_modes, mode_calls, ties, torch_attributes, torch_state
 from flaxbridge.nn.torch_replaced import call_with, submodule, write_back
 from flaxbridge.nn.torch_state import TorchModel
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
+from flaxbridge.tensor.context import context
 
 
 class Stored(nnx.Cache):
@@ -119,6 +120,8 @@ class Layer(nnx.Module):
         root, is_wrapped = self._outermost(), any(x is vars(self)[key] for x in _layers_in(value))
         before = {} if is_wrapped else root._variables_in(root._find_parts())
         super().__setattr__(key, nnx.data(value) if nnx.is_data(value) else nnx.static(value))
+        if self._with_modes(value) and not context.tracing():
+            mode_calls.listen(self, torch.nn.Module)
         # A weight that was tied to the old child's stays with the other layers that have it.
         parts = root._find_parts()
         kept = set(map(id, parts.variables.values()))
@@ -127,6 +130,23 @@ class Layer(nnx.Module):
             if id(variable) not in kept and owner in parts.layers and key not in vars(parts.layers[owner]):
                 parts.layers[owner]._attach(key, variable)
                 kept.add(id(variable))
+
+    def _with_modes(self, replacement: Any) -> list[nnx.Module]:
+        """Its NNX layers that have a mode, apart from the torch children inside it."""
+        layers = flax_modes.nnx_nodes(replacement).values() if isinstance(replacement, nnx.Module) else ()
+        return [x for x in layers if flax_modes.nnx_flags(x) and not self._owns(x)]
+
+    def _set_modes(self, replacement: Any, flags: dict[str, bool]) -> None:
+        for layer in self._with_modes(replacement):
+            for flag in flags.keys() & flax_modes.nnx_flags(layer):
+                setattr(layer, flag, flags[flag])
+
+    def _hear(self, layers: list[torch.nn.Module], args: Any, kwargs: Any) -> None:
+        """Torch's `train()` and `eval()` reach the layers that have replaced its children."""
+        own = self._torch_layer()
+        for key, child in () if own is None else torch_modules.child_slots(own).items():
+            if child is layers[0] and not self._owns(found := vars(self).get(key)):
+                self._set_modes(found, dict.fromkeys(flax_modes.NNX_FLAGS, not child.training))
 
     def _governed(self, root: torch.nn.Module, name: str) -> Iterator[tuple[str, bool]]:
         """The modes of the torch layer, and of those below it that have no `Layer` of their own."""
@@ -269,6 +289,7 @@ class Layer(nnx.Module):
             ties.refuse_untied(self._torch, top._sources.tensors, arrays)
 
         modes = top._modes(parts)
+        flags = flax_modes.as_nnx_flags(kwargs)
         for name, (_, mode) in TorchModel(self._torch_layer(), "").take_modes(method, kwargs).items():
             modes[qualified(self._name, name) if name else self._name] = self._name, mode
         news = {local(n): (local(x[0]), x[1]) for n, x in modes.items() if x != (outer or {}).get(n)}
@@ -277,10 +298,13 @@ class Layer(nnx.Module):
         # The stream's next key. It advances only if the module draws, so that inference changes no state.
         key = nnx.clone(stream)() if stream is not None else jax.random.key(0) if outer is None else None
         replaced = {local(name): x for name, x in parts.replaced.items()}
+        stand_ins = nnx.clone(replaced, graph=True) if flags and replaced else replaced
+        for layer in stand_ins.values() if flags else ():
+            self._set_modes(layer, flags)
 
         def run(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             called = bound(submodule(module, local(self._name)), method)
-            return call_with(replaced, module, lambda: called(*args, **kwargs))
+            return call_with(stand_ins, module, lambda: called(*args, **kwargs))
 
         stored, remedy = top._stored(), top._remedy()
         token = _running.set({**_running.get(), self._torch: modes})

@@ -207,6 +207,32 @@ def test_the_last_mode_wins_for_an_nnx_module(way):
     assert all(layer.training for layer in module.modules())
 
 
+def test_a_swapped_torch_layer_has_its_own_mode():
+    net, x = nn.Sequential(nn.Dropout(1.0)), jnp.ones(2)
+    layer = TorchToNNX(net, rngs=nnx.Rngs(0))
+    layer.eval()
+    found = [call(layer, x)]
+    net[0] = nn.Dropout(1.0)
+    found.append(call(layer, x))
+    layer.eval()
+    assert_same([*found, call(layer, x)], [x, x * 0, x])
+
+
+def test_modes_reach_a_layer_that_has_replaced_a_child():
+    net, x = nn.Sequential(nn.Identity(), nn.Identity()), jnp.ones(2)
+    layer = TorchToNNX(net)
+    layer[0], layer[1] = nnx.Sequential(layer[0], nnx.Dropout(1.0, rngs=nnx.Rngs(0))), nnx.relu
+    assert_same([layer(x, deterministic=True), layer(x, train=False), call(layer, x)], [x, x, x * 0])
+    net.eval()
+    assert_same([call(layer, x), layer(x, train=True)], [x, x * 0])
+    native, x = nnx.Sequential(nnx.Dropout(0.0, rngs=nnx.Rngs(0))), torch.ones(2)
+    module = fb.FlaxNNModule(ENV, native)
+    module.layers[0] = nn.Dropout(1.0)
+    found = module.eval()(x)
+    native.train()
+    assert_same([found, module(x)], [x, x * 0])
+
+
 def test_what_train_does_to_weights_is_done_once():
     class Merging(nn.Linear):
         merged = False
