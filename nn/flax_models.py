@@ -373,9 +373,9 @@ def _without(tree: Any, paths: set[Path]) -> Any:
 
 def _overlaid(old: Any, new: Any) -> Any:
     """`old`, with the values of `new` that fit in its places."""
-    found = dict(jax.tree.leaves_with_path(new))
+    found: Any = dict(jax.tree.leaves_with_path(new))
     return jax.tree.map_with_path(
-        lambda p, x: y if jnp.shape(y := found.get(p, x)) == jnp.shape(x) else x, old
+        lambda p, x: found[p] if p in found and jnp.shape(found[p]) == x.shape else x, old
     )
 
 

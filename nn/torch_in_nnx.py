@@ -14,6 +14,7 @@ from flaxbridge.base import errors
 from flaxbridge.base.compat import flax_modules, torch_modules
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.nn import ties, torch_state
+from flaxbridge.nn.mode_calls import Choices
 from flaxbridge.nn.torch_first_values import first_values, params_key
 from flaxbridge.nn.torch_layers import Layer, Stored, is_under, stream_of
 from flaxbridge.nn.torch_replaced import merged_weight, submodule
@@ -86,7 +87,7 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
     def _wrap_module(self, module: torch.nn.Module, rngs: Any, variables: dict[str, nnx.Variable]) -> None:
         Layer.__init__(self, model := TorchModel(module, "TorchToNNX"), "")
-        stream = stream_of(rngs)
+        model.choices, stream = Choices(model.module), stream_of(rngs)
         self.rngs = nnx.data(None if stream is None else stream.fork())
         self._fill(Sources.of(model, None), variables, None if variables else params_key(rngs, self.rngs))
 

@@ -263,7 +263,9 @@ class Layer(nnx.Module):
         """The variable that holds what the torch code has stored in this layer's attribute."""
         root = _roots[self]() if self in _roots else None
         for top in (self, root):
-            found = vars(top).get("stored") if top is not None and top._torch is self._torch else None
+            if top is None or top._torch is not self._torch:
+                continue
+            found = vars(top).get("stored")
             if isinstance(found, dict) and (key := qualified(top._local_name(self._name), name)) in found:
                 return found[key]
         return None

@@ -78,6 +78,9 @@ class Outcome:
 class TorchModel:
     """A torch module, which is shared and supplies only its code. To Flax it is a static value."""
 
+    choices: Choices
+    """Only that of a `TorchToNNX` layer has them."""
+
     def __init__(self, module: Any, wrapper: str) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"{wrapper} wraps an instance of a torch.nn.Module, but got {module!r}.")
@@ -86,9 +89,8 @@ class TorchModel:
     def __deepcopy__(self, memo: Any) -> TorchModel:
         return self  # So that a copy of the layer has the same structure, as `jax.tree.map` wants.
 
-    @functools.cached_property
-    def choices(self) -> Choices:
-        return Choices(self.module)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"choices": Choices(state["module"])} | state)  # Older pickles have none.
 
     def __repr__(self) -> str:
         return type(self.module).__name__
