@@ -88,12 +88,17 @@ class Calls:
         self._fitting = fitting  # Inputs that `__call__` is known to take, in words.
         self.root: Callable[[], Any] = lambda: None
         """Gives the wrapper while it lives."""
+        self.is_switching = False
+        """A layer's `train()` is on its way through the children."""
 
     def replace(self, model: FlaxModel, types: list[Type]) -> None:
         """`types` stand in for the variables that a call has no tensors for."""
         self.model, self.types, self._fitting = model, types, ""
         self.places = [(slot.path[:-1], slot.path[-1], slot.trainable) for slot in model.slots]
         self.paths: dict[Path, Path | None] = {(): (), **{place: path for place, path, _ in model.layers}}
+        first = {path: place for place, path in reversed(self.paths.items())}
+        self.called = {path if path in self.paths else place for path, place in first.items()}
+        """One child for each Flax layer. In Linen there is one in each collection."""
         self._cache = cache.Cache()
         self._likeness: tuple[_Likeness, Snapshot] | None = None
 

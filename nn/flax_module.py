@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from flax import linen, nnx
 from flaxbridge.base import dtypes, errors, gpu_memory, trees
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.environment import Environment
-from flaxbridge.nn import arguments, flax_calls, flax_layers, flax_models, flax_modes, ties
+from flaxbridge.nn import arguments, flax_calls, flax_layers, flax_models, flax_modes, mode_calls, ties
 from flaxbridge.nn.flax_layers import tensor_near
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, Method, NnxModel
 from flaxbridge.nn.flax_original import Original, Probe, identity
@@ -65,8 +65,10 @@ class FlaxNNModule(flax_layers.Layer):
         original, tensors = Original(flax_module) if isinstance(flax_module, nnx.Module) else None, {}
         for slot, array in zip(model.slots, initial, strict=True):
             tensors[slot.path] = tensor = tensor_near(array, samples)
-            if original is not None and slot.trainable:
-                own = torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype))
+            if original is not None:
+                own = (
+                    torch.nn.Parameter(tensor, dtypes.is_inexact(tensor.dtype)) if slot.trainable else tensor
+                )
                 tensors[slot.path] = ties.share_in_torch(
                     flax_module, identity(original.nodes, slot.path), array, own
                 )
@@ -76,6 +78,27 @@ class FlaxNNModule(flax_layers.Layer):
         )
         self._hold(tensors)
         self._watch(original)
+        if original is not None:
+            mode_calls.listen(self, nnx.Module)
+
+    def _hear(self, layers: Iterable[nnx.Module], filters: Any, attributes: Mapping[str, Any]) -> None:
+        """Flax's `train()` or `eval()` overrules torch's, even if it leaves Flax's own flags as they were."""
+        flags = {name: x for name, x in attributes.items() if name in flax_modes.NNX_FLAGS and x is not None}
+        if filters or not flags or (original := self._watched.original) is None or context.tracing():
+            return
+        reached = {id(vars(x)) for x in layers}
+        if reached.isdisjoint(id(vars(x)) for x in original.nodes.values() if isinstance(x, nnx.Module)):
+            return
+        self._follow()
+        for place, path, _ in _starts(self._programs.model):
+            node, layer = original.nodes.get(path), self._owner(place)
+            if isinstance(node, nnx.Module) and id(vars(node)) in reached and layer is not None:
+                modes = {flags.get(name) for name in flax_modes.nnx_flags(node) or flax_modes.NNX_FLAGS}
+                if layer._mode_was_set and len(modes) == 1 and None not in modes:
+                    layer.training = not modes.pop()
+                    for child in layer.children():
+                        if not isinstance(child, flax_layers.Layer) or child._programs is not self._programs:
+                            child.train(layer.training)
 
     def _watch(self, original: Original | None) -> None:
         attributes = self._programs.model.attributes()
@@ -118,13 +141,21 @@ class FlaxNNModule(flax_layers.Layer):
             }
             self._refill(model, new)
             self._watch(original)
-        if not self._mode_was_set:
-            starts = [
-                {(): x.starts_training} | {place: start for place, _, start in x.layers} for x in (old, model)
-            ]
-            for place, start in starts[1].items() - starts[0].items():
-                if (layer := self._owner(place)) is not None:
-                    layer.training = start
+        for place, path, start in {*_starts(model)} - {*_starts(old)}:
+            # Once torch has set the mode, only a change to a layer's own flag overrules that.
+            is_own = (
+                path in nodes
+                and nodes[path] is original.nodes.get(path)
+                and flax_modes.nnx_flags(nodes[path])
+            )
+            if (is_own or not self._mode_was_set) and (layer := self._owner(place)) is not None:
+                layer.training = start
+        for place, layer in self._holders().items():
+            for name in layer._given:
+                pair = old.layer_at(place, ()), model.layer_at(place, ())
+                first, last = (trees.flatten(getattr(x, name, None), flax_models.is_layer)[1] for x in pair)
+                if first != last:  # Flax's new value replaces the one that was set here.
+                    vars(layer).pop(name, None)
         original.nodes, original.followed = {path: nodes[path] for path in known}, original.version
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Any:
@@ -160,6 +191,10 @@ class FlaxNNModule(flax_layers.Layer):
         return self._programs.model.build(self._arrays(), settings)
 
 
+def _starts(model: FlaxModel) -> list[tuple[Any, Any, bool]]:
+    return [((), (), model.starts_training), *model.layers]
+
+
 def statistics_of(module: FlaxNNModule) -> list[str]:
     """The names of the buffers that are running statistics."""
     return [".".join(slot.path) for slot in module._programs.model.slots if slot.is_statistic]
@@ -180,7 +215,7 @@ def _take_apart(
         return graph, graph.arrays_of(module), ""
     if not isinstance(module, linen.Module):
         raise TypeError(f"FlaxNNModule wraps an instance of a Linen or NNX module, but got {module!r}.")
-    fitting, seen = "", dict[Any, Any]()
+    fitting, seen, sown = "", dict[Any, Any](), set[tuple[str, ...]]()
     if variables is None and module.scope is not None:
         module, variables = module.unbind()
     elif variables is None:
@@ -195,7 +230,7 @@ def _take_apart(
         fitting = "" if "method" in kwargs else arguments.shapes_of(named)
         with arguments.explained(type(module).__name__, (), named, ""):
             start = env.prng_key
-            variables = LinenModel.initialise(module, start, randomness.next_key(), args, kwargs, seen)
+            variables = LinenModel.initialise(module, start, randomness.next_key(), args, kwargs, seen, sown)
     elif (
         not isinstance(variables, Mapping)
         or not all(isinstance(v, Mapping) for v in variables.values())
@@ -209,5 +244,5 @@ def _take_apart(
             'variables= takes all collections, as module.init returns them: {"params": params, ...}.'
         )
     variables = env.t2j_copy(flax_models.without_sown(variables))
-    model = LinenModel(module, variables, seen)
+    model = LinenModel(module, variables, sown, seen)
     return model, model.leaves.take(variables), fitting

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import linen, nnx
 
 from flaxbridge.nn import flax_models, flax_modes, pauses
 from flaxbridge.nn.flax_models import FlaxModel, Leaves, Slot
@@ -48,6 +48,20 @@ class _Paused:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._node, name)
 
+    __class__ = property(lambda self: type(self._node))  # type: ignore[assignment]
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._node[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._node)
+
+    def __len__(self) -> int:
+        return len(self._node)
+
+    def __bool__(self) -> bool:
+        return bool(self._node)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return pauses.through(list(self._children), type(self._node).__call__, self._node, *args, **kwargs)
 
@@ -75,7 +89,7 @@ class FunctionModel:
         flags = {
             path[:-1]: x for path, x in self._nodes.items() if path[-1:] == ("inference",) and type(x) is bool
         }
-        self.starts_training = not flags or not all(flags.values())
+        self.starts_training, self._has_modes = not flags or not all(flags.values()), bool(flags)
         modules = [
             path for path, x in self._nodes.items() if callable(x) and jax.tree_util.is_tree_node(type(x))
         ]
@@ -139,16 +153,20 @@ class FunctionModel:
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any], FlaxModel]:
         layer = self.build(arrays, settings)
+        # Of all leaves, only NNX's variables are meant to be changed in place.
+        variables = [x for _, x in _nodes(layer) if isinstance(x, nnx.Variable)]
+        before = jax.tree.leaves(variables)
         for path in flax_models.places_of([settings.top]):
             layer = dict(_children(layer)[0])[path[-1:]]
         fn = self.function(layer, settings)
-        left_out = flax_modes.not_given(fn, args, kwargs)
-        # Until a mode is set, a flag with a default keeps it.
-        flags = {
-            name: (settings.training is not False) == on
-            for name, on in _FLAGS.items()
-            if name in left_out and (left_out[name] is not None)
-            if settings.training is not None or left_out[name] is inspect.Parameter.empty
-        }
-        keys = {name: key for name in _KEYS if name in left_out}
-        return fn(layer, *args, **kwargs, **flags, **keys), list(arrays), self
+        owner = getattr(fn, "__self__", None)
+        is_apply = isinstance(owner, linen.Module) and fn == owner.apply  # It passes its keywords on.
+        taker = flax_models.function_of(owner, kwargs.get("method")) if is_apply else fn
+        names = flax_modes.flags_to_set(
+            taker, args, kwargs, settings.training is not None, self._has_modes, _FLAGS
+        )
+        flags = {name: (settings.training is not False) == _FLAGS[name] for name in names}
+        keys = {name: key for name in _KEYS if name in flax_modes.not_given(fn, args, kwargs)}
+        result = fn(layer, *args, **kwargs, **flags, **keys)
+        new = dict(zip(map(id, before), jax.tree.leaves(variables), strict=True))
+        return result, [jnp.asarray(new[id(x)]) if id(x) in new else x for x in arrays], self

@@ -16,10 +16,11 @@ from flax import nnx
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.nn import ties, torch_state
+from flaxbridge.nn import flax_modes, mode_calls, ties, torch_attributes, torch_state
 from flaxbridge.nn.torch_replaced import call_with, submodule, write_back
 from flaxbridge.nn.torch_state import TorchModel
 from flaxbridge.program.functionalize import ModuleState, bound, qualified
+from flaxbridge.tensor.context import context
 
 
 class Stored(nnx.Cache):
@@ -79,6 +80,8 @@ class Layer(nnx.Module):
             return getattr({key: self[key] for key in module}, name)
         if method := torch_state.forwarded(self, module, name):
             return method
+        if module is not None and (found := self._stored_as(name)) is not None:
+            return torch_attributes.unpack(found.get_value(), lambda x: x)
         if _is_setting(module, name):
             return getattr(module, name)
         if isinstance(getattr(module, name, None), torch.Tensor):
@@ -91,6 +94,8 @@ class Layer(nnx.Module):
         module = None if name.startswith("_") else self._torch_layer()
         if name in vars(self) and submodule(module, name) is not None and name not in _RESERVED:
             self._replace(name, value)
+        elif module is not None and name not in vars(self) and (found := self._stored_as(name)) is not None:
+            found.set_value(torch_attributes.pack(value, trees.is_array, lambda x: x))
         elif name in vars(self) or name in _RESERVED or not self._passes_on(module, name):
             super().__setattr__(name, value)
         elif _is_setting(module, name) and not (callable(value) or nnx.is_data(value)):
@@ -102,6 +107,7 @@ class Layer(nnx.Module):
             )
         if name == vars(self).get("_flag") and "_name" in vars(self):
             self._origin, self._seen = "", frozenset(self._governed(self._torch.module, self._name))
+            self._torch.choices.choose((name, not value) for name, _ in self._seen)
 
     def _passes_on(self, module: Any, name: str) -> bool:
         """A user's subclass has attributes of its own."""
@@ -114,6 +120,8 @@ class Layer(nnx.Module):
         root, is_wrapped = self._outermost(), any(x is vars(self)[key] for x in _layers_in(value))
         before = {} if is_wrapped else root._variables_in(root._find_parts())
         super().__setattr__(key, nnx.data(value) if nnx.is_data(value) else nnx.static(value))
+        if self._with_modes(value) and not context.tracing():
+            mode_calls.listen(self, torch.nn.Module)
         # A weight that was tied to the old child's stays with the other layers that have it.
         parts = root._find_parts()
         kept = set(map(id, parts.variables.values()))
@@ -122,6 +130,23 @@ class Layer(nnx.Module):
             if id(variable) not in kept and owner in parts.layers and key not in vars(parts.layers[owner]):
                 parts.layers[owner]._attach(key, variable)
                 kept.add(id(variable))
+
+    def _with_modes(self, replacement: Any) -> list[nnx.Module]:
+        """Its NNX layers that have a mode, apart from the torch children inside it."""
+        layers = flax_modes.nnx_nodes(replacement).values() if isinstance(replacement, nnx.Module) else ()
+        return [x for x in layers if flax_modes.nnx_flags(x) and not self._owns(x)]
+
+    def _set_modes(self, replacement: Any, flags: dict[str, bool]) -> None:
+        for layer in self._with_modes(replacement):
+            for flag in flags.keys() & flax_modes.nnx_flags(layer):
+                setattr(layer, flag, flags[flag])
+
+    def _hear(self, layers: list[torch.nn.Module], args: Any, kwargs: Any) -> None:
+        """Torch's `train()` and `eval()` reach the layers that have replaced its children."""
+        own = self._torch_layer()
+        for key, child in () if own is None else torch_modules.child_slots(own).items():
+            if child is layers[0] and not self._owns(found := vars(self).get(key)):
+                self._set_modes(found, dict.fromkeys(flax_modes.NNX_FLAGS, not child.training))
 
     def _governed(self, root: torch.nn.Module, name: str) -> Iterator[tuple[str, bool]]:
         """The modes of the torch layer, and of those below it that have no `Layer` of their own."""
@@ -216,14 +241,16 @@ class Layer(nnx.Module):
         setattr(self, self._attribute_for(index), value)
 
     def _modes(self, parts: Parts) -> torch_state.Modes:
-        """Flax's choice holds for a torch layer until that layer's own mode changes."""
-        return {
+        """Flax's choice holds for a torch layer until that layer's own mode is set."""
+        chosen = {
             name: (layer._origin, not getattr(layer, layer._flag))
             for top, layer in parts.layers.items()
             if layer._seen is not None
             for name, own in layer._governed(self._torch.module, top)
             if (name, not own) not in layer._seen
         }
+        lapsed = self._torch.choices.lapsed() if any(x._seen for x in parts.layers.values()) else ()
+        return {name: x for name, x in chosen.items() if (name, x[1]) not in lapsed}
 
     def _follow(self) -> None:
         """Only the wrapper can."""
@@ -231,6 +258,17 @@ class Layer(nnx.Module):
     def _stored(self) -> dict[str, Any]:
         found = vars(self).get("stored")
         return {name: x.get_value() for name, x in found.items()} if isinstance(found, dict) else {}
+
+    def _stored_as(self, name: str) -> Stored | None:
+        """The variable that holds what the torch code has stored in this layer's attribute."""
+        root = _roots[self]() if self in _roots else None
+        for top in (self, root):
+            if top is None or top._torch is not self._torch:
+                continue
+            found = vars(top).get("stored")
+            if isinstance(found, dict) and (key := qualified(top._local_name(self._name), name)) in found:
+                return found[key]
+        return None
 
     def _remedy(self) -> str | None:
         """What to do so that the layer can take new variables; None if it can."""
@@ -253,6 +291,7 @@ class Layer(nnx.Module):
             ties.refuse_untied(self._torch, top._sources.tensors, arrays)
 
         modes = top._modes(parts)
+        flags = flax_modes.as_nnx_flags(kwargs)
         for name, (_, mode) in TorchModel(self._torch_layer(), "").take_modes(method, kwargs).items():
             modes[qualified(self._name, name) if name else self._name] = self._name, mode
         news = {local(n): (local(x[0]), x[1]) for n, x in modes.items() if x != (outer or {}).get(n)}
@@ -261,10 +300,13 @@ class Layer(nnx.Module):
         # The stream's next key. It advances only if the module draws, so that inference changes no state.
         key = nnx.clone(stream)() if stream is not None else jax.random.key(0) if outer is None else None
         replaced = {local(name): x for name, x in parts.replaced.items()}
+        stand_ins = nnx.clone(replaced, graph=True) if flags and replaced else replaced
+        for layer in stand_ins.values() if flags else ():
+            self._set_modes(layer, flags)
 
         def run(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             called = bound(submodule(module, local(self._name)), method)
-            return call_with(replaced, module, lambda: called(*args, **kwargs))
+            return call_with(stand_ins, module, lambda: called(*args, **kwargs))
 
         stored, remedy = top._stored(), top._remedy()
         token = _running.set({**_running.get(), self._torch: modes})

@@ -21,9 +21,11 @@ from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.interop import pure
 from flaxbridge.interop.jittable import JittableModule, unwrapped
+from flaxbridge.interop.weight_hooks import with_hooks_of
 from flaxbridge.nn import flax_arguments, torch_attributes
 from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
+from flaxbridge.nn.mode_calls import Choices
 from flaxbridge.nn.torch_attributes import Attributes, tensors_in
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound, qualified
@@ -76,6 +78,9 @@ class Outcome:
 class TorchModel:
     """A torch module, which is shared and supplies only its code. To Flax it is a static value."""
 
+    choices: Choices
+    """Only that of a `TorchToNNX` layer has them."""
+
     def __init__(self, module: Any, wrapper: str) -> None:
         if not isinstance(module, torch.nn.Module):
             raise TypeError(f"{wrapper} wraps an instance of a torch.nn.Module, but got {module!r}.")
@@ -83,6 +88,9 @@ class TorchModel:
 
     def __deepcopy__(self, memo: Any) -> TorchModel:
         return self  # So that a copy of the layer has the same structure, as `jax.tree.map` wants.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"choices": Choices(state["module"])} | state)  # Older pickles have none.
 
     def __repr__(self) -> str:
         return type(self.module).__name__
@@ -156,13 +164,18 @@ class TorchModel:
     ) -> Outcome:
         outcomes, state, by_train = list[Outcome](), ModuleState(self.module), set[str]()
 
+        weights = {name: state.entries[first].tensor for name, first in state.first_name.items()}
+        arrays = {
+            name: with_hooks_of(weights[name], x) if name in weights else x for name, x in arrays.items()
+        }
+
         def run(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             outcomes.append(outcome := Outcome())
             original = Attributes(state)
             given, spec = trees.flatten((args, kwargs), trees.is_tensor)
             inputs = [Input(x) for x in given if isinstance(x, Tensor)]
             try:
-                with _in_modes(state, modes, by_train):
+                with in_modes(state, modes, by_train):
                     torch_attributes.put(state, {n: torch_attributes.unpack(x) for n, x in stored.items()})
                     torch_attributes.put(state, hidden)
                     ours = set(original.changed() if modes or stored or hidden else ())
@@ -228,7 +241,7 @@ def _rewritten(run: Callable[[], Outcome]) -> Outcome:
 
 
 @contextlib.contextmanager
-def _in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[None]:
+def in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[None]:
     """Runs the modules' own `train()`, and adds the tensors that it wrote, as in merging an adapter, to `written`."""
     if not modes:
         yield

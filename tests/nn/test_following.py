@@ -27,6 +27,14 @@ pytestmark = pytest.mark.usefixtures("full_precision")
 KEY = jax.random.key(0)
 call = nnx.jit(lambda layer, x: layer(x))
 
+RUNS = {
+    "eager": lambda m: m,
+    "fb.compile": fb.compile,
+    "torch.compile": lambda m: (
+        torch.compiler.reset() or torch.compile(m, backend="aot_eager", fullgraph=True)
+    ),
+}
+
 
 class Tunable(nn.Module):
     """Dropout with a rate of 1 draws nothing that shows."""
@@ -141,6 +149,90 @@ def test_a_models_own_train_runs():
     assert net[1].training and net[0].weight.requires_grad
 
 
+@pytest.mark.parametrize("route", ["nnx.jit", "eager", "closed over", "split", "pickled"])
+@pytest.mark.sampled
+def test_the_last_mode_wins_for_a_torch_module(route):
+    net, x, traces = nn.Sequential(nn.Dropout(1.0)).eval(), jnp.ones(2), []
+    layer = TorchToNNX(net, rngs=nnx.Rngs(0))
+    layer.train()
+    if route == "pickled":
+        net, layer = pickle.loads(pickle.dumps((net, layer)))
+    graph, state = nnx.split(layer)
+    counted = nnx.jit(lambda layer: traces.append(1) or layer(x))
+    run = {
+        "eager": lambda: layer(x),
+        "closed over": jax.jit(lambda: layer(x, rngs=nnx.Rngs(0))),
+        "split": functools.partial(jax.jit(lambda state: nnx.merge(graph, state, copy=True)(x)), state),
+    }.get(route, lambda: counted(layer))
+    steps = [(layer.train, 0), (net.eval, 1), (layer.train, 0), (net[0].eval, 1), (net.train, 0)]
+    if route not in ("closed over", "split"):  # As in plain Flax, those keep the flags that they began with.
+        steps += [
+            (layer.eval, 1),
+            (net.train, 0),
+            (layer.eval, 1),
+            (lambda: net.eval().train(), 0),
+            (net.eval, 1),
+        ]
+        steps *= 3
+    for i, (change, kept) in enumerate(steps):
+        change()
+        assert run()[0] == kept, i
+        traces *= i != 19
+    assert not traces  # The third round found all its programs.
+
+
+@pytest.mark.parametrize("way", ["eager", "fb.compile", "torch.compile"])
+@pytest.mark.sampled
+def test_the_last_mode_wins_for_an_nnx_module(way):
+    native, x = nnx.Sequential(dropout := nnx.Dropout(1.0, rngs=nnx.Rngs(0))), torch.ones(2)
+    module = fb.FlaxNNModule(ENV, native)
+    called = RUNS[way](nn.Sequential(module))
+    steps = [
+        (module.eval, 1),
+        (native.train, 0),
+        (native.eval, 1),
+        (module.train, 0),
+        (native.eval, 1),
+        (module.layers[0].train, 0),
+        (dropout.eval, 1),
+        (lambda: (native.train(), module.eval()), 1),
+        (lambda: native.set_attributes(deterministic=False), 0),
+        (lambda: setattr(dropout, "deterministic", True), 1),
+        (lambda: (setattr(dropout, "deterministic", False), module.eval()), 1),
+    ]
+    for i, (change, kept) in enumerate(steps):
+        change()
+        assert (called(x)[0], module.layers[0].training) == (kept, not kept), i
+    native.train()
+    assert all(layer.training for layer in module.modules())
+
+
+def test_a_swapped_torch_layer_has_its_own_mode():
+    net, x = nn.Sequential(nn.Dropout(1.0)), jnp.ones(2)
+    layer = TorchToNNX(net, rngs=nnx.Rngs(0))
+    layer.eval()
+    found = [call(layer, x)]
+    net[0] = nn.Dropout(1.0)
+    found.append(call(layer, x))
+    layer.eval()
+    assert_same([*found, call(layer, x)], [x, x * 0, x])
+
+
+def test_modes_reach_a_layer_that_has_replaced_a_child():
+    net, x = nn.Sequential(nn.Identity(), nn.Identity()), jnp.ones(2)
+    layer = TorchToNNX(net)
+    layer[0], layer[1] = nnx.Sequential(layer[0], nnx.Dropout(1.0, rngs=nnx.Rngs(0))), nnx.relu
+    assert_same([layer(x, deterministic=True), layer(x, train=False), call(layer, x)], [x, x, x * 0])
+    net.eval()
+    assert_same([call(layer, x), layer(x, train=True)], [x, x * 0])
+    native, x = nnx.Sequential(nnx.Dropout(0.0, rngs=nnx.Rngs(0))), torch.ones(2)
+    module = fb.FlaxNNModule(ENV, native)
+    module.layers[0] = nn.Dropout(1.0)
+    found = module.eval()(x)
+    native.train()
+    assert_same([found, module(x)], [x, x * 0])
+
+
 def test_what_train_does_to_weights_is_done_once():
     class Merging(nn.Linear):
         merged = False
@@ -225,6 +317,11 @@ class PassesOn(linen.Module):
         return Inner()(x, **kwargs)
 
 
+class FromArgument(linen.Module):
+    def __call__(self, x, deterministic=False):
+        return x * deterministic
+
+
 class ReadsKwargs(linen.Module):
     def __call__(self, x, **kwargs):
         return x * kwargs.get("deterministic", False)
@@ -243,6 +340,32 @@ class NnxFromArgument(NnxFromConfig):
         return self.dropout(x, deterministic=deterministic)
 
 
+class NnxPassesOn(nnx.Module):
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __call__(self, x, **kwargs):
+        return self.inner(x, **kwargs)
+
+
+class NnxFromAttribute(nnx.Module):
+    def __init__(self):
+        self.training = True
+
+    def __call__(self, x):
+        return x * (not self.training)
+
+
+class NnxOptional(nnx.Module):
+    def __call__(self, x, train=None):
+        return x * (not train)
+
+
+class NnxOffByDefault(nnx.Module):
+    def __call__(self, x, train=False):
+        return x * (not train)
+
+
 SWITCHES = {
     "config": lambda: FromConfig(Config()),
     "config for inference": lambda: FromConfig(Config(deterministic=True)),
@@ -253,6 +376,10 @@ SWITCHES = {
     "read from kwargs": ReadsKwargs,
     "nnx config": NnxFromConfig,
     "nnx argument": NnxFromArgument,
+    "nnx passed on": lambda: NnxPassesOn(NnxFromArgument()),
+    "nnx in a Sequential": lambda: nnx.Sequential(NnxPassesOn(NnxOffByDefault())),
+    "nnx attribute": NnxFromAttribute,
+    "nnx default of None": NnxOptional,
 }
 
 
@@ -261,6 +388,76 @@ def test_the_mode_reaches_flax_wherever_its_switch_is(name):
     x = torch.ones(4)
     module = fb.FlaxNNModule(ENV, SWITCHES[name](), (x,))
     assert_same([module.train()(x), module.eval()(x), module.train()(x)], [x * 0, x, x * 0])
+
+
+def test_train_leaves_a_layer_that_no_flag_would_reach():
+    class Frozen(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return Inner()(x)
+
+    class NnxFrozen(NnxPassesOn):
+        def __call__(self, x):
+            return self.inner(x)
+
+    x = torch.ones(4)
+    for native in (linen.Sequential([Frozen()]), nnx.Sequential(NnxFrozen(NnxOffByDefault()))):
+        assert_same(fb.FlaxNNModule(ENV, native, (x,)).train()(x), x)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda _, x, **kwargs: x * kwargs.get("deterministic", 0),
+        lambda _, x, train=None: x * (not train),
+        FromArgument().apply,
+    ],
+    ids=["kwargs", "default of None", "apply"],
+)
+def test_the_mode_reaches_a_jax_function(fn):
+    module, x = fb.nn.JaxModule(fn, {}), torch.ones(4)
+    assert_same([module.train()(x), module.eval()(x)], [x * 0, x])
+
+
+class Scale(linen.Module):
+    gain: float = 1.0
+
+    def __call__(self, x):
+        return x * self.gain
+
+
+@pytest.mark.parametrize("way", ["fb.compile", "eager", "torch.compile", "jax.jit"])
+@pytest.mark.parametrize("kind", ["linen", "nnx", "equinox"])
+@pytest.mark.sampled(cases=1)
+def test_an_attribute_that_is_set_in_torch_is_followed(kind, way):
+    x = torch.ones(4)
+    if kind == "linen":
+        module = fb.FlaxNNModule(ENV, Scale(), (x,))
+        layer, name, value = module, "gain", 0.0
+    elif kind == "nnx":
+        module = fb.FlaxNNModule(ENV, nnx.Sequential(nnx.Dropout(0.0, rngs=nnx.Rngs(0))))
+        layer, name, value = module.layers[0], "rate", 1.0
+    else:
+        dropout = pytest.importorskip("equinox").nn.Dropout(0.0)
+        module = fb.nn.JaxModule(lambda p, x, key: p["dropout"](x, key=key), {"dropout": dropout})
+        layer, name, value = module.dropout, "p", 1 - 1e-7
+    model, given = nn.Sequential(module), jnp.ones(4) if way == "jax.jit" else x
+    called = jitted("jax_call", model, []) if way == "jax.jit" else RUNS[way](model)
+    found = [called(given), called(given)]
+    setattr(layer, name, value)
+    assert_same([*found, called(given)], [x, x, x * 0])
+    with pytest.raises(TypeError, match="can't be a tensor"):
+        setattr(layer, name, torch.ones(()))
+
+
+def test_the_last_value_of_an_attribute_wins():
+    native, x = nnx.Dropout(0.5, rngs=nnx.Rngs(0)), torch.ones(4)
+    module = fb.FlaxNNModule(ENV, native)
+    native.rate = 0.25
+    module.rate = 1.0
+    assert_same(module(x), x * 0)
+    native.rate = 0.0
+    assert_same(module(x), x)
 
 
 @pytest.mark.parametrize("kind", ["linen", "nnx"])
@@ -377,11 +574,8 @@ def test_flax_code_follows_globals_and_closures(kind, way, monkeypatch):
         "linen": lambda: function_module(lambda _, x: x * GAIN + shift, x),
         "nnx": lambda: fb.FlaxNNModule(ENV, nnx.Sequential(Scaled())),
     }[kind]()
-    module(x), torch.compiler.reset()
-    whole = functools.partial(torch.compile, backend="aot_eager", fullgraph=True)
-    called = {"eager": lambda m: m, "fb.compile": fb.compile, "torch.compile": whole}[way](
-        nn.Sequential(module)
-    )
+    module(x)
+    called = RUNS[way](nn.Sequential(module))
     found = [called(x), called(x)]
     monkeypatch.setitem(globals(), "GAIN", 3.0)
     found.append(called(x))
