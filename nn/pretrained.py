@@ -23,7 +23,7 @@ from flaxbridge.generation import generate
 from flaxbridge.nn import pretrained_files
 from flaxbridge.nn.torch_first_values import for_members, params_stream, refused
 from flaxbridge.nn.torch_in_nnx import TYPES, TorchToNNX
-from flaxbridge.nn.torch_state import Arrays, TorchModel, in_modes, like
+from flaxbridge.nn.torch_state import Arrays, TorchModel, like
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.context import context
@@ -238,21 +238,14 @@ class PretrainedModel(TorchToNNX):
         values, state = self._plain_arrays(), ModuleState(self._torch.module)
         with meshes.readable(list(values.values())) as found:
             pairs = zip(values, map(convert, found), strict=True)
-            with state.replaced({n: like(state.entries[n].tensor, x) for n, x in pairs}):
+            with state.replaced({n: like(state.entries[n].tensor, x) for n, x in pairs}, training=False):
                 yield state.module
 
     def generate(self, input_ids: Any = None, attention_mask: Any = None, **options: Any) -> Any:
-        """`flaxbridge.generate` on today's variables and in today's mode. It takes and gives arrays."""
+        """`flaxbridge.generate` on today's variables and without dropout. It takes and gives arrays."""
         given = trees.map_leaves(_as_ids, (input_ids, attention_mask, options), calls.is_argument)
-        modes = self._modes(self._find_parts())
         with self._as_torch(Tensor.wrap) as module:
-            flags = {layer: layer.training for layer in module.modules()}
-            try:
-                with in_modes(ModuleState(module), modes, set()):
-                    result = generate(module, *given[:2], **given[2])
-            finally:
-                for layer, flag in flags.items():
-                    layer.training = flag
+            result = generate(module, *given[:2], **given[2])
         return trees.map_leaves(_as_array, result, trees.is_tensor)
 
     def save_pretrained(self, path: str | os.PathLike[str], **options: Any) -> None:

@@ -175,7 +175,7 @@ class TorchModel:
             given, spec = trees.flatten((args, kwargs), trees.is_tensor)
             inputs = [Input(x) for x in given if isinstance(x, Tensor)]
             try:
-                with in_modes(state, modes, by_train):
+                with _in_modes(state, modes, by_train):
                     torch_attributes.put(state, {n: torch_attributes.unpack(x) for n, x in stored.items()})
                     torch_attributes.put(state, hidden)
                     ours = set(original.changed() if modes or stored or hidden else ())
@@ -241,7 +241,7 @@ def _rewritten(run: Callable[[], Outcome]) -> Outcome:
 
 
 @contextlib.contextmanager
-def in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[None]:
+def _in_modes(state: ModuleState, modes: Modes, written: set[str]) -> Iterator[None]:
     """Runs the modules' own `train()`, and adds the tensors that it wrote, as in merging an adapter, to `written`."""
     if not modes:
         yield

@@ -135,29 +135,6 @@ def test_lora_trains_generates_and_is_saved_merged(tmp_path, name, on_mesh):
 
 
 @pytest.mark.slow
-def test_generate_follows_the_mode_and_leaves_it(tmp_path):
-    """Dropout with a rate of 1 draws nothing that shows."""
-    saved(tmp_path, "GPT2LMHeadModel")
-    rates = {"resid_pdrop": 1.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
-    plain = transformers.GPT2LMHeadModel.from_pretrained(tmp_path, **rates)
-    model, ids = from_pretrained(tmp_path, rngs=nnx.Rngs(0), **rates), fb.to_jax(IDS)
-    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_scores": True}
-    for mode in ("train", "eval"):
-        getattr(model, mode)(), getattr(plain, mode)()
-        found = [
-            model.generate(ids, **options).scores,
-            model.generate(ids, max_new_tokens=3),
-            model(ids).logits,
-        ]
-        expected = [
-            plain.generate(IDS, **options).scores,
-            plain.generate(IDS, max_new_tokens=3),
-            plain(IDS).logits,
-        ]
-        assert_same(found, expected, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.slow
 def test_generate_takes_embeddings_and_gives_scores(tmp_path):
     plain, embeddings = saved(tmp_path), torch.randn(2, 3, 8)
     options = {"max_new_tokens": 2, "return_dict_in_generate": True, "output_scores": True}
