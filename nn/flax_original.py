@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 
-from flaxbridge.base import dtypes, errors, trees
+from flaxbridge.base import errors, trees
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.dispatch.state.refusal import outline
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.dispatch.state.surroundings import Surroundings
 from flaxbridge.nn.flax_modes import Path, nnx_nodes
@@ -71,7 +70,7 @@ class Outside:
         second, effects = self._watched(model, arguments, stage)
         if moving := effects.moving():
             effects.undo()
-            if _outline(first.jaxpr) != _outline(second.jaxpr):
+            if outline(first.jaxpr) != outline(second.jaxpr):
                 raise errors.StateError(
                     f"{model.name} changes {min(moving)}, and computes something else each time. Its Python code "
                     "runs only when it is traced. Keep state in a Flax variable, and use jax.random."
@@ -91,11 +90,6 @@ class Outside:
             self._read.add(reads, [(x.place, x.key) for x in effects.changes])
             self.poll()
         return staged, effects
-
-
-def _outline(closed: Any) -> tuple[str, list[bytes]]:
-    known = [x for x in closed.consts if not (isinstance(x, jax.core.Tracer) or dtypes.is_key(x))]
-    return re.sub(r"0x\w+", "", str(closed.jaxpr)), [np.asarray(x).tobytes() for x in known]
 
 
 class Original:

@@ -5,6 +5,7 @@ Such a call may leave its own module as it was, and still overrule the other fra
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Iterable
@@ -13,31 +14,43 @@ from typing import Any
 import torch
 from flax import nnx
 
+from flaxbridge.base import patching
 from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.nn.flax_modes import nnx_nodes
 from flaxbridge.nn.torch_replaced import submodule
 from flaxbridge.tensor.context import context
 
-_listeners: dict[type, weakref.WeakSet[Any]] = {}
+_listeners: dict[type, weakref.WeakSet[Any]] = {
+    torch.nn.Module: weakref.WeakSet(),
+    nnx.Module: weakref.WeakSet(),
+}
 
 
 def listen(listener: Any, cls: type[torch.nn.Module | nnx.Module]) -> None:
-    """From now on, `listener._hear` gets the layers and the arguments of each call that sets modes in a `cls`."""
-    if cls not in _listeners:
-        _listeners[cls] = listeners = weakref.WeakSet[Any]()
-        original = getattr(cls, name := "train" if cls is torch.nn.Module else "set_attributes")
+    """While it lives, `listener._hear` gets the layers and the arguments of each call that sets modes in a `cls`."""
+    if listener not in _listeners[cls]:
+        _listeners[cls].add(listener)
+        _PATCHES[cls].__enter__()
+        weakref.finalize(listener, _PATCHES[cls].__exit__)
 
-        @functools.wraps(original)
-        def heard(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(module, *args, **kwargs)
-            if not torch.compiler.is_dynamo_compiling() and not _is_for_one_call(module):
-                layers = [module] if cls is torch.nn.Module else listeners and nnx_nodes(module).values()
-                for each in list(listeners):
-                    each._hear(layers, args, kwargs)
-            return result
 
-        setattr(cls, name, heard)
-    _listeners[cls].add(listener)
+def _patch(cls: type, name: str, undo: contextlib.ExitStack) -> None:
+    @functools.wraps(original := getattr(cls, name))
+    def heard(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(module, *args, **kwargs)
+        if not torch.compiler.is_dynamo_compiling() and not _is_for_one_call(module):
+            layers = [module] if cls is torch.nn.Module else nnx_nodes(module).values()
+            for listener in list(_listeners[cls]):
+                listener._hear(layers, args, kwargs)
+        return result
+
+    undo.enter_context(patching.replaced(cls, name, heard))
+
+
+_PATCHES = {
+    cls: patching.Shared(functools.partial(_patch, cls, name))
+    for cls, name in ((torch.nn.Module, "train"), (nnx.Module, "set_attributes"))
+}
 
 
 def _is_for_one_call(module: Any) -> bool:

@@ -21,7 +21,6 @@ from flaxbridge.dispatch.state import jit_cache, namespaces
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.interop import pure
 from flaxbridge.interop.jittable import JittableModule, unwrapped
-from flaxbridge.interop.weight_hooks import with_hooks_of
 from flaxbridge.nn import flax_arguments, torch_attributes
 from flaxbridge.nn.flax_modes import MODE_FLAGS
 from flaxbridge.nn.flax_module import FlaxNNModule, statistics_of
@@ -163,11 +162,6 @@ class TorchModel:
         self, arrays: Arrays, stored: Any, hidden: Any, key: Any, modes: Modes, method: Method, arguments: Any
     ) -> Outcome:
         outcomes, state, by_train = list[Outcome](), ModuleState(self.module), set[str]()
-
-        weights = {name: state.entries[first].tensor for name, first in state.first_name.items()}
-        arrays = {
-            name: with_hooks_of(weights[name], x) if name in weights else x for name, x in arrays.items()
-        }
 
         def run(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             outcomes.append(outcome := Outcome())

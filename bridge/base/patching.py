@@ -12,7 +12,7 @@ class Shared:
     """A block that any number of threads may be in. The first to enter runs `start`, and the last undoes it."""
 
     def __init__(self, start: Callable[[contextlib.ExitStack], Any]) -> None:
-        self._start, self._lock, self._users, self._undo = start, threading.Lock(), 0, contextlib.ExitStack()
+        self._start, self._lock, self._users, self._undo = start, threading.RLock(), 0, contextlib.ExitStack()
 
     def __enter__(self) -> None:
         with self._lock:

@@ -12,6 +12,7 @@ import torch
 from flaxbridge.base import dtypes, trees
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.state import jit_cache, refusal
+from flaxbridge.interop.weight_hooks import with_hooks_of
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
@@ -24,6 +25,7 @@ Arrays = dict[str, jax.Array]
 def _stand_in(value: Any, entry: functionalize.Entry) -> Tensor:
     like = entry.tensor
     array = array_of(value if isinstance(value, torch.Tensor) else calls.wrap_argument(value, like.dtype))
+    array = with_hooks_of(like, array)
     if array.shape == like.shape and array.dtype == dtypes.jax_dtype(like.dtype):
         tensor = from_value(array, layout_of(like).of_copy())
     else:

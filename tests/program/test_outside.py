@@ -2,12 +2,17 @@
 
 import array
 import ctypes
+import dataclasses
 import multiprocessing
+import operator
 import os
 import random
 import secrets
+import sys
 import threading
+import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -20,6 +25,7 @@ from absl import flags
 from flax import nnx
 
 import flaxbridge as fb
+from tests import small_modules
 from tests.compare import assert_same
 from tests.small_modules import Function
 
@@ -60,6 +66,41 @@ def a_flag(path):
 def a_sparse_matrix(path):
     matrix = scipy.sparse.csr_matrix([[2.0]])
     return lambda x: x * float(matrix.toarray()[0, 0]), lambda n: matrix.data.fill(n)
+
+
+def a_getter(path):
+    options, get = types.SimpleNamespace(rarely_named=2), operator.attrgetter("rarely_named")
+    return lambda x: x * get(options), lambda n: setattr(options, "rarely_named", n)
+
+
+def a_pattern(path):
+    options = dataclasses.make_dataclass("Options", ["rarely_named"])(2)
+
+    def fn(x):
+        match options:
+            case object(rarely_named=n):
+                return x * n
+
+    return fn, lambda n: setattr(options, "rarely_named", n)
+
+
+def a_module_by_name(path):
+    small_modules.RARELY_NAMED = 2
+
+    def fn(x):
+        return x * sys.modules["tests.small_modules"].RARELY_NAMED
+
+    return fn, lambda n: setattr(small_modules, "RARELY_NAMED", n)
+
+
+def another_thread(path):
+    numbers = [2]
+
+    def fn(x):
+        with ThreadPoolExecutor(1) as pool:
+            return x * pool.submit(lambda: numbers[-1]).result()
+
+    return fn, numbers.append
 
 
 def an_nnx_layer(path):
@@ -105,7 +146,9 @@ def the_seed(path):
 
 
 WATCHED = [an_array, a_memory_view, a_c_number, an_event, a_weak_dict, a_flag, a_sparse_matrix]
+WATCHED += [a_getter, a_pattern, a_module_by_name]
 UNWATCHED = [a_shared_number, a_file, a_file_that_appears, a_c_function, a_c_object, scipys_draws, the_seed]
+UNWATCHED += [another_thread]
 
 
 def jitted(fn):

@@ -565,6 +565,14 @@ def a_stored_tensor():
     return case(Net(body))
 
 
+def a_state_that_starts_empty():
+    def body(net, h):
+        net.last = h.detach() if net.last is None else net.last + h.detach()
+        return h * net.last
+
+    return case(Net(body, last=None))
+
+
 def a_first_call_that_differs():
     def body(net, h):
         first, net.ready = not net.ready, True
@@ -585,6 +593,7 @@ def a_first_call_that_differs():
         a_seed,
         a_collecting_hook,
         a_stored_tensor,
+        a_state_that_starts_empty,
         a_first_call_that_differs,
     ],
 )
@@ -594,6 +603,15 @@ def test_under_the_users_jit_tracing_raises(make, way):
     with pytest.raises(fb.StateError, match=r"own jax\.jit"):
         under_jit(net, way)
     assert vars(net) == before
+
+
+def test_a_cache_of_what_the_weights_give_is_allowed_under_the_users_jit():
+    def body(net, h):
+        net.table = net.block[0].bias.cos() if net.table is None else net.table
+        return h * net.table
+
+    net = Net(body, table=None)
+    assert_same(under_jit(net, "jax_call"), net(torch.ones(2, 3)))
 
 
 @pytest.mark.parametrize("way", ["jax_call", "call_torch"])

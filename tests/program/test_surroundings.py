@@ -350,6 +350,15 @@ def test_odd_tensors_and_released_memory_among_what_was_read():
     assert jax.jit(abs)(-1) == 1
 
 
+def test_a_weights_gradient_hook_runs_whenever_it_was_added():
+    jm = fb.JittableModule(layer := torch.nn.Linear(2, 2, bias=False))
+    run = jax.jit(jax.grad(lambda params: jm.jax_call(params, {}, jnp.ones(2))[0].sum()))
+    assert run(jm.jax_state()[0])["weight"].sum() == 4
+    with layer.weight.register_hook(torch.triu):
+        assert run(jm.jax_state()[0])["weight"].sum() == 3
+    assert run(jm.jax_state()[0])["weight"].sum() == 4
+
+
 def test_the_default_dtype_is_followed():
     run = jax.jit(fb.interop.jax_view(lambda x: torch.ones(1)))
     assert run(1.0).dtype == jnp.float32

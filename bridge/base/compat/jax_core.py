@@ -54,12 +54,27 @@ def varies_in_scan(x: Any) -> bool:
     frame: Any = isinstance(x, partial_eval.DynamicJaxprTracer) and x._trace.frame
     if not frame or frame.debug_info.traced_for != "scan":
         return False
-    found = {id(x): x}
-    for tracer in (pending := [x]):
+    return any(tracer.val is var for tracer in _origins([x]) for var in frame.invars)
+
+
+def _origins(tracers: list[Any]) -> list[Any]:
+    """Those of a program that is being recorded, and all that they are computed from."""
+    found = {id(x): x for x in tracers}
+    for tracer in (pending := list(tracers)):
         new = {id(y): y for y in getattr(tracer.parent, "in_tracers", ()) if id(y) not in found}
         found |= new
         pending += new.values()
-    return any(tracer.val is var for tracer in pending for var in frame.invars)
+    return pending
+
+
+def is_computed_from(results: list[Any], sources: list[Any]) -> bool:
+    def recorded(x: Any) -> Any:
+        while isinstance(x, core.Tracer) and not isinstance(x, partial_eval.DynamicJaxprTracer):
+            x = x.primal if "primal" in dir(type(x)) else getattr(x, "val", None)  # type: ignore[attr-defined]
+        return x
+
+    tracers = [x for x in map(recorded, results) if isinstance(x, core.Tracer)]
+    return not {id(recorded(x)) for x in sources}.isdisjoint(map(id, _origins(tracers)))
 
 
 def is_inside_tracing() -> bool:

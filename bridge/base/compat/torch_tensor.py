@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -105,6 +106,14 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     """Those from `register_hook`, in the order in which they run."""
     with no_torch_functions():
         return list((tensor._backward_hooks or {}).values())
+
+
+def gradient_hook_table(leaf: torch.Tensor) -> dict[int, Any]:
+    """The dict that `register_hook` adds to. An empty one is made if there is none, as unpickling does too."""
+    with no_torch_functions():
+        if leaf._backward_hooks is None:
+            leaf._backward_hooks = collections.OrderedDict()
+        return leaf._backward_hooks
 
 
 def wants_gradient(tensor: torch.Tensor) -> bool:

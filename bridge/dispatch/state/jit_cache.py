@@ -26,7 +26,7 @@ import torch
 from torch.nn import Module
 
 from flaxbridge.base import patching, trees
-from flaxbridge.base.compat import jax_core, torch_modules, torch_ops
+from flaxbridge.base.compat import jax_core, torch_modes, torch_modules, torch_ops, torch_tensor
 from flaxbridge.dispatch import autocast
 from flaxbridge.dispatch.state import lines, namespaces
 from flaxbridge.dispatch.state.places import Place
@@ -210,8 +210,10 @@ class _Watcher:
             is_bare = module.__class__ is Module
             polled += [x for x in (children, *hooks) if isinstance(x, dict) and (x or is_bare)]
             polled += [namespace] * is_bare
+            own = [x for x in torch_modules.module_slots(module)[0].values() if _can_be_hooked(x)]
+            polled += (on_weights := list(map(torch_tensor.gradient_hook_table, own)))
             members = self._describe((module.__class__, dict(children.items())), [], memo)
-            return members, tuple(itertools.chain(*hooks)), is_bare and len(namespace)
+            return members, tuple(itertools.chain(*hooks, *on_weights)), is_bare and len(namespace)
         if name.startswith("."):
             polled += [x for x in torch_modules.module_slots(module) if isinstance(x, dict)]
             return self._serial(_value(namespace, name[1:]))
@@ -297,6 +299,11 @@ class _Watcher:
 
 
 _WATCHER = _Watcher()
+
+
+def _can_be_hooked(weight: Any) -> bool:
+    with torch_modes.no_torch_functions():
+        return isinstance(weight, torch.nn.Parameter) and weight.is_leaf and weight.requires_grad
 
 
 def _is_followed_by_name(x: Any) -> bool:

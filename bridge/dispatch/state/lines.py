@@ -38,6 +38,7 @@ _COMPILERS = {*jax_core.COMPILER_MODULES, torch_compiler.FRAME_CONVERTER, "trito
 _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
 _OPERAND = r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)*"
+_FORMATS_ATTRIBUTE = re.compile(r"\{\w*\.\w")
 _METHOD = "LOAD_(ATTR|METHOD)"
 _SPELLS_NAME = f"{_OPERAND} LOAD_CONST (LOAD_CONST )?(PRE)?CALL"
 T = TypeVar("T")
@@ -106,8 +107,13 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
             line.names.add(name)
             is_nested = _starts(steps[i + 1 :], "BINARY_SUBSCR") and _use_of(step, steps[i + 2 :]) == "item"
             uses.append((name, "item" if is_nested else "load"))
+        elif kind == "CONST" and type(name) is str:
+            line.reflective |= bool(_FORMATS_ATTRIBUTE.search(name))
     line.uses, operations = set(uses), {step.opname for step in steps}
-    line.reflective |= bool((line.names | line.globals) & _REFLECTIVE)
+    line.reflective |= bool((line.names | line.globals) & _REFLECTIVE or line.globals & {"eval", "exec"})
+    line.reflective |= "MATCH_CLASS" in operations
+    if (line.names | line.globals) & {"modules", "import_module", "__import__"}:
+        line.imports |= {x.argval for x in steps if x.opname == "LOAD_CONST" and type(x.argval) is str}
     if line.globals & _BY_STRING - {"getattr", "hasattr"} or "__setattr__" in line.names:
         line.uses |= {(name, "store") for name in line.names}
     line.mutates = bool(line.names & _MUTATORS or operations & {"STORE_SUBSCR", "DELETE_SUBSCR"})

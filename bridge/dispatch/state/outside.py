@@ -28,6 +28,7 @@ class Act(NamedTuple):
 
 SEEDS, _SCIPY = Act("seeds a generator"), Act("draws random numbers with SciPy")
 _ENTROPY, _FILE = Act("draws random numbers from the system"), Act("uses a file", "once")
+_LOGS, _THREAD = Act("logs", "traced"), Act("runs code on another thread", "once")
 _CLOCKS = [x + unit for x in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 BUILTINS = {
     **{id(getattr(time, name)): Act("reads the clock") for name in _CLOCKS},
@@ -45,8 +46,12 @@ MODULES: dict[str, dict[str, Act]] = {
     "random": dict.fromkeys(("SystemRandom.getrandbits", "SystemRandom.random", "Random.__init__"), _ENTROPY),
     "secrets": dict.fromkeys(("randbelow", "token_bytes", "token_hex"), _ENTROPY),
     "uuid": {"uuid4": _ENTROPY},
-    "logging": {"Logger._log": Act("logs", "traced")},
+    "logging": {"Logger._log": _LOGS},
     "torch.random": {"seed": SEEDS, "initial_seed": Act("reads the generator's seed")},
+    "torch.utils.tensorboard.writer": dict.fromkeys(("add_scalar", "add_scalars", "add_text"), _LOGS),
+    "threading": {"Thread.start": _THREAD},
+    "concurrent.futures.thread": {"submit": _THREAD},
+    "concurrent.futures._base": {"map": _THREAD},
     "torch.serialization": {"load": _FILE},
     "genericpath": dict.fromkeys(("exists", "isfile", "isdir", "getsize", "getmtime"), _FILE),
     "glob": {"glob": _FILE},
@@ -80,6 +85,8 @@ def act_on(x: Any, label: str, is_library: Callable[[str | None], bool]) -> Act 
     what = f"uses {label}, a {cls.__name__},"
     if hasattr(cls, "__next__") or issubclass(cls, queue.Queue | queue.SimpleQueue | torch.Generator):
         return Act(what, "traced" if hasattr(cls, "write") else "raises")
+    if hasattr(cls, "writerow"):
+        return Act(what, "traced")
     if issubclass(cls, mmap.mmap) or str(cls.__module__).startswith("multiprocessing."):
         return Act(what)
     is_function = cls is types.BuiltinFunctionType or str(cls.__module__).startswith(_BINDERS)

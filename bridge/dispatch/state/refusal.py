@@ -17,7 +17,7 @@ from flaxbridge.dispatch.state import jit_cache, lines
 from flaxbridge.dispatch.state.effects import Change, Effects, depends_on_inputs
 from flaxbridge.dispatch.state.outside import Act
 from flaxbridge.dispatch.state.reads import Reads
-from flaxbridge.tensor.tensor import array_of
+from flaxbridge.tensor.tensor import Tensor, array_of
 
 T = TypeVar("T")
 
@@ -30,17 +30,25 @@ def frozen(what: str, where: str = "Under your own jax.jit, scan or remat") -> e
     )
 
 
+def _arrays(tree: Any) -> list[Any]:
+    return [x._view.storage.value if isinstance(x, Tensor) else x for x in trees.flatten(tree)[0]]
+
+
 def _watched(run: Callable[[], T], roots: tuple[Any, ...], arguments: Any) -> tuple[T, Effects, Act | None]:
     """The last result is something that the code did, and that a second run must vouch for."""
     reads = Reads()
     reads.visit_arguments(trees.flatten(arguments)[1])
-    with reads.watching(*roots):
+    with reads.watching(*roots), jit_cache.reading() as used:
         result = run()
     effects = Effects(reads)
     # An attribute that the call assigns and reads back is its own business.
     local = (x for x in effects.changes if x.undone and reads.uses[x.key] != {"store"})
     for change in [x for x in local if depends_on_inputs(x.value)]:
-        effects.changes.remove(change)
+        module = reads.modules.get(id(change.place.owner))
+        # Unless the next call would find there what this one was given.
+        was_read = id(module) in used and change.key in used[id(module)][1]
+        if not (was_read and jax_core.is_computed_from(_arrays(change.value), _arrays(arguments))):
+            effects.changes.remove(change)
     kept = [x.label for x in effects.changes if depends_on_inputs(x.value)]
     act = Act(f"keeps a tensor in {kept[0]}") if kept else reads.act
     if act is not None and act.under_jit == "raises":
@@ -94,7 +102,12 @@ def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T
         for change in (x for x in found[0].changes if x.undone):
             change.undone = False
             change.apply(change.value)
-        differs, doubt = program() != first, doubts[1]
+        try:
+            differs, doubt = program() != first, doubts[1]
+        except errors.StateError:
+            raise
+        except Exception as error:
+            raise frozen("changes what it reads, and fails when it runs again") from error
         if doubt is not None and (differs or doubt.under_jit == "once"):
             raise frozen(doubt.what)
         if differs or found[1].moving() or any(x.how != "put" and not _is_note(x) for x in found[1].changes):

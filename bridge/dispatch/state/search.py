@@ -12,6 +12,7 @@ import collections
 import enum
 import functools
 import gc
+import operator
 import os
 import sys
 import threading
@@ -241,7 +242,7 @@ class Search:
 
     def _open_class(self, cls: Any) -> None:
         if cls.__module__ == "datetime":
-            self._await_names({"now": time.time}, None)
+            self._await_names(dict.fromkeys(("now", "today", "utcnow"), time.time), None)
         elif str(cls.__module__).startswith("torch.nn.modules") and cls is not torch.nn.Module:
             self._add(cls, places.LIBRARY, cls, f"{cls.__name__}.{{}}")
             self._await_names(dict(vars(cls)), None)
@@ -264,6 +265,8 @@ class Search:
             self.places[id(x)][0].names = {name}
         elif cls is np.random.Generator or cls is weakref.ref:
             self.visit(x() if cls is weakref.ref else x.bit_generator, label=label)
+        elif cls is operator.attrgetter:
+            self._add_names({name for path in x.__reduce__()[1] for name in path.split(".")})
         elif x is os.environ:
             self._add(x, places.ITEMS, places.namespace(x)["_data"], "os.environ")
         elif issubclass(cls, np.ndarray) and (x.nbytes > _MAX_ARRAY_BYTES or x.dtype.hasobject):
