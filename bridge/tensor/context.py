@@ -86,6 +86,8 @@ class Context(threading.local):
         self.ledger: Ledger | None = None
         self.reader: Callable[[Any], Any] | None = None
         """Gives Python the value of a tracer, in a trace that may break."""
+        self.around_jax: Callable[..., Any] | None = None
+        """Gradient accumulation's, which makes each call of JAX code and so sees whether it mixes examples."""
         self.observer: Callable[..., Any] | None = None
         """`explain`'s, called with each program before it has an effect, and with each of Dynamo's breaks."""
 

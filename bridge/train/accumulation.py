@@ -25,7 +25,8 @@ from flaxbridge.program.graph import Graph, Step, equations
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.tensor import Tensor, array_of
 from flaxbridge.train import placement
-from flaxbridge.train.totals import MARK, Totals, mixing
+from flaxbridge.train.rows import mixing
+from flaxbridge.train.totals import MARK, Totals
 
 # A total that needs another total costs one more loop over the parts.
 _MOST_EARLIER_LOOPS = 4

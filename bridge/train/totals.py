@@ -4,7 +4,7 @@ The code is traced twice: on the whole batch, which is never run, and on a part.
 the two has rows of the batch. A call that makes a tensor without rows from one with rows reduces the batch. In the
 part's trace it gives the whole batch's total, which is an input, and passes its gradient on to the part's own share.
 A Python number that differs, such as `len(labels)` as a divisor, is the whole batch's. Any other call that mixes rows
-is marked, so that it can be refused if a result depends on it.
+is marked, so that it can be refused if a result depends on it. `rows` finds those that index, and those in JAX code.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ import inspect
 import itertools
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -23,11 +23,16 @@ import torch
 from jax.ad_checkpoint import checkpoint_name
 
 from flaxbridge.base import dtypes, errors, trees, wide
+from flaxbridge.base.compat import torch_modes
+from flaxbridge.dispatch.gradients import autograd
+from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.special.selection import Selection, among, part_of
 from flaxbridge.program.compiled import Input
 from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
+from flaxbridge.train import rows
+from flaxbridge.train.rows import is_traced, mixing
 
 Shape = tuple[int, ...]
 
@@ -69,14 +74,12 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("flip", "cumsum", "cumprod", "cummax", "cummin", "logcumsumexp"), (1, None)),
     **dict.fromkeys(("softmax", "log_softmax", "softmin", "sort", "argsort"), (1, -1)),
     **dict.fromkeys(("fft_fft", "fft_ifft", "fft_rfft", "fft_irfft", "topk"), (2, -1)),
-    **{"roll": (2, None), "normalize": (2, 1), "flipud": (1, 0), "gather": (1, None)},
+    **{"roll": (2, None), "normalize": (2, 1), "flipud": (1, 0), "fliplr": (1, 1), "msort": (1, 0)},
 }
 # Those that combine values along their last so many dimensions. Convolutions and pools have that in their names.
-_LAST = {"tril": 2, "triu": 2, "layer_norm": 1, "rms_norm": 1}
+_LAST = {"tril": 2, "triu": 2, "layer_norm": 1, "rms_norm": 1, "searchsorted": 1}
 _ATTENTION = {"scaled_dot_product_attention": -2, "multi_head_attention_forward": 0}
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
-# These number the rows, which each part would do from the start.
-_NUMBERING = {"arange", "linspace", "logspace"}
 # These read only the type of the operand with rows.
 _BY_TYPE = {"to", "type_as", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor"}
 
@@ -93,6 +96,8 @@ class _Call:
     kind: str | None
     constants: list[Any]
     """For each result that no traced value touches, a function that gives it."""
+    extents: Any
+    """Of JAX code."""
 
 
 class Totals:
@@ -125,6 +130,29 @@ class Mode(torch.overrides.TorchFunctionMode):
     def __init__(self, totals: Totals) -> None:
         super().__init__()
         self.totals, self._trace = totals, context.owning_trace()
+        self._count = 0
+
+    def __enter__(self) -> Mode:
+        self._outer, context.around_jax = context.around_jax, self._around_jax
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        context.around_jax = self._outer
+        super().__exit__(*exception)
+
+    def _around_jax(self, function: JaxFunction, inputs: Sequence[Any], run: Callable[[], Any]) -> Any:
+        """JAX code counts as one call, unless it is part of a torch function or runs torch code."""
+        count, results = self._count, run()
+        if count != self._count or self not in torch_modes.function_modes():
+            return results
+
+        def jax_code(*args: Any, **kwargs: Any) -> Any:
+            return results
+
+        jax_code.__name__ = "JAX code"
+        with torch_modes.modes_removed(self):
+            closed = jax.make_jaxpr(function.forward)(*(autograd.to_array(x, None) for x in inputs))
+            return self._call(jax_code, list(inputs), extents=rows.extents(closed))
 
     def shares(self) -> dict[int, torch.Tensor]:
         """After the block, the part's own result of each call that reduces the batch."""
@@ -135,8 +163,9 @@ class Mode(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, _name_of(func)
-        if name in ("get", "set"):  # An attribute.
+        if name == "set" or (name == "get" and _name_of(func.__self__) not in ("T", "mT")):  # An attribute.
             return func(*args, **kwargs)
+        self._count += 1
         if _kind_of(name, args, kwargs) != "mean" or context.owning_trace() is not self._trace:
             return self._call(func, *args, **kwargs)
         if name in ("cross_entropy", "nll_loss", "linear_cross_entropy"):
@@ -181,11 +210,13 @@ class _OnWhole(Mode):
         if results := _results(name, args, result):
             is_one = trees.is_tensor(result) and not isinstance(result, Selection)
             is_outermost = context.owning_trace() is self._trace  # No share could leave an inner trace.
-            kind = _kind_of(name, args, kwargs) if is_one and is_outermost and _is_traced(result) else None
+            kind = _kind_of(name, args, kwargs) if is_one and is_outermost and is_traced(result) else None
             numbers, constants = _numbers(name, args, kwargs), list(map(_constant, results))
             shapes = _shapes(results)
             self.totals.calls.append(
-                _Call(name, numbers, operands, shapes, results[0].dtype, kind, constants)
+                _Call(
+                    name, numbers, operands, shapes, results[0].dtype, kind, constants, kwargs.get("extents")
+                )
             )
         return result
 
@@ -198,8 +229,7 @@ class _OnPart(Mode):
         """By id, the tensors without rows that were computed from a total."""
         self._counts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         """By id, each of the part's own counts, with its total."""
-        self._positions: dict[int, torch.Tensor] = {}
-        """By id, the constants that number the part's rows."""
+        self._orders = rows.Orders(totals.size, totals.parts)
         self._copied_views: list[tuple[Input, str]] = []
 
     def shares(self) -> dict[int, torch.Tensor]:
@@ -215,6 +245,14 @@ class _OnPart(Mode):
         whole = self.totals.calls[position] if position < len(self.totals.calls) else None
         adds_up = name not in _ADDING
         if whole is not None and whole.name == name:
+            given = trees.flatten((args, kwargs), trees.is_tensor)[0]
+            lengths = {
+                id(x): {i: b[i] for i in _differing(a, b)}
+                for x, a, b in zip(given, whole.operands, operands, strict=False)
+            }
+            call = self._orders.before(
+                name, args, kwargs, lengths, _numbers(name, args, kwargs) != whole.numbers
+            )
             args, kwargs = _with_numbers_of(whole, operands != whole.operands, args, kwargs)
             adds_up = adds_up or (operands[:1] == whole.results and _is_zeros(args[0]))
             if name in (*_ARITHMETIC, "float") and dtypes.is_inexact(whole.dtype):
@@ -231,6 +269,11 @@ class _OnPart(Mode):
             self._from_totals |= {id(x): x for x in results if from_totals}
             return result
         mixes = name == "randperm" or self._mixes(whole, args, kwargs, operands, shapes)
+        mixes |= kwargs.get("extents") != whole.extents
+        call = call._replace(mixes=call.mixes or mixes)
+        if axes := _differing(whole.results[0], shapes[0]):
+            call = call.laid_out(operands, lengths.get(id(given[0])) if given else None, shapes[0], axes[0])
+        mixes |= self._orders.after(call, results, whole.constants)
         if shapes == whole.results and whole.kind and adds_up and "out" not in kwargs and not mixes:
             if result is given[0]:
                 self._from_totals[id(result)] = result
@@ -240,14 +283,6 @@ class _OnPart(Mode):
             return result if name in _COUNTING else total
         # As positions or sizes, the whole batch's integers would not fit the part's rows.
         misfit = name not in _ARITHMETIC and any(not dtypes.is_inexact(x.dtype) for x in from_totals)
-        numbers = [x for x in given if id(x) in self._positions]
-        if name in _NUMBERING or numbers:
-            self._positions |= {id(x): x for x in results if not _is_traced(x) and x.dtype != torch.bool}
-        if numbers and _is_traced(
-            result
-        ):  # They may pick each row's own values, but not weigh or reorder rows.
-            misfit |= name in _ARITHMETIC and dtypes.is_inexact(whole.dtype)
-            misfit |= name == "getitem" and shapes[0] == operands[0] and _is_unsorted(numbers[0])
         if shapes == whole.results or misfit or mixes:
             constants = whole.constants if shapes == whole.results else [None] * len(results)
             new = {id(x): self._marked(name, x, c, given) for x, c in zip(results, constants, strict=True)}
@@ -280,7 +315,9 @@ class _OnPart(Mode):
                 args[0].replace(" ", "").partition("->")[0].split(","), whole.operands, operands, strict=False
             )
             return len({term[i] for term, a, b in terms if "." not in term for i in _differing(a, b)}) > 1
-        i = int(name in _ATTENTION)  # Its keys.
+        if whole.extents is not None:  # JAX code may have split the batch in halves, for instance.
+            return any(a[i] % self.totals.size for a, b in pairs for i in _differing(a, b))
+        i = int(name in (*_ATTENTION, "isin", "bucketize") and len(operands) > 1)  # What it searches.
         if not operands or not (axes := _differing(first := whole.operands[i], operands[i])):
             return False
         if name in _SLICING and len(operands) == 1:
@@ -299,7 +336,7 @@ class _OnPart(Mode):
             return x.copy_(constant()) if is_in_place else constant()
         if isinstance(x, Selection):
             raise mixing(cause)
-        if not _is_traced(x):
+        if not is_traced(x):
             return x
         bases = [y._view.storage for y in given if isinstance(y, Tensor) and not isinstance(y, Selection)]
         is_view = not is_in_place and any(x._view.storage is base for base in bases)
@@ -313,6 +350,8 @@ def _combined_dims(name: str, args: Any, kwargs: Any) -> Iterable[int | None]:
     """Those along which a call combines or moves its operand's values. None stands for all."""
     if name in _ATTENTION:
         return [_ATTENTION[name]]
+    if name in ("isin", "bucketize", "linalg_qr", "linalg_svd", "linalg_pinv", "svd", "qr", "pinverse"):
+        return [None if name in ("isin", "bucketize") else -2]
     if name in _RECURRENT:
         return [int(args[0].ndim == 3 and args[-1])]  # That is `batch_first`.
     if window := re.fullmatch(r".*(?:conv|pool).*(\d)d\w*", name):
@@ -320,22 +359,12 @@ def _combined_dims(name: str, args: Any, kwargs: Any) -> Iterable[int | None]:
     first = trees.flatten((args, kwargs), trees.is_tensor)[0][0]
     if name in ("cross_entropy", "nll_loss"):
         return [min(1, first.ndim - 1)]
-    # A router sorts and gathers by integers, and puts the rows back in their order.
-    if name not in _ALONG or (name in ("sort", "argsort", "gather") and not first.is_floating_point()):
+    # A router sorts by integers, and puts the rows back in their order.
+    if name not in _ALONG or (name in ("sort", "argsort") and not first.is_floating_point()):
         return range(-_LAST.get(name, 0), 0)
     place, default = _ALONG[name]
     dims = args[place:] if name == "flip" else args[place : place + 1]
     return jax.tree.leaves(dims or kwargs.get("dim", kwargs.get("dims", kwargs.get("axis")))) or [default]
-
-
-def mixing(cause: str) -> ValueError:
-    return ValueError(
-        f"With `accumulate`, the loss or a metric can't be put together from the parts, because of {cause}\n"
-        "The first dimension must hold separate examples, as with batch_first=True. They "
-        "may meet only in sum(), mean(), products and the reductions of torch's losses, outside "
-        "scanned layers, custom functions and JAX code. Write it with those, keep what belongs together along a "
-        "dimension other than the first, or use optax.MultiSteps, which averages the gradients of separate batches."
-    )
 
 
 def _other_way() -> ValueError:
@@ -368,20 +397,12 @@ def _differing(a: Shape, b: Shape) -> list[int]:
     return [i for i, (m, n) in enumerate(zip(a, b, strict=True)) if m != n] if len(a) == len(b) else []
 
 
-def _is_traced(x: Any) -> bool:
-    return isinstance(x, Selection) or (isinstance(x, Tensor) and isinstance(value_of(x), values.Tracer))
-
-
 def _is_zeros(x: torch.Tensor) -> bool:
-    return not _is_traced(x) and not x.any()
-
-
-def _is_unsorted(x: torch.Tensor) -> bool:
-    return bool((x.flatten().diff() < 0).any())
+    return not is_traced(x) and not x.any()
 
 
 def _constant(x: Any) -> Any:
-    if _is_traced(x):
+    if is_traced(x):
         return None
     if not isinstance(x, Tensor):
         return x.clone

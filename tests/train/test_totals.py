@@ -4,6 +4,7 @@ import copy
 import functools
 
 import jax
+import jax.numpy as jnp
 import pytest
 import torch
 import torch.nn.functional as F
@@ -41,6 +42,35 @@ def standardised(out, y):
     return (out[:, 0] * centred / centred.square().mean().sqrt()).mean()
 
 
+def routed(back):
+    """Sorts two copies of each row by their experts. `back` undoes that."""
+
+    def loss_fn(out, y):
+        experts, order = out.topk(2).indices.flatten().sort()
+        return (back(out, (out[order // 2] * (experts[:, None] + 1)).tanh(), order) * out).sum()
+
+    return loss_fn
+
+
+def by_inverse(out, rows, order):
+    inverse = torch.empty_like(order)
+    inverse[order] = torch.arange(len(order))
+    return rows[inverse].view(-1, 2, 3).sum(1)
+
+
+def first_cleared(out, y):
+    (out := out.clone())[0] = 0
+    return out.sum()
+
+
+def in_jax(fn):
+    return lambda out, y: (fb.interop.j2t_autograd(fn)(out, y.clamp(0, 1)) * out).sum()
+
+
+def numbers(y):
+    return torch.arange(len(y))
+
+
 EXACT = {
     "a scaled sum": lambda out, y: 0.5 * summed(out, y),
     "a sum": summed,
@@ -63,6 +93,12 @@ EXACT = {
     ),
     "by class": lambda out, y: torch.zeros(3, 3).index_add(0, y.clamp(min=0), out).square().sum(),
     "over the greatest": lambda out, y: (out / out.detach().abs().max()).sum() * (y > 1).any(),
+    "a router that inverts": routed(by_inverse),
+    "a router that sorts twice": routed(lambda out, rows, order: rows[order.argsort()].view(-1, 2, 3).sum(1)),
+    "a router that adds": routed(lambda out, rows, order: out.index_add(0, order // 2, rows)),
+    "flat positions": lambda out, y: out.flatten()[numbers(y) * 3 + y.clamp(min=0)].sum(),
+    "the batch twice": lambda out, y: F.cross_entropy(torch.cat([out, 2 * out]), y.repeat(2)),
+    "JAX code for each row": in_jax(lambda out, y: jnp.take_along_axis(jax.nn.softmax(out), y[:, None], 1)),
     "an unused slice": lambda out, y: (out[1:], out.std(), out[torch.arange(len(y)), y.clamp(min=0)].sum())[
         2
     ],
@@ -93,6 +129,23 @@ REFUSED = {
     "another way": lambda out, y: out.sum() if len(y) > 4 else out.mean(),
 }
 
+PICKED = {
+    "a partner": lambda out, y: (out * out[y.clamp(0, 1)]).sum(),
+    "the next row": lambda out, y: (out[:, 0] * out[(numbers(y) + 1) % len(y), 1]).sum(),
+    "a shift": lambda out, y: (out * out[(numbers(y) + 2 * y.clamp(min=0)) % len(y)]).sum(),
+    "edges": lambda out, y: (torch.zeros_like(out).index_add(0, y.clamp(0, 1), out) * out).sum(),
+    "an embedding": lambda out, y: F.embedding(y.clamp(0, 1), out).sum(),
+    "a list": lambda out, y: (out * out[list(range(len(y)))[::-1]]).sum(),
+    "one row": first_cleared,
+    "the first rows": lambda out, y: (out[:, 0] * (numbers(y) < 3)).sum(),
+    "sorted rows": lambda out, y: (out * out[y.argsort()]).sum(),
+    "another layout": lambda out, y: (out.repeat(2, 1) * out.repeat_interleave(2, 0)).sum(),
+    "a partner in JAX": in_jax(lambda out, y: out[y]),
+    "a softmax in JAX": in_jax(lambda out, y: jax.nn.softmax(out, 0)),
+    "a roll in JAX": in_jax(lambda out, y: jnp.roll(out, 1, 0)),
+    "the length in JAX": in_jax(lambda out, y: out / len(y)),
+}
+
 
 def assert_whole(model, loss_fn, x=X, y=Y, **options):
     jm = fb.JittableModule(copy.deepcopy(model))
@@ -120,6 +173,34 @@ def test_a_loss_that_mixes_examples_otherwise_is_refused_by_name(name):
     weights = jm.jax_state()[0]
     with pytest.raises(ValueError, match=f"because of .*{name}"):
         step_for(jm, REFUSED[name], accumulate=2)(weights, {}, SGD.init(weights), X, Y)
+
+
+@pytest.mark.sampled
+@pytest.mark.parametrize("name", PICKED)
+def test_reading_another_example_is_refused(name):
+    with pytest.raises(ValueError, match=r"because of .*test_totals\.py"):
+        assert_whole(nn.Linear(4, 3), PICKED[name])
+
+
+def test_an_offset_that_leads_to_another_example_raises():
+    with pytest.raises(RuntimeError, match="an index into another example"):
+        assert_whole(nn.Linear(4, 3), lambda out, y: (out * out[numbers(y) - (y == 2).long()]).sum())
+
+
+@pytest.mark.slow
+def test_flax_layers_may_normalise_each_part_but_not_attend_across_examples():
+    def step(layer):
+        jm = fb.JittableModule(nn.Sequential(fb.FlaxNNModule(fb.default_env(), layer)))
+        weights, buffers = jm.jax_state()
+        return step_for(jm, summed, accumulate=2)(weights, buffers, SGD.init(weights), X, Y)[0]
+
+    expected = sum(
+        summed(F.batch_norm(x, None, None, training=True), y)
+        for x, y in zip(X.chunk(2), Y.chunk(2), strict=True)
+    )
+    assert_same(step(nnx.BatchNorm(4, rngs=nnx.Rngs(0))), expected)
+    with pytest.raises(ValueError, match="because of JAX code"):
+        step(nnx.MultiHeadAttention(1, 4, decode=False, rngs=nnx.Rngs(0)))
 
 
 @pytest.mark.slow

@@ -59,6 +59,12 @@ def placing(device: torch.device | None) -> Any:
 
 def apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None = None) -> list[Any]:
     """Calls `function` on tensors and arrays. Results are plain tensors on `device`, or else bridge tensors."""
+    if context.around_jax is not None and function.result_dtypes is None:
+        return context.around_jax(function, inputs, functools.partial(_apply, function, inputs, device))
+    return _apply(function, inputs, device)
+
+
+def _apply(function: JaxFunction, inputs: Sequence[Any], device: torch.device | None) -> list[Any]:
     if torch_autograd.needs_transformable_function():
         return list(Transformable.apply(function, device, *inputs))
     with torch_modes.no_torch_functions():
