@@ -18,7 +18,7 @@ from flaxbridge.base import dtypes, trees
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of, as_array, for_jax
-from flaxbridge.train import interrupts, states, updates
+from flaxbridge.train import groups, interrupts, states, updates
 from flaxbridge.train.arguments import in_kind, overwrite
 from flaxbridge.train.stages import is_transformation
 
@@ -95,57 +95,40 @@ class OptaxOptimizer(torch.optim.Optimizer):
         # Nothing is written until every group's update is computed, so an error or Ctrl-C leaves no half step.
         with interrupts.Hold() as hold:
             hold.harmless = lambda: True
-            results = [self._step(i, closure, extra_args) for i in range(len(self.param_groups))]
+            steps = list(filter(None, (self._begin(i, extra_args) for i in range(len(self.param_groups)))))
+            others = groups.of_others([step.measure for step in steps])
+            closure = closure if len(self.param_groups) == 1 else None
+            results = [step.run(closure, given) for step, given in zip(steps, others, strict=True)]
         with interrupts.Hold(), torch_modes.no_torch_functions():
-            for group, (params, state) in zip(self.param_groups, results, strict=True):
+            for step, (params, state) in zip(steps, results, strict=True):
                 if state:
-                    group.pop(_MARKS, None)
+                    step.group.pop(_MARKS, None)
                 for tensor, array in params:
                     overwrite(tensor, array)
                 for tensor, name, array in state:
                     self.state[tensor][name] = Tensor.wrap(array)
         return loss
 
-    def _step(self, i: int, closure: Any, extra_args: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-        """The group's parameters with their new values, and the new entries of their state."""
+    def _begin(self, i: int, extra_args: dict[str, Any]) -> _Step | None:
+        """None if the group has nothing to do."""
         group = self.param_groups[i]
         if not dtypes.x64_enabled() and any(dtypes.is_double(p.dtype) for p in group["params"]):
             with jax.enable_x64(True):
-                return self._step(i, closure, extra_args)
+                return self._begin(i, extra_args)
         extra_args = for_jax(extra_args, as_array)
         with torch_modes.no_torch_functions():
             idle = all(p.grad is None for p in group["params"])
             if idle and (not group["params"] or (i in self._updates and not self._updates[i].has_clock)):
-                return [], []
+                return None
             update, tensors = self._updates.setdefault(i, _Update(self.transformation)), _by_name(group)
             params = {name: as_array(p) for name, p in tensors.items()}
             update.prepare(self._hyperparameters(group), params)
             if idle and not update.has_clock:
-                return [], []
-            gradients = _gradients(tensors)
+                return None
             state = self._read_state(tensors, update) or update.initial(params)
             if group.get(_MARKS) is False:
                 state = update.with_zeros_marked(state)
-        try:
-            new, state = update(params, gradients, state, extra_args)
-        except _NeedsClosure:
-            if idle:
-                return [], []
-            if closure is None or len(self.param_groups) > 1:
-                raise ValueError(
-                    "This transformation evaluates the loss itself, so it needs `closure`, as torch.optim.LBFGS "
-                    "does, and all the parameters in one group."
-                ) from None
-            try:
-                with jax.disable_jit():
-                    extra_args = {"value_fn": _value_fn(tensors, closure)} | extra_args
-                    new, state = update(params, gradients, state, extra_args)
-            finally:
-                with interrupts.Hold():
-                    for name, p in tensors.items():
-                        overwrite(p, params[name])
-        entries = [(tensors[slot.owner], slot.name, x) for slot, x in zip(update.slots, state, strict=True)]
-        return [(tensors[name], array) for name, array in new.items()], entries
+            return _Step(group, update, tensors, params, _gradients(tensors), state, extra_args)
 
     def _read_state(self, tensors: dict[Any, torch.Tensor], update: _Update) -> list[jax.Array]:
         if not any(self.state.get(p) for p in tensors.values()):
@@ -208,6 +191,59 @@ class _Slot:
     shapes: list[tuple[int, ...]]
 
 
+@dataclasses.dataclass
+class _Step:
+    """One group's part of a step."""
+
+    group: Group
+    update: _Update
+    tensors: dict[Any, torch.Tensor]
+    params: Arrays
+    gradients: Arrays
+    state: list[jax.Array]
+    extra_args: dict[str, Any]
+    x64: bool = dataclasses.field(default_factory=dtypes.x64_enabled)
+
+    def _call(self, others: groups.Measures, measures: bool, **more: Any) -> Any:
+        with jax.enable_x64(self.x64):
+            return self.update(
+                self.params, self.gradients, self.state, more | self.extra_args, others, measures
+            )
+
+    def measure(self, others: groups.Measures) -> groups.Measures:
+        try:
+            found = self._call(others, True) if self.update.has_measures else {}
+        except _NeedsClosure:
+            found = {}
+        self.update.has_measures = bool(found)
+        return found
+
+    def run(self, closure: Any, others: groups.Measures) -> tuple[list[Any], list[Any]]:
+        """The group's parameters with their new values, and the new entries of their state."""
+        tensors = self.tensors
+        try:
+            new, state = self._call(others, False)
+        except _NeedsClosure:
+            if not self.gradients:
+                return [], []
+            if closure is None:
+                raise ValueError(
+                    "This transformation evaluates the loss itself, so it needs `closure`, as torch.optim.LBFGS "
+                    "does, and all the parameters in one group."
+                ) from None
+            try:
+                with jax.disable_jit():
+                    new, state = self._call(others, False, value_fn=_value_fn(tensors, closure))
+            finally:
+                with interrupts.Hold():
+                    for name, p in tensors.items():
+                        overwrite(p, self.params[name])
+        entries = [
+            (tensors[slot.owner], slot.name, x) for slot, x in zip(self.update.slots, state, strict=True)
+        ]
+        return [(tensors[name], array) for name, array in new.items()], entries
+
+
 class _Update:
     """One group's compiled update, on the state as a list of arrays that torch can hold."""
 
@@ -219,6 +255,8 @@ class _Update:
         self.structure: Any = None
         self.has_clock = True
         """The state has a part that moves without gradients, such as a schedule's count."""
+        self.has_measures = True
+        """It may have a stage that reads all the groups."""
         self.earlier: dict[frozenset[states.Path], frozenset[frozenset[states.Path]]] = {}
         """For each set of parameters that a step has skipped, the sets that were skipped before it."""
 
@@ -234,8 +272,8 @@ class _Update:
         signature = trees.flatten(self.fixed)[1], [(name, x.shape, x.dtype) for name, x in params.items()]
         if signature != self.signature:
             jax.eval_shape(functools.partial(self._note_structure, list(params)), params)
-            self.signature = signature
-            self.jitted = jax.jit(functools.partial(self._run), static_argnums=0)  # Traced anew.
+            self.signature, self.has_measures = signature, True
+            self.jitted = jax.jit(functools.partial(self._run), static_argnums=(0, 1))  # Traced anew.
 
     def _note_structure(self, names: list[Any], params: Arrays) -> None:
         leaves, self.structure = jax.tree.flatten_with_path(state := self._init(params))
@@ -261,7 +299,16 @@ class _Update:
     def with_zeros_marked(self, state: list[jax.Array]) -> list[jax.Array]:
         return jax.tree.leaves(states.with_zeros_marked(self.structure.unflatten(state), self.paths.values()))
 
-    def __call__(self, params: Arrays, gradients: Arrays, state: Any, extra_args: dict[str, Any]) -> Any:
+    def __call__(
+        self,
+        params: Arrays,
+        gradients: Arrays,
+        state: Any,
+        extra_args: dict[str, Any],
+        others: groups.Measures,
+        measures: bool,
+    ) -> Any:
+        """The new parameters and state, or with `measures` only those."""
         skipped = frozenset(self.paths[name] for name in params.keys() - gradients.keys())
         if (earlier := self.earlier.get(skipped)) is None:
             untouched = states.untouched_weights(
@@ -269,21 +316,20 @@ class _Update:
             )
             earlier = frozenset({untouched, *self.earlier} - {skipped})
         functions = {name: jax.tree_util.Partial(x) for name, x in extra_args.items() if callable(x)}
-        new_params, new_state = self.jitted(
-            earlier, params, gradients, state, self.moving, extra_args | functions
+        found = self.jitted(
+            earlier, measures, params, gradients, state, self.moving, extra_args | functions, others
         )
         self.earlier[skipped] = earlier
-        return new_params, list(map(meshes.kept_split, state, new_state))
+        return found if measures else (found[0], list(map(meshes.kept_split, state, found[1])))
 
-    def _run(self, earlier: Any, *operands: Any) -> Any:
+    def _run(self, earlier: Any, measures: bool, *operands: Any) -> Any:
         leaves, structure = jax.tree.flatten(operands)
         return meshes.call(
-            lambda *leaves: self._apply(earlier, *jax.tree.unflatten(structure, leaves)), *leaves
+            lambda *leaves: self._apply(earlier, measures, *jax.tree.unflatten(structure, leaves)), *leaves
         )
 
-    def _apply(
-        self, earlier: Any, params: Arrays, gradients: Arrays, stored: Any, moving: Any, extra_args: Any
-    ) -> Any:
+    def _apply(self, earlier: Any, measures: bool, *operands: Any) -> Any:
+        params, gradients, stored, moving, extra_args, others = operands
         hyperparameters = self.fixed | moving
         transformation = _make(self.transformation, hyperparameters)
         state = self.structure.unflatten(
@@ -299,9 +345,13 @@ class _Update:
             value_fn = extra_args["value_fn"]
             extra_args |= {"value": value, "value_fn": lambda params: -value_fn(params)}
         skipped = frozenset(self.paths[name] for name in params.keys() - gradients.keys())
+        meeting = groups.Meeting(others)
+        adapt = meeting.wrap if measures or others else lambda update: update
         new, state = updates.apply(
-            transformation, params, full, state, skipped, earlier, **{"grad": full} | extra_args
+            transformation, params, full, state, skipped, earlier, adapt, **{"grad": full} | extra_args
         )
+        if measures:
+            return meeting.measures()
         changed = {name: x for name, x in new.items() if x is not params[name]}
         return changed, self._reordered(_storable(state), np.asarray)
 
@@ -346,8 +396,8 @@ def _by_name(group: Group) -> dict[Any, torch.Tensor]:
     return dict(zip(names, group["params"], strict=True) if unique else enumerate(group["params"]))
 
 
-def _numbered(saved: dict[str, Any], groups: list[Group]) -> list[tuple[Any, torch.Tensor]]:
-    pairs = zip(saved["param_groups"], groups, strict=True)
+def _numbered(saved: dict[str, Any], own: list[Group]) -> list[tuple[Any, torch.Tensor]]:
+    pairs = zip(saved["param_groups"], own, strict=True)
     return [pair for a, b in pairs for pair in zip(a["params"], b["params"], strict=True)]
 
 

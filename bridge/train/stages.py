@@ -7,6 +7,7 @@ optax composes its stages as closures and offers no way to list them. So the clo
 from __future__ import annotations
 
 import copy
+import functools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ import jax
 import optax
 
 Function = Callable[..., Any]
+
+_JITTED: Any = type(jax.jit(abs))
 
 
 def is_transformation(x: Any) -> bool:
@@ -26,15 +29,20 @@ def is_from_optax(x: Any) -> bool:
 
 
 class Rewrite:
-    """Copies transformations with `wrap(update, holds_stages)` in place of each stage's `update`."""
+    """Copies transformations with `wrap(update, holds_stages)` in place of each stage's `update`.
 
-    def __init__(self, wrap: Callable[[Function, bool], Function]) -> None:
-        self._wrap = wrap
+    `adapt` is applied to that `update` first, and to the functions with which `MultiSteps` skips a gradient.
+    """
+
+    def __init__(
+        self, wrap: Callable[[Function, bool], Function], adapt: Callable[[Function], Function]
+    ) -> None:
+        self._wrap, self._adapt = wrap, adapt
         self._done: dict[int, tuple[Any, Any]] = {}
 
     def stage(self, update: Any) -> Function:
         inner = self._function(update)
-        return self._wrap(_per_output_unit(inner), inner is not update)
+        return self._wrap(self._adapt(_per_output_unit(inner)), inner is not update)
 
     def _visit(self, x: Any) -> Any:
         if id(x) not in self._done:
@@ -45,6 +53,10 @@ class Rewrite:
     def _copy(self, x: Any) -> Any:
         if isinstance(x, optax.GradientTransformation):
             return x._replace(update=self.stage(x.update))
+        if x is optax.skip_not_finite or x is optax.skip_large_updates:
+            return self._adapt(x)
+        if isinstance(x, functools.partial | _JITTED):
+            return self._function(x)
         if isinstance(x, types.FunctionType | types.MethodType):
             return self.stage(x) if x.__name__ == "update_fn" else self._function(x)
         if type(x) in (tuple, list):
@@ -63,6 +75,11 @@ class Rewrite:
         if isinstance(fn, types.MethodType):
             owner = self._visit(fn.__self__)
             return fn if owner is fn.__self__ else types.MethodType(fn.__func__, owner)
+        if isinstance(fn, _JITTED):  # All of this runs in a trace anyway.
+            return fn if (inner := self._visit(fn.__wrapped__)) is fn.__wrapped__ else inner
+        if isinstance(fn, functools.partial):
+            new = self._visit(old := [fn.func, fn.args, fn.keywords])
+            return fn if new is old else functools.partial(new[0], *new[1], **new[2])
         if not isinstance(fn, types.FunctionType):
             return fn
         before = _closure(fn)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -18,7 +18,7 @@ from flaxbridge.train.states import Path
 Live = bool | jax.Array
 
 _UNREACHED = (
-    "A stage of the transformation, such as Muon or Adam, is hidden in a jitted function or an object, where "
+    "A stage of the transformation, such as Muon or Adam, is hidden in an object, where "
     "flaxbridge can't {}. Compose it with optax.chain, or call its `update` from a plain function."
 )
 
@@ -30,6 +30,7 @@ def apply(
     state: Any,
     skipped: frozenset[Path],
     earlier: Collection[frozenset[Path]],
+    adapt: Callable[[stages.Function], stages.Function] = lambda update: update,
     /,
     **extra_args: Any,
 ) -> tuple[Any, Any]:
@@ -39,6 +40,7 @@ def apply(
         gradients: like `weights`, with zeros for those that have none.
         skipped: the paths of the weights that have no gradient.
         earlier: the sets of weights that earlier updates of this state may have skipped.
+        adapt: as for `Rewrite`.
     """
     paths = states.paths_of(weights)
     found = states.stages_of(state, paths).values()
@@ -56,11 +58,11 @@ def apply(
 
     run = _Run(live, uneven=len({skipped, *earlier} - {frozenset(paths)}) > 1)
     try:
-        update = stages.Rewrite(run.wrap).stage(transformation.update)
+        update = stages.Rewrite(run.wrap, adapt).stage(transformation.update)
         updates, state = update(gradients, jax.tree.unflatten(structure, before), weights, **extra_args)
     except (TypeError, ValueError) as error:
         if any(jnp.ndim(before[i]) for stage in found for i in stage.counts):
-            error.add_note("The state has a count for each weight, which a jitted transformation can't take.")
+            error.add_note("The state has a count for each weight, which a hidden stage can't take.")
         raise
     if optax.contrib.MuonState in {stage.kind for stage in found} - run.reached:
         raise ValueError(_UNREACHED.format("tell it that torch's weights are (out, in)"))

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import types
 
 import jax
 import jax.numpy as jnp
@@ -175,6 +176,7 @@ OUT_IN = optax.contrib.MuonDimensionNumbers(1, 0)
     [
         (optax.MultiSteps(optax.inject_hyperparams(optax.contrib.muon, "ns_steps")(1.0), 1), MUON),
         (optax.GradientTransformation(MUON.init, lambda g, s, p: MUON.update(g, s, p)), MUON),
+        (optax.GradientTransformation(MUON.init, jax.jit(MUON.update)), MUON),
         (optax.contrib.muon(1.0, muon_weight_dimension_numbers=OUT_IN), MUON),
         (optax.adaptive_grad_clip(0.1),) * 2,
         (optax.adaptive_grad_clip(0.1, axis=1), optax.adaptive_grad_clip(0.1)),
@@ -203,7 +205,8 @@ def test_a_flax_kernel_keeps_its_layout():
 
 
 def test_what_cannot_match_is_refused():
-    hidden = optax.GradientTransformation(MUON.init, jax.jit(MUON.update))
+    holder = types.SimpleNamespace(inner=MUON)
+    hidden = optax.GradientTransformation(MUON.init, lambda g, s, p: holder.inner.update(g, s, p))
     with pytest.raises(ValueError, match=r"\(out, in\).*optax.chain"):
         through_optimizer(Sum(), hidden)({"w": torch.ones(2, 3)})
     step = through_step(Sum(), optax.flatten(adamw()))

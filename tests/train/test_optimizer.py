@@ -1,4 +1,5 @@
 import copy
+import functools
 import io
 
 import jax
@@ -10,6 +11,7 @@ from torch import nn
 import flaxbridge as fb
 from flaxbridge.train import OptaxOptimizer
 from tests.compare import assert_same
+from tests.meshes import AXIS_TYPES, make_mesh
 
 X = torch.linspace(-1, 1, 12).reshape(4, 3).square()
 
@@ -38,6 +40,86 @@ def test_groups_and_schedulers_follow_torchs_adamw(env, device):
     model = nn.Linear(3, 2)
     got = run(copy.deepcopy(model).to(device), lambda groups, **kw: OptaxOptimizer(groups, optax.adamw, **kw))
     assert_same(got, run(model, torch.optim.AdamW), rtol=1e-4, atol=1e-4)
+
+
+def clipped(learning_rate, weight_decay):
+    return optax.chain(
+        optax.clip_by_global_norm(0.5), optax.add_decayed_weights(weight_decay), optax.sgd(learning_rate, 0.9)
+    )
+
+
+@pytest.mark.parametrize("form", ["function", "transformation"])
+def test_a_global_norm_is_that_of_all_the_groups(form):
+    def groups(model, **options):
+        return [{"params": [model.weight]}, {"params": [model.bias], "lr": 0.3, **options}]
+
+    model, options = nn.Linear(3, 2), {"weight_decay": 0.0} if form == "function" else {}
+    twin = copy.deepcopy(model)
+    if form == "function":
+        ours = OptaxOptimizer(groups(twin, **options), clipped, lr=0.1, weight_decay=0.2)
+    else:
+        ours = OptaxOptimizer(groups(twin), clipped(1.0, 0.2), lr=0.1)
+    torchs = torch.optim.SGD(groups(model, **options), 0.1, momentum=0.9, weight_decay=0.2)
+    for _ in range(3):
+        for layer in (model, twin):
+            layer.zero_grad()
+            (layer(X) - 3).square().mean().backward()
+        assert nn.utils.clip_grad_norm_(model.parameters(), 0.5) > 1
+        torchs.step(), ours.step()
+    assert_same(twin.state_dict(), model.state_dict())
+
+
+WHOLE_TREE = {
+    "twice": lambda: optax.chain(
+        optax.clip_by_global_norm(0.5), optax.trace(0.9), optax.clip_by_global_norm(0.6), optax.sgd(0.1)
+    ),
+    "accumulated": lambda: optax.MultiSteps(clipped(0.1, 0.2), 2),
+    "injected": lambda: optax.inject_hyperparams(clipped)(0.1, 0.2),
+    "normalised": lambda: optax.chain(optax.normalize_by_update_norm(), optax.sgd(0.1)),
+    "polyak": optax.polyak_sgd,
+    "jitted": lambda: (x := clipped(0.1, 0.2))._replace(update=jax.jit(x.update)),
+    "large": lambda: optax.MultiSteps(
+        optax.sgd(0.1),
+        1,
+        should_skip_update_fn=functools.partial(optax.skip_large_updates, max_squared_norm=50),
+    ),
+    "finite, accumulated": lambda: optax.MultiSteps(
+        optax.sgd(0.1), 3, should_skip_update_fn=optax.skip_not_finite
+    ),
+    "finite": lambda: optax.apply_if_finite(clipped(0.1, 0.2), 5),
+}
+
+
+@pytest.mark.parametrize("name", WHOLE_TREE)
+@pytest.mark.sampled(cases=1)
+def test_groups_follow_optax_on_the_whole_tree(name):
+    transformation = optax.with_extra_args_support(WHOLE_TREE[name]())
+    tensors = [nn.Parameter(torch.randn(2)) for _ in range(3)]
+    params, optimizer = fb.to_jax(tensors), OptaxOptimizer([{"params": [p]} for p in tensors], transformation)
+    state, update = transformation.init(params), jax.jit(transformation.update)
+    for i in range(4):
+        for p in tensors:
+            p.grad = torch.randn(2)
+        tensors[2].grad[0] += (torch.inf if "finite" in name else 20) if i == 1 else 0
+        updates, state = update(fb.to_jax([p.grad for p in tensors]), state, params, value=1.0)
+        params = optax.apply_updates(params, updates)
+        optimizer.step(value=1.0)
+    assert_same(tensors, params)
+
+
+@pytest.mark.slow
+@AXIS_TYPES
+def test_groups_with_a_global_norm_may_differ_in_place_and_type(axis_type):
+    layers = [nn.Linear(4, 4), nn.Linear(4, 4).double(), nn.Linear(4, 4), nn.Linear(4, 4)]
+    twins = copy.deepcopy(layers)
+    fb.train.shard_module(layers[0], make_mesh(axis_type, x=4))
+    for p in (p for layer in (*layers[:3], *twins[:3]) for p in layer.parameters()):
+        p.grad = 3 * p.detach()
+    transformation = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(1.0))
+    OptaxOptimizer([{"params": layer.parameters()} for layer in layers], transformation).step()
+    nn.utils.clip_grad_norm_(nn.ModuleList(twins).parameters(), 0.5)
+    torch.optim.SGD(nn.ModuleList(twins).parameters(), 1.0).step()
+    assert_same([x.state_dict() for x in layers], [x.state_dict() for x in twins], rtol=1e-5, atol=1e-6)
 
 
 def test_a_scheduler_may_cycle_the_momentum():
