@@ -25,11 +25,13 @@ def test_a_failed_factorization_raises_eagerly(fn):
     assert_same_error(fn, SINGULAR)
 
 
-def test_a_failed_factorization_is_not_finite_when_unchecked(unchecked):
+def test_a_failed_factorization_gives_what_the_ex_form_does_when_unchecked(unchecked):
     results = jax.jit(fb.interop.jax_view(lambda a: (linalg.inv(a), linalg.cholesky(a))))(
         fb.default_env().t2j_copy(SINGULAR)
     )
-    assert not any(x.isfinite().all() for x in fb.to_torch(results))
+    inverse, factor = fb.to_torch(results)
+    assert not inverse.isfinite().all()
+    torch.testing.assert_close(factor[:, 0], linalg.cholesky_ex(SINGULAR).L[:, 0], check_dtype=False)
 
 
 def test_info_names_the_place_of_the_failure():
@@ -73,6 +75,32 @@ def test_rank_deficient_least_squares():
     a = torch.cat([SINGULAR, SINGULAR])
     assert_same_values(lambda a, b: linalg.lstsq(a, b, driver="gelsd"), a, torch.randn(6, 2).double())
     assert_same_gradients(linalg.pinv, a)
+
+
+@pytest.mark.parametrize("shape", [(5, 3), (3, 5)], ids=["tall", "wide"])
+@pytest.mark.sampled
+def test_gels_takes_columns_of_any_scale_and_refuses_a_low_rank(shape):
+    def gels(a, b):
+        return linalg.lstsq(a, b, driver="gels")
+
+    a, b = torch.randn(shape, dtype=torch.float64), torch.randn(shape[0], 2, dtype=torch.float64)
+    scales = torch.tensor([1e-12, 1, 1e12] if shape[1] == 3 else [1.0])
+    assert_same_values(gels, torch.stack([a * scales, a * 0]), b.expand(2, -1, -1))
+    a[1], a[:, 1] = 0, 0
+    assert_same_error(gels, a, b, match="does not have full rank")
+
+
+@pytest.mark.parametrize("upper", [False, True])
+@pytest.mark.sampled
+def test_a_failed_cholesky_leaves_a_partial_factor_that_can_be_masked(upper):
+    def masked(a):
+        factor, info = linalg.cholesky_ex(a, upper=upper)
+        return factor * (info == 0)[:, None, None]
+
+    a = torch.stack([torch.tensor([[4.0, 2, 1], [2, -1, 0], [1, 0, 3]]), torch.eye(3) + 1]).double()
+    assert_same_values(lambda a: linalg.cholesky_ex(a, upper=upper)[0][:, :2, :2], a)
+    assert_same_values(masked, a)
+    assert_same_gradients(masked, a)
 
 
 def test_matrix_exp_of_small_and_large_norms_in_one_batch():

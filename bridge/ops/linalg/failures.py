@@ -16,6 +16,8 @@ _REASONS = {
     "(the leading minor of order {0} is not positive-definite).",
     "inv": "The diagonal element {0} is zero, the inversion could not be completed because the input matrix "
     "is singular.",
+    "lstsq": "The least squares solution could not be computed because the input matrix does not have full "
+    "rank (error code: {0}).",
     "solve": "The solver failed because the input matrix is singular.",
     "factor": "The pivot [{0},{0}] is zero, so solving with this factorization would divide by zero.",
 }

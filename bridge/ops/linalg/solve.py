@@ -191,7 +191,16 @@ def _first_bad_minor(a: jax.Array) -> jax.Array:
     return lax.fori_loop(0, size.bit_length(), halve, (zero, zero + size))[1]
 
 
-def _cholesky_tangent(t: jax.Array, factor: jax.Array, _: jax.Array) -> jax.Array:
+def _partial_factor(a: jax.Array, info: jax.Array) -> jax.Array:
+    """What LAPACK leaves: the columns before the failure, the pivot that was not positive, and the rest of `a`."""
+    (row, column), done = jnp.indices(a.shape[-2:], sparse=True), info[..., None, None] - 1
+    leading = _lower_factor(jnp.where(jnp.maximum(row, column) < done, a, identity_like(a)))
+    columns = jnp.where(column < done, solve_triangular(adjoint(leading), a, upper=True, left=False), 0)
+    pivots = a - jnp.sum(columns * jnp.conj(columns), -1, keepdims=True)
+    return jnp.tril(jnp.where(column < done, columns, jnp.where((row == done) & (column == done), pivots, a)))
+
+
+def _cholesky_tangent(t: jax.Array, factor: jax.Array, *_: jax.Array) -> jax.Array:
     inner = solve_triangular(
         adjoint(factor), solve_triangular(factor, t, upper=False), upper=True, left=False
     )
@@ -200,14 +209,15 @@ def _cholesky_tangent(t: jax.Array, factor: jax.Array, _: jax.Array) -> jax.Arra
 
 @lowering(aten.linalg_cholesky_ex.default)
 def cholesky_ex(a: jax.Array, *, upper: bool, check_errors: bool) -> Arrays:
-    factor = with_tangents(lambda a: _lower_factor(hermitian_from(a, upper)), _cholesky_tangent)(a)
-    failed = _has_failed(factor)
-    info = lax.cond(
-        failed.any(),
-        lambda a: jnp.where(failed, _first_bad_minor(hermitian_from(a, upper)), 0),
-        lambda _: failed.astype(jnp.int32),
-        lax.stop_gradient(a),
-    )
+    full = hermitian_from(lax.stop_gradient(a), upper)
+    failed = _has_failed(factor := _lower_factor(full))
+
+    def as_far_as_it_goes() -> Arrays:
+        info = jnp.where(failed, _first_bad_minor(full), 0)
+        return jnp.where(failed[..., None, None], _partial_factor(full, info), factor), info
+
+    found, info = lax.cond(failed.any(), as_far_as_it_goes, lambda: (factor, failed.astype(jnp.int32)))
+    factor = with_tangents(lambda _, found: found, _cholesky_tangent, None)(a, found)
     return adjoint(factor) if upper else factor, info
 
 

@@ -146,7 +146,7 @@ def pinv(a: jax.Array, *, atol: jax.Array | None, rtol: jax.Array | None, hermit
 def lstsq(
     a: torch.Tensor, b: torch.Tensor, rcond: float | None, *, driver: str | None
 ) -> tuple[torch.Tensor, ...]:
-    """Every driver goes through the SVD. As in torch, the driver decides which results are filled in."""
+    """Every driver but gels goes through the SVD. As in torch, the driver decides which results are filled in."""
     driver = (driver or "gelsy").lower()
     if driver not in ("gels", "gelsy", "gelsd", "gelss"):
         raise RuntimeError(
@@ -159,28 +159,33 @@ def lstsq(
     rows, columns = a.shape[-2:]
     if b.shape[-2] != rows:
         raise RuntimeError("torch.linalg.lstsq: input.size(-2) should match other.size(-2)")
-    eps = torch.finfo(a.dtype).eps
-    rtol = (
-        0.0
-        if driver == "gels"
-        else eps * max(rows, columns)
-        if rcond is None
-        else eps
-        if rcond < 0
-        else rcond
-    )
-    solution = torch.linalg.pinv(a, rtol=rtol) @ b
-    values = torch.linalg.svdvals(a.detach())
-    rank = (values > rtol * values[..., :1]).sum(-1)
+    rank, values = a.new_empty(0, dtype=torch.int64), a.real.new_empty(0)
+    if driver == "gels":
+        # LAPACK takes a matrix of zeros for solved.
+        is_zero = (a == 0).all((-2, -1), keepdim=True)
+        b = b.masked_fill(is_zero, 0)
+        solution = _solve_by_qr(a + is_zero * torch.eye(rows, columns, dtype=a.dtype, device=a.device), b)
+    else:
+        eps = torch.finfo(a.dtype).eps
+        rtol = eps * max(rows, columns) if rcond is None else eps if rcond < 0 else rcond
+        solution, values = torch.linalg.pinv(a, rtol=rtol) @ b, torch.linalg.svdvals(a.detach())
+        rank = (values > rtol * values[..., :1]).sum(-1)
     residuals = values.new_empty(0)
     if rows > columns and (driver == "gels" or (driver != "gelsy" and bool((rank == columns).all()))):
         residuals = (a @ solution - b).abs().square().sum(-2)
-    return (
-        solution.squeeze(-1) if vector else solution,
-        residuals,
-        rank.new_empty(0) if driver == "gels" else rank,
-        values if driver in ("gelsd", "gelss") else values.new_empty(0),
-    )
+    values = values.new_empty(0) if driver == "gelsy" else values
+    return solution.squeeze(-1) if vector else solution, residuals, rank, values
+
+
+def _solve_by_qr(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    is_tall = a.shape[-2] >= a.shape[-1]
+    q, r = torch.linalg.qr(a if is_tall else a.mH)
+    good = (r.diagonal(0, -2, -1).abs() > 0).cumprod(-1).sum(-1)
+    info = torch.where(good < r.shape[-1], good + 1, 0).int()
+    aten._linalg_check_errors(info, "torch.linalg.lstsq", is_matrix=a.dim() == 2)
+    if is_tall:
+        return torch.linalg.solve_triangular(r, q.mH @ b, upper=True)
+    return q @ torch.linalg.solve_triangular(r.mH, b, upper=False)
 
 
 @lowering(aten.linalg_matrix_exp.default)
