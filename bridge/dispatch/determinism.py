@@ -21,6 +21,7 @@ def jit(fn: Callable[..., Any], compiler_options: Any = None, **options: Any) ->
         # JAX takes compiler options from the outermost program only.
         return jax.jit(fn, compiler_options=None if inner else chosen | (compiler_options or {}), **options)
 
+    @functools.wraps(fn, ("__name__",), ())
     def call(*args: Any) -> Any:
         return jitted(jax_core.current_trace() is not None, torch.are_deterministic_algorithms_enabled())(
             *args

@@ -291,8 +291,11 @@ def _run_traced(
         operands = [values.stage(x) for x in operands]
     if context.blocks_gradient():
         operands = list(map(values.under_no_grad, operands))
-    fn = constants.kept_apart(op, plan.fn, args, operands)
-    return values.compute_many(fn, operands, sum(layout is not None for layout in plan.layouts))
+    bases = [x._view.storage.value if isinstance(x, Tensor) else None for x in tensors]
+    fn = constants.kept_apart(op, plan.fn, args, operands, bases)
+    results = values.compute_many(fn, operands, sum(layout is not None for layout in plan.layouts))
+    constants.note_product(op, bases, results)
+    return results
 
 
 @lines.unwatched

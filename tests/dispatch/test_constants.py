@@ -1,8 +1,14 @@
 import pytest
 import torch
+import torch.nn.functional as F
 
 from tests import routes
-from tests.harness.checks import assert_same_on_every_route
+from tests.harness.checks import (
+    assert_conforms,
+    assert_same_gradients,
+    assert_same_on_every_route,
+    assert_same_values,
+)
 
 CASES = [
     lambda x: -torch.log(1 - torch.sigmoid(x) + 1e-8),
@@ -29,6 +35,40 @@ def test_constants_are_not_merged(route):
 
 def test_nor_in_the_backward_pass():
     assert_same_on_every_route(CASES[0], torch.tensor([20.0, 0.5]))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda y: y.softmax(-1),
+        lambda y: y.transpose(0, 1).contiguous().log_softmax(-1),
+        lambda y: (y - y.amax(-1, keepdim=True)).exp(),
+    ],
+    ids=["softmax", "log_softmax", "by hand"],
+)
+@pytest.mark.sampled
+def test_a_masked_row_survives_a_scale_before_its_softmax(fn):
+    x, mask = torch.randn(4, 16, 16), (torch.arange(16)[:, None] % 2) * torch.finfo().min
+    assert_conforms(lambda x, mask: fn((x + mask) * 0.35), x.requires_grad_(), mask, only=["jit", "jax_grad"])
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: F.binary_cross_entropy(x.sigmoid(), torch.zeros_like(x), reduction="none"),
+        lambda x: torch.log(1 - x.tanh() ** 2 + 1e-8),
+        lambda x: torch.log(1 + (-x).expm1() + 1e-8),
+    ],
+    ids=["sigmoid", "tanh", "expm1"],
+)
+@pytest.mark.sampled
+def test_a_result_that_a_half_type_rounds_to_its_limit_has_no_slope(fn):
+    assert_same_gradients(fn, torch.tensor([7.0, 8.0]).bfloat16())
+
+
+def test_erf_stays_within_its_limits():
+    x = torch.linspace(3, 6, 4000)
+    assert_same_values(lambda x: (1 - x.erf()).sqrt().isfinite(), x)
 
 
 @pytest.mark.parametrize("route", routes.OURS[:2])

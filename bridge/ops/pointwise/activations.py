@@ -19,6 +19,7 @@ from flaxbridge.ops.pointwise.elementwise import (
     factor,
     pointwise,
     promote,
+    with_slope_of_result,
     with_tangents,
     zero_where,
 )
@@ -158,21 +159,24 @@ def hardswish(x: jax.Array) -> jax.Array:
 
 # Smooth
 
-pointwise(lax.logistic, aten.sigmoid.default)
+
+@lowering(aten.sigmoid.default)
+def sigmoid(x: jax.Array, *, out: Out) -> jax.Array:
+    return with_slope_of_result(lax.logistic, lambda y: y * (1 - y), x, out.dtype)
+
+
 pointwise(lambda grad, y: grad * jnp.conj((1 - y) * y), aten.sigmoid_backward.default)
 pointwise(lambda grad, y: grad * jnp.conj(1 - y * y), aten.tanh_backward.default)
 
 
 @lowering(aten.tanh.default)
 def tanh(x: jax.Array, *, out: Out) -> jax.Array:
-    (x,) = promote(out.dtype, x)
-    if out.dtype != jnp.bfloat16:
-        return jnp.tanh(x)
-    # XLA keeps the result of its own tanh in float32 for the backward pass, which doubles the traffic.
-    return with_tangents(
-        lambda x: jnp.where(jnp.abs(x) < 2**-7, x, 2 * lax.logistic(2 * x) - 1),
-        lambda t, y, _: t * (1 - y * y),
-    )(x)
+    def by_logistic(x: jax.Array) -> jax.Array:
+        # XLA keeps the result of its own tanh in float32 for the backward pass, which doubles the traffic.
+        return jnp.where(jnp.abs(x) < 2**-7, x, 2 * lax.logistic(2 * x) - 1)
+
+    fn = by_logistic if out.dtype == jnp.bfloat16 else jnp.tanh
+    return with_slope_of_result(fn, lambda y: 1 - y * y, x, out.dtype)
 
 
 def _normal_cdf(x: jax.Array) -> jax.Array:

@@ -108,6 +108,18 @@ def with_tangents(fn: Callable[..., jax.Array], *rules: Callable[..., jax.Array]
     return lambda *args: wrapped(*args) if is_inexact(args[0]) else fn(*args)
 
 
+def with_slope_of_result(fn: Callable[..., jax.Array], slope: Any, x: jax.Array, dtype: Any) -> jax.Array:
+    """`fn(x)`, whose slope is taken from the rounded result, as in torch.
+
+    Where a half type rounds the result to its limit, the gradient of `log(1 - y + eps)` is huge, and only a slope of
+    exactly zero cancels it.
+    """
+    if math_dtype(dtype) == dtype:
+        return fn(cast(x, dtype))
+    rounded = with_tangents(lambda x: cast(fn(widen(x)), dtype), lambda t, y, _: widen(t) * slope(widen(y)))
+    return rounded(cast(x, dtype))
+
+
 @jax.custom_jvp
 def with_tangent_of(carrier: jax.Array, value: jax.Array) -> jax.Array:
     """`value`, differentiated as if it were `carrier`."""

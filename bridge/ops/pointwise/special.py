@@ -22,7 +22,11 @@ from flaxbridge.ops.pointwise.elementwise import (
 )
 from flaxbridge.ops.table import aten, decomposition, lowering
 
-pointwise(lax.erf, aten.erf.default)
+# XLA's may exceed 1, and `1 - erf(x)` must not be negative.
+_erf = with_tangents(
+    lambda x: jnp.clip(lax.erf(x), -1, 1), lambda t, _, x: t * (2 / math.sqrt(math.pi) * jnp.exp(-x * x))
+)
+pointwise(_erf, aten.erf.default)
 pointwise(lax.erfc, aten.erfc.default)
 
 

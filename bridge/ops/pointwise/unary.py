@@ -11,7 +11,14 @@ from jax import lax
 
 from flaxbridge.base.compat import torch_ops
 from flaxbridge.ops.pointwise.arithmetic import atan2, divide
-from flaxbridge.ops.pointwise.elementwise import Out, divide_or_zero, is_inexact, pointwise, with_tangents
+from flaxbridge.ops.pointwise.elementwise import (
+    Out,
+    divide_or_zero,
+    is_inexact,
+    pointwise,
+    with_slope_of_result,
+    with_tangents,
+)
 from flaxbridge.ops.promotion import cast, widen
 from flaxbridge.ops.table import aten, lowering
 
@@ -33,7 +40,6 @@ for _op, _fn in {
     aten.cosh: jnp.cosh,
     aten.deg2rad: jnp.deg2rad,
     aten.exp: jnp.exp,
-    aten.expm1: jnp.expm1,
     aten.floor: _stepwise(jnp.floor),
     aten.log: jnp.log,
     aten.log1p: jnp.log1p,
@@ -55,6 +61,11 @@ for _op, _fn in {
 pointwise(lambda x: jnp.power(jnp.full((), 2, x.dtype), x), aten.exp2.default)
 pointwise(lambda x: jnp.where(jnp.isinf(x), jnp.nan, jnp.sinc(x)), aten.sinc.default)
 pointwise(lambda x: x - jnp.trunc(x), aten.frac.default)
+
+
+@lowering(aten.expm1.default)
+def expm1(x: jax.Array, *, out: Out) -> jax.Array:
+    return with_slope_of_result(jnp.expm1, lambda y: y + 1, x, out.dtype)
 
 
 def _logarithm(base: int) -> Any:
