@@ -43,7 +43,7 @@ def fence(x: jax.Array) -> jax.Array:
 
 
 def _fenced(x: jax.Array) -> jax.Array:
-    return fence(x) if jnp.issubdtype(x.dtype, jnp.floating) else x
+    return fence(x) if jnp.issubdtype(x.dtype, jnp.inexact) else x
 
 
 def note_product(op: Any, bases: Sequence[Any], results: Sequence[Any]) -> None:
@@ -66,7 +66,9 @@ def kept_apart(
     if op.overloadpacket in _SUBTRACT_THE_PEAK and is_product:
         # It stays one equation with the operator's name, for the rewrites.
         return jax.jit(functools.wraps(fn, updated=())(lambda x: fn(_fenced(x))))
-    if op.overloadpacket in _SUMS:
+    if op.overloadpacket in _SUMS and not any(traced):
+        matters = not any(x == 0 or 1e-3 < abs(x) < 1e3 for x in numbers)
+    elif op.overloadpacket in _SUMS:
         matters = bool(numbers) or not all(traced)
         matters = matters or (
             op.overloadpacket is aten.sub and is_product and len({x.shape for x in operands}) > 1
@@ -75,8 +77,10 @@ def kept_apart(
         matters = any(not _SMALL < abs(x) < _LARGE for x in numbers)
     else:
         matters = op.overloadpacket is aten.div and not any(_SMALL < abs(x) < _LARGE for x in numbers)
-    if not (matters and any(traced)):
+    if not matters:
         return fn
+    # The program computes what depends on no input too, such as `1 - torch.eye(n) + 1e-8`.
+    chosen = [here or not any(traced) for here in traced]
     return lambda *arrays: list(
-        map(_fenced, fn(*(_fenced(x) if here else x for x, here in zip(arrays, traced, strict=True))))
+        map(_fenced, fn(*(_fenced(x) if here else x for x, here in zip(arrays, chosen, strict=True))))
     )

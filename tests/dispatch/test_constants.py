@@ -18,6 +18,9 @@ CASES = [
     lambda x: torch.log(torch.tanh(-x) + 1 + 1e-9),
     lambda x: (x - 20) * 1e30 * 1e30,
     lambda x: (x - 20) / (x * 1e-25) / (x * 1e-25),
+    lambda x: x * torch.log(1 - torch.linspace(0, 1, 2, device=x.device) + 1e-8),
+    lambda x: x * torch.log(1 - torch.eye(2, device=x.device) + 1e-8)[0],
+    lambda x: torch.log((1 - torch.sigmoid(x).cfloat() + 1e-8).abs()),
 ]
 
 
@@ -35,6 +38,13 @@ def test_constants_are_not_merged(route):
 
 def test_nor_in_the_backward_pass():
     assert_same_on_every_route(CASES[0], torch.tensor([20.0, 0.5]))
+
+
+def test_nor_the_divisors_of_a_gradient():
+    def divergence(p, q):
+        return p * torch.log(p / (q + 1e-20) + 1e-20)
+
+    assert_same_gradients(divergence, torch.zeros(2), torch.zeros(2))
 
 
 @pytest.mark.parametrize(

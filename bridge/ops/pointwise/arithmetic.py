@@ -116,7 +116,10 @@ def _rounded_quotient(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(correction) & (correction != 0), quotient + correction, quotient)
 
 
-divide = with_tangents(_rounded_quotient, lambda t, _, a, b: t / b, lambda t, q, a, b: -t * (q / b))
+# XLA would merge two quotients into one, whose divisor is zero if each had only an epsilon.
+divide = with_tangents(
+    _rounded_quotient, lambda t, _, a, b: t * (1 / b), lambda t, q, a, b: -t * (q * (1 / b))
+)
 
 
 def _check_divisor(a: Operand, b: Operand, *, rounding_mode: str | None = "floor") -> Checks:
