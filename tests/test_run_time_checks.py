@@ -190,6 +190,47 @@ def test_a_failed_training_step_changes_nothing(env, kind, policy):
     assert np.isfinite(float(step(weights, buffers, state, GOOD, GOOD)[0]))
 
 
+class _Reordered(torch.autograd.Function):
+    """Only its backward pass reads the index."""
+
+    @staticmethod
+    def forward(context, x, i):
+        context.save_for_backward(i)
+        return x * 2
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient.index_select(0, *context.saved_tensors), None
+
+
+def test_a_custom_backward_raises_torchs_error_and_changes_no_weight(env):
+    def loss(x, i):
+        return (_Reordered.apply(x, i) * X).sum()
+
+    weights, sgd = {"x": X.to("jax").requires_grad_()}, optax.sgd(1.0)
+    step = fb.train.make_train_step(lambda w, _, i: loss(w["x"], i), lambda out, _: out, sgd)
+    _, weights, state = step(weights, {}, sgd.init(fb.to_jax(weights)), GOOD, None)
+    with pytest.raises(IndexError):
+        step(weights, {}, state, BAD, None)
+    assert_same(weights["x"], X - X[GOOD])
+    with pytest.raises(IndexError):
+        jax_jit(loss)(weights["x"], BAD.to("jax")).backward()
+    with pytest.raises(FROM_A_CALLBACK, match="index out of range"):
+        np.asarray(jax.jit(jax.grad(jax_view(loss)))(*fb.to_jax((X, BAD))))
+
+
+def test_a_check_of_the_gradient_itself_raises_from_the_backward_pass():
+    def loss(x):
+        (y := x * 1).register_hook(
+            lambda gradient: torch._assert_async(gradient.isfinite().all(), "infinite")
+        )
+        return y.sqrt().sum()
+
+    jax_jit(loss)((X + 1).requires_grad_()).backward()
+    with pytest.raises(FROM_A_CALLBACK, match="infinite"):
+        jax_jit(loss)(X.clone().requires_grad_()).backward()
+
+
 def test_batch_norms_counter_costs_no_callback():
     jm = fb.JittableModule(nn.BatchNorm1d(3))
     assert "callback" not in jax.jit(jm.jax_call).lower(*jm.jax_state(), fb.to_jax(X)).as_text()

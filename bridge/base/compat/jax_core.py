@@ -258,6 +258,10 @@ def tracks_varying_axes() -> bool:
     return bool(config._check_vma.value)
 
 
+def with_results(jaxpr: Any, results: list[Any]) -> Any:
+    return jaxpr.replace(outvars=results, debug_info=jaxpr.debug_info.with_unknown_names())
+
+
 def without_unused_inputs(jaxpr: Any) -> tuple[Any, list[bool]]:
     """The jaxpr with its constants as its first inputs, less those that nothing reads; and which it kept."""
     return partial_eval.dce_jaxpr(partial_eval.convert_constvars_jaxpr(jaxpr), [True] * len(jaxpr.outvars))

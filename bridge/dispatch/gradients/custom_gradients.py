@@ -6,6 +6,7 @@ therefore traced right after its forward, and attached to the results with `jax.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -15,14 +16,15 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from flaxbridge.base import dtypes, eager, errors
-from flaxbridge.base.compat import torch_autograd, torch_modes
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
+from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import selection
 from flaxbridge.kernels.attention.derivatives import varying_like
 from flaxbridge.ops.promotion import widen
-from flaxbridge.tensor import meshes, values
+from flaxbridge.tensor import checks, meshes, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, bridged, from_view, value_of
 
@@ -138,13 +140,22 @@ class Backward:
     def __init__(self, inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
         kinds = [output.dtype for output in outputs]
 
-        def traced(*cotangents: jax.Array) -> list[jax.Array | None]:
-            with randomness.continued(), torch.autocast("cpu", enabled=False):
+        is_ours = getattr(checks.current(), "is_ours", False)
+
+        def traced(*cotangents: jax.Array) -> tuple[list[jax.Array | None], Outcome | None]:
+            with (
+                checks.collecting(is_ours=is_ours) as ledger,
+                randomness.continued(),
+                torch.autocast("cpu", enabled=False),
+            ):
                 gradients = backward(
                     [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
                 )
+                outcome = ledger.take()
             pairs = zip(inputs, gradients, strict=True)
-            return [None if g is None else _fitted(array_of(g).conj(), x, cotangents) for x, g in pairs]
+            return [
+                None if g is None else _fitted(array_of(g).conj(), x, cotangents) for x, g in pairs
+            ], outcome
 
         self.failure: Exception | None = None
         self.saved: list[Any] = []
@@ -156,6 +167,7 @@ class Backward:
             for grad in (True, False):
                 with torch.set_grad_enabled(grad):
                     if self._trace(traced, outputs):
+                        self._is_checked = is_ours and self._check_now()
                         return
         finally:
             context.backward_depth -= 1
@@ -180,6 +192,20 @@ class Backward:
         )
         return True
 
+    def _check_now(self) -> bool:
+        """Checks that read no gradient join the forward pass's. In the backward pass they would need a callback."""
+        outcome = jax.tree.unflatten(self.structure, self.jaxpr.outvars)[1]
+        if outcome is None:
+            return True
+        jaxpr, used = jax_core.without_unused_inputs(jax_core.with_results(self.jaxpr, [outcome.code]))
+        if any(used[len(self.saved) :]):
+            return False
+        (code,) = jax.core.eval_jaxpr(
+            jaxpr, (), *map(values.stop_gradient, itertools.compress(self.saved, used))
+        )
+        checks.report(Outcome(code, outcome.causes))
+        return True
+
     def _run(self, saved: list[Any], cotangents: Sequence[jax.Array]) -> Any:
         return jax.core.eval_jaxpr(self.jaxpr, saved, *cotangents)
 
@@ -192,7 +218,8 @@ class Backward:
         run: Any = self._run
         if self.failure is not None:
             (run := jax.custom_jvp(run)).defjvp(self._refuse)
-        return jax.tree.unflatten(self.structure, run(saved, cotangents))
+        gradients, outcome = jax.tree.unflatten(self.structure, run(saved, cotangents))
+        return gradients if self._is_checked else checks.report(outcome, gradients)
 
 
 def attach(inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
