@@ -81,15 +81,21 @@ def _in_one_program(trials, jit):
     env = fb.default_env()
     notes = []
 
+    def staged(trial, arrays, key):
+        with env.override_property(prng=jax.random.wrap_key_data(key)):
+            return (_stage_gradients if trial.is_gradient else _stage_values)(trial, arrays)
+
+    def caught(*args):
+        try:
+            return staged(*args)
+        except Exception as error:  # noqa: BLE001
+            return [], error
+
     def program(inputs, key):
         outputs = []
         for trial, arrays in zip(trials, inputs, strict=True):
-            stage = _stage_gradients if trial.is_gradient else _stage_values
-            try:
-                with env.override_property(prng=jax.random.wrap_key_data(key)):
-                    results, note = stage(trial, arrays)
-            except Exception as error:  # noqa: BLE001
-                results, note = [], error
+            # A `try` around the traced code would keep its asserts out of the program.
+            results, note = (staged if len(trials) == 1 else caught)(trial, arrays, key)
             outputs.append(results)
             notes.append(note)
         return outputs
