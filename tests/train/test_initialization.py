@@ -118,6 +118,14 @@ def test_ordinary_models_start_as_in_torch(make):
         assert size == pytest.approx(expected.float().abs().mean().item(), rel=0.3), name
 
 
+def test_a_mask_that_no_checkpoint_holds_is_not_left_blank():
+    layer = nn.Linear(4, 4, device="meta")
+    layer.register_buffer("mask", torch.ones(4, dtype=torch.bool, device="meta"), persistent=False)
+    with pytest.raises(ValueError, match="mask, which no state dict holds"):
+        shard_module(layer, make_mesh(fsdp=4), init=lambda layer: None)
+    assert shard_module(layer, make_mesh(fsdp=4), init=lambda layer: layer.mask.fill_(True)).mask.all()
+
+
 def test_an_integer_that_nothing_initialises_is_refused():
     layer = nn.Linear(4, 4, device="meta")
     layer.register_buffer("order", torch.arange(4, device="meta"))
