@@ -145,6 +145,29 @@ def test_a_double_model_trains_in_double(env, device, whole_step):
     assert_same(weights, dict(model.named_parameters()), rtol=0, atol=1e-14)
 
 
+class _Congruential(nn.Linear):
+    """Its integer must wrap at 32 bits, and its float must not round."""
+
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("seed", torch.tensor([12_345], dtype=torch.int32))
+        self.register_buffer("one", torch.ones(1, dtype=torch.float64))
+
+    def forward(self, x):
+        self.seed.mul_(1_664_525)
+        return super().forward(x) * (self.seed % 7 + (self.one + 2.0**-40 - 1) * 2**40).float()
+
+
+def test_a_step_on_arrays_keeps_the_dtypes_of_the_modules_buffers():
+    model, sgd, x = _Congruential(), optax.sgd(0.0), torch.ones(1)
+    jm = fb.JittableModule(copy.deepcopy(model))
+    step = fb.train.make_train_step(functools.partial(jm.functional_call, "forward"), lambda y, _: y, sgd)
+    weights, buffers = jm.jax_state()
+    for _ in range(2):
+        loss, weights, _ = step(weights, buffers, sgd.init(weights), x, None)
+        assert_same([loss, buffers["seed"]], [model(x)[0], model.seed])
+
+
 def test_a_double_flax_model():
     wrapped, twin = (
         fb.FlaxNNModule(fb.default_env(), nnx.Linear(3, 2, rngs=nnx.Rngs(0))).double(),

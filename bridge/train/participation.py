@@ -54,6 +54,8 @@ class Freezing:
         self._parameters: dict[Path, Callable[[], Any]] = {}
         self._left_out: dict[str, Callable[[], Any]] = {}
         self._thawed = False
+        self.buffer_dtypes: dict[Any, torch.dtype] = {}
+        """By their keys, the module's dtypes of the buffers whose 32-bit arrays would be taken for another."""
 
     def frozen(self, weights: Any, leaves: list[Any]) -> frozenset[int]:
         """Their positions. If arrays stand for a module that was never trainable, it is used as a function."""
@@ -101,14 +103,22 @@ class Freezing:
         def note(module: torch.nn.Module, args: Any) -> None:
             if threading.get_ident() == thread and id(module) not in seen:
                 seen.update(map(id, module.modules()))
-                calls.append((module, dict(module.named_parameters(remove_duplicate=False))))
+                held = (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
+                calls.append((module, dict(held)))
 
         with torch.nn.modules.module.register_module_forward_pre_hook(note):
             yield
         paths = {id(x): path for path, x in jax.tree.leaves_with_path(weights)}
         names = weights if isinstance(weights, dict) else {}
         fixed = set(map(id, trees.flatten(buffers)[0]))
+        keys = {id(x): key for key, x in buffers.items()} if isinstance(buffers, dict) else {}
         for module, held in calls:
+            # Arrays of float64 weights have 32 bits, and their buffers must match them.
+            is_double = any(dtypes.is_double(p.dtype) for p in module.parameters())
+            for name, own in module.named_buffers():
+                is_lost = own.dtype == torch.int32 or (dtypes.is_double(own.dtype) and not is_double)
+                if is_lost and id(held.get(name)) in keys and held[name].dtype != own.dtype:
+                    self.buffer_dtypes[keys[id(held[name])]] = own.dtype
             found, left_out = {}, {}
             for name, own in module.named_parameters():
                 if (path := paths.get(id(stand_in := held.get(name)))) is not None:

@@ -127,7 +127,7 @@ class _Form:
 
 
 class _Restart(Exception):
-    """The trace has learnt what the call must be prepared with: the frozen weights, or a larger state."""
+    """The trace has learnt what the call must be prepared with: the frozen weights, a dtype or a larger state."""
 
     def __init__(self, opt_state: Any) -> None:
         self.opt_state = opt_state
@@ -260,8 +260,10 @@ class _Step:
         leaves, structure = jax.tree.flatten(weights)
         tensors = jax.tree.unflatten(structure, map(Tensor.wrap, leaves, form.weight_dtypes))
         before, spec = trees.flatten((buffers, args, label), trees.is_array)
+        known = dict(self._freezing.buffer_dtypes)
+        own = {id(x): known.get(key) for key, x in buffers.items()} if isinstance(buffers, dict) else {}
         others = [
-            calls.wrap_argument(x, dtype) if calls.is_argument(x) else x
+            calls.wrap_argument(x, dtype or own.get(id(x))) if calls.is_argument(x) else x
             for x, dtype in zip(before, form.other_dtypes, strict=True)
         ]
         buffers, args, label = trees.unflatten(spec, others)
@@ -282,7 +284,8 @@ class _Step:
             in_parts = accumulation.accumulated(self._loss, value_and_grad, self._parts, form.mesh)
             (loss, metrics), gradients = in_parts(tensors, buffers, args, label)
         with torch_modes.no_torch_functions():
-            if self._freezing.frozen(given.weights, given.leaves[: given.weight_count]) != frozen:
+            now = self._freezing.frozen(given.weights, given.leaves[: given.weight_count])
+            if now != frozen or self._freezing.buffer_dtypes != known:
                 raise _Restart(given.opt_state)
             self._freezing.note_step(given.leaves[: given.weight_count])
         reached -= {path for i, path in enumerate(states.paths_of(weights)) if i in frozen}
