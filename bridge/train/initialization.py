@@ -120,9 +120,9 @@ def initialize(module: torch.nn.Module, survey: Survey, key: jax.Array) -> dict[
             f"Nothing gives a value to {', '.join(missed)} in reset_parameters() or init_weights()"
         )
     for name in (name for name, count in writes.items() if not count):
-        owner, key = state.owner_of(name)
+        owner, slot = state.owner_of(name)
         # No checkpoint has it, and zeros would pass for its values.
-        if not dtypes.is_inexact(tensors[name].dtype) and key not in owner.state_dict(keep_vars=True):
+        if not dtypes.is_inexact(tensors[name].dtype) and slot not in owner.state_dict(keep_vars=True):
             raise LostValues(f"Nothing gives a value to {name}, which no state dict holds")
     return writes
 

@@ -96,7 +96,7 @@ class Orders:
             dim = args[1] if len(args) > 1 else kwargs.get("dim", -1)
             if dim % key.ndim in lengths[id(key)]:
                 return _Call(name, sorts=self._known.setdefault(id(key), given[0]))
-        source, indices = _indexing(name, args, kwargs) if given else (None, {})
+        source, indices = _indexing(name if given else "", args, kwargs)
         on_rows = {dim: x for dim, x in indices.items() if dim in lengths.get(id(source), ())}
         others = [x for x in given if not any(x.tensor is index for index in on_rows.values())]
         orders, target = {x.order for x in others if not (on_rows and x.tensor is source)}, None
@@ -185,7 +185,7 @@ def _indexing(name: str, args: Any, kwargs: Any) -> tuple[Any, dict[int, Any]]:
     widths = [
         getattr(x, "ndim", 0) if mask else int(x is not ...) for x, mask in zip(items, is_mask, strict=True)
     ]
-    dim, found = 0, {}
+    dim, found = 0, dict[int, Any]()
     for x, mask, width in zip(items, is_mask, widths, strict=True):
         is_whole = type(x) is slice and (name == "getitem" or (not x.start and x.stop is x.step is None))
         found |= {} if mask or x is ... or is_whole else {dim: x}
@@ -208,7 +208,7 @@ def _extents(jaxpr: Any) -> Iterator[Any]:
         if (length := params.get("length", math.prod(_combined(name, params, shapes)))) != 1:
             yield name, length
         for x in equation.invars:  # Such as a divisor that is the batch's size.
-            if isinstance(x, Literal) and not x.aval.shape and name in ("mul", "div"):
+            if isinstance(x, Literal) and not np.ndim(x.val) and name in ("mul", "div"):
                 yield repr(np.asarray(x.val).item())
         for inner in jax.tree.leaves(params):
             yield from _extents(inner) if hasattr(inner, "eqns") else ()
@@ -216,7 +216,8 @@ def _extents(jaxpr: Any) -> Iterator[Any]:
 
 def _combined(name: str, params: dict[str, Any], shapes: list[Any]) -> list[int]:
     """The sizes of the dimensions that a primitive acts along. `shapes` are its operands' and then its results'."""
-    dims, numbers = [], params.get("dimension_numbers")
+    dims: Any = []
+    numbers: Any = params.get("dimension_numbers")
     if name in ("slice", "dynamic_slice", "pad", "split"):
         return [a for a, b in zip(shapes[0], shapes[-1], strict=True) if a != b]
     if name == "dynamic_update_slice":
