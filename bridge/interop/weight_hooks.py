@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import torch
 
@@ -9,18 +12,19 @@ from flaxbridge.base.compat import torch_tensor
 from flaxbridge.dispatch import calls
 
 
+def run_hooks(hooks: Sequence[Any], gradient: torch.Tensor) -> torch.Tensor:
+    for hook in hooks:
+        gradient = gradient if (changed := hook(gradient)) is None else changed
+    return gradient
+
+
 def with_hooks_of(weight: torch.Tensor, array: jax.Array) -> jax.Array:
     """`array`, whose gradient goes through the hooks from `weight.register_hook`. Only a backward pass runs them."""
     if not (hooks := torch_tensor.gradient_hooks(weight)):
         return array
 
-    def run_hooks(gradient: torch.Tensor) -> torch.Tensor:
-        for hook in hooks:
-            gradient = gradient if (changed := hook(gradient)) is None else changed
-        return gradient
-
     identity = jax.custom_vjp(lambda x: x)
     identity.defvjp(
-        lambda x: (identity(x), None), lambda _, g: (calls.call_torch(run_hooks, g.conj()).conj(),)
+        lambda x: (identity(x), None), lambda _, g: (calls.call_torch(run_hooks, hooks, g.conj()).conj(),)
     )
     return identity(array)

@@ -13,12 +13,14 @@ import torch
 from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import dtypes, errors, trees
-from flaxbridge.base.compat import torch_modes
+from flaxbridge.base.compat import torch_modes, torch_tensor
 from flaxbridge.program.compiled import Input
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of
 from flaxbridge.train import states
 from flaxbridge.train.states import Path
+
+Hooks = tuple[tuple[int, tuple[Any, ...]], ...]
 
 
 def noting_gradients(fn: Callable[..., Any], reached: set[Path]) -> Callable[..., Any]:
@@ -73,6 +75,26 @@ class Freezing:
                 "None of `weights` requires grad. Call requires_grad_() on those to train."
             )
         return frozenset()
+
+    def hooks(self, weights: Any, leaves: list[Any]) -> Hooks:
+        """Those from `register_hook`, by their weight's position. Torch functions must be switched off."""
+        is_own = isinstance(leaves[0], torch.nn.Parameter)
+        owners = leaves if is_own else [ref() for ref in self._parameters.values()]
+        tables: Any = [
+            torch_tensor.hook_tables(x) if isinstance(x, torch.Tensor) else ({}, {}) for x in owners
+        ]
+        if not any(map(any, tables)):
+            return ()
+        found, paths = dict[int, tuple[Any, ...]](), states.paths_of(weights)
+        for path, (hooks, later) in zip(paths if is_own else self._parameters, tables, strict=True):
+            if later:
+                raise errors.StateError(
+                    f"The weight {jax.tree_util.keystr(path)} has a hook for its .grad, which the step never sets. "
+                    "Use register_hook, which is given the gradient."
+                )
+            if hooks and path in paths:
+                found[paths.index(path)] = tuple(hooks.values())
+        return tuple(found.items())
 
     def mark(self, traced: Any, weights: Any, leaves: list[Any]) -> None:
         """Has the traced weights that train require grad, for the model's code that asks."""

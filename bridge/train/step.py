@@ -21,6 +21,7 @@ from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.interop import transforms
+from flaxbridge.interop.weight_hooks import run_hooks
 from flaxbridge.program import trace
 from flaxbridge.program.compiled import Compiled, Input
 from flaxbridge.program.launch import training_options
@@ -127,7 +128,7 @@ class _Form:
 
 
 class _Restart(Exception):
-    """The trace has learnt what the call must be prepared with: the frozen weights, a dtype or a larger state."""
+    """The trace has learnt what the call must be prepared with: frozen weights, hooks, a dtype or a larger state."""
 
     def __init__(self, opt_state: Any) -> None:
         self.opt_state = opt_state
@@ -206,6 +207,7 @@ class _Step:
                 given.batch(),
             )
             frozen = self._freezing.frozen(weights, given.leaves[:count])
+            hooks = self._freezing.hooks(weights, given.leaves[:count])
         with contextlib.ExitStack() as stack:
             if rng is None and mesh is not None and mesh.is_multi_process and context.keys is None:
                 rng = placement.common_key(mesh)
@@ -219,7 +221,7 @@ class _Step:
                 stack.enter_context(env.override_property(mesh=mesh))
             if self._compiling:
                 call.allow_signals()
-            operands = *given.as_arrays(), form, frozen
+            operands = *given.as_arrays(), form, frozen, hooks
             if call.lowers:
                 call.results = self._lowered(operands)
                 return
@@ -251,6 +253,7 @@ class _Step:
         label: Any,
         form: _Form,
         frozen: frozenset[int],
+        hooks: participation.Hooks,
     ) -> tuple[Any, list[jax.Array], Any, dict[int, jax.Array], Any]:
         call, self._compiling = self._calls[threading.get_ident()], True
         call.allow_signals()
@@ -284,11 +287,17 @@ class _Step:
             in_parts = accumulation.accumulated(self._loss, value_and_grad, self._parts, form.mesh)
             (loss, metrics), gradients = in_parts(tensors, buffers, args, label)
         with torch_modes.no_torch_functions():
-            now = self._freezing.frozen(given.weights, given.leaves[: given.weight_count])
-            if now != frozen or self._freezing.buffer_dtypes != known:
+            owners = given.weights, given.leaves[: given.weight_count]
+            now = self._freezing.frozen(*owners), self._freezing.hooks(*owners), self._freezing.buffer_dtypes
+            if now != (frozen, hooks, known):
                 raise _Restart(given.opt_state)
             self._freezing.note_step(given.leaves[: given.weight_count])
         reached -= {path for i, path in enumerate(states.paths_of(weights)) if i in frozen}
+        by_weight = jax.tree.leaves(gradients)
+        for i, functions in hooks:
+            if states.paths_of(weights)[i] in reached:
+                by_weight[i] = run_hooks(functions, by_weight[i])
+        gradients = jax.tree.unflatten(structure, by_weight)
 
         # A buffer that is an array, and has been widened, goes back in its own dtype.
         written = {

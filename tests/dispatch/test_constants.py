@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import flaxbridge as fb
 from tests import routes
 from tests.harness.checks import (
     assert_conforms,
@@ -87,3 +88,11 @@ def test_a_subnormal_epsilon_still_guards(route):
         return torch.cat([x / (x + 1e-40), x * x.clamp(min=1e-45).log(), (x < 1e-40).float()])
 
     torch.testing.assert_close(route(guarded, torch.zeros(2)), guarded(torch.zeros(2)))
+
+
+def test_attention_with_huge_scores_stays_finite():
+    def attend(x):
+        return torch.nn.functional.scaled_dot_product_attention(x * 1e5, x * 1e5, x, scale=0.3)
+
+    x = torch.randn(2, 2, 8, 4)
+    torch.testing.assert_close(fb.compile(attend)(x), attend(x))

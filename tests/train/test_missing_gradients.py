@@ -298,3 +298,22 @@ def test_a_weight_behind_a_step_function_is_decayed(name):
     getattr(plain, name)().sum().backward()
     ADAMW([plain]).step()
     assert_same(step(weights, {}, optimizer.init(weights), None, None)[1]["w"], plain)
+
+
+@pytest.mark.parametrize("kind", ["jax", "plain", "arrays"])
+def test_a_weights_hook_runs_in_the_step_from_when_it_is_added(kind):
+    model, gradients, seen = Sum(), {"w": torch.ones(2, 3)}, []
+    start, mask = model["w"].detach().clone(), torch.ones(2, 3).triu()
+    jm = fb.JittableModule(fb.default_env().to_xla(model) if kind == "jax" else model)
+    step = make_train_step(functools.partial(jm.functional_call, "forward"), lambda x, _: x, optax.sgd(1.0))
+    weights = jm.jax_state()[0] if kind == "arrays" else jm.params
+    state = optax.sgd(1.0).init(fb.to_jax(weights))
+    _, weights, state = step(weights, {}, state, gradients, None)
+    model["w"].register_hook(lambda gradient: gradient * mask)
+    model["w"].register_hook(seen.append)
+    for _ in range(2):
+        _, weights, state = step(weights, {}, state, gradients, None)
+    assert_same([weights["w"], seen], [start - 1 - 2 * mask, [mask, mask]])
+    model["w"].register_post_accumulate_grad_hook(print)
+    with pytest.raises(fb.StateError, match="never sets"):
+        step(weights, {}, state, gradients, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -106,6 +107,10 @@ def gradient_hooks(tensor: torch.Tensor) -> list[Any]:
     """Those from `register_hook`, in the order in which they run."""
     with no_torch_functions():
         return list((tensor._backward_hooks or {}).values())
+
+
+hook_tables: Any = operator.attrgetter("_backward_hooks", "_post_accumulate_grad_hooks")
+"""Gives a leaf's two dicts of gradient hooks, or None for each that it lacks."""
 
 
 def gradient_hook_table(leaf: torch.Tensor) -> dict[int, Any]:

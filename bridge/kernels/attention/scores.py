@@ -48,7 +48,11 @@ def logits(call: Call, seen: Array | None) -> Array:
         scores = call.softcap * jnp.tanh(scores / call.softcap)
     if call.bias is not None:
         scores += call.bias.astype(scores.dtype)
-    return scores if seen is None else jnp.where(seen, scores, -jnp.inf)
+    if (
+        seen is None
+    ):  # Unless a selection parts them, XLA fuses the scaling into `scores - peak`, which may overflow.
+        return jnp.where(scores == scores, scores, jnp.nan)
+    return jnp.where(seen, scores, -jnp.inf)
 
 
 def exp_below(scores: Array, peak: Array) -> Array:
