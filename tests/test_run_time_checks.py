@@ -229,6 +229,14 @@ def test_a_check_of_the_gradient_itself_raises_from_the_backward_pass():
     jax_jit(loss)((X + 1).requires_grad_()).backward()
     with pytest.raises(FROM_A_CALLBACK, match="infinite"):
         jax_jit(loss)(X.clone().requires_grad_()).backward()
+    weights, sgd = {"x": fb.default_env().to_xla(X + 1).requires_grad_()}, optax.sgd(1.0)
+    step = fb.train.make_train_step(lambda w, _, scale: loss(w["x"] * scale), lambda out, _: out, sgd)
+    _, weights, state = step(weights, {}, sgd.init(fb.to_jax(weights)), torch.ones(()), None)
+    before = weights["x"].detach().cpu()
+    with pytest.raises(FROM_A_CALLBACK, match="infinite"):
+        step(weights, {}, state, torch.zeros(()), None)
+    assert_same(weights["x"], before)
+    assert step(weights, {}, state, torch.ones(()), None)[0].isfinite()
 
 
 def test_batch_norms_counter_costs_no_callback():

@@ -17,7 +17,7 @@ from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import torch_kernels
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import jit_cache, refusal
-from flaxbridge.program import breaks, cache, detours, reuse, trace
+from flaxbridge.program import breaks, cache, detours, graph, reuse, trace
 from flaxbridge.program.calls import Call, PythonCall
 from flaxbridge.program.capture import Input, Request, Traced, as_tensor
 from flaxbridge.program.children import Children, is_wary
@@ -192,8 +192,9 @@ class Compiled:
     def _program(self, traced: Traced, request: Request, args: Any, kwargs: Any) -> Program:
         """If its backward pass can't be traced, `traced` is told."""
         staged, outputs, operands = traced.staged, traced.outputs, request.inputs + traced.lifted
-        # After a miss, the call needs its arguments again.
-        gives = self.donated(args, kwargs) if self.donated and not traced.assumptions else ()
+        # After a miss, or an error from inside the program, the caller needs its arguments again.
+        may_abort = self.donated is not None and graph.may_raise(staged.jaxpr)
+        gives = self.donated(args, kwargs) if self.donated and not (traced.assumptions or may_abort) else ()
         donated = set(map(id, trees.flatten(gives)[0]))
         options = {"donate_argnums": [i for i, x in enumerate(request.inputs) if id(x) in donated]}
         function = JaxFunction(
@@ -217,6 +218,7 @@ class Compiled:
             in_place=self.in_place,
             aliases=outputs.aliases,
             assumptions=traced.assumptions,
+            may_abort=may_abort,
             switches_on=traced.switched_on(),
         )
         if request.stops and not torch_autograd.needs_transformable_function():

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Literal
 from jax.interpreters import ad
 
-from flaxbridge.base import wide
+from flaxbridge.base import raising, wide
 
 VIEWS = {"reshape", "squeeze", "transpose", "copy", "stop_gradient"}
 WITH_OWN_DERIVATIVE = ("custom_jvp_call", "custom_vjp_call")
@@ -179,3 +179,8 @@ def equations(jaxpr: Any) -> Iterable[Any]:
         for inner in jax.tree.leaves(equation.params):
             if hasattr(inner, "eqns"):
                 yield from equations(inner)
+
+
+def may_raise(jaxpr: Any) -> bool:
+    """Whether it has a check that fails inside the program, and not through its results."""
+    return any(x.primitive is raising.primitive for x in equations(jaxpr))

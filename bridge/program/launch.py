@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 import torch
 
-from flaxbridge.base import arrays, dtypes, gpu_memory, raising
+from flaxbridge.base import arrays, dtypes, gpu_memory
 from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.dispatch import determinism
 from flaxbridge.dispatch.gradients import autograd
@@ -35,7 +35,7 @@ def training_options() -> dict[str, Any]:
 
 
 def _calls_back(closed: Any) -> bool:
-    return bool(closed.effects) or any(x.primitive is raising.primitive for x in graph.equations(closed))
+    return bool(closed.effects) or graph.may_raise(closed)
 
 
 def _can_share(closed: Any, inputs: Sequence[Any], device: torch.device) -> bool:

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import torch
 
 from flaxbridge.base import errors, trees
@@ -46,6 +47,8 @@ class Program:
     """Why it was traced, if the function had been before."""
     assumptions: Sequence[Assumption] = ()
     """The values that Python read. If a call has others, `run` raises `Miss`."""
+    may_abort: bool = False
+    """A call must wait for it, since its results would replace the caller's state before they are known to be good."""
     switches_on: Sequence[int] = ()
     """The inputs that the code makes require grad. The program for inputs that already do serves the call."""
     hits: int = 0
@@ -98,6 +101,8 @@ class Program:
             for i, _ in self.writes if not context.tracing() else ():
                 operands[i] = operands[i].clone()  # The node saves it.
             outputs = autograd.apply(self.function, operands, device)
+        if self.may_abort:
+            jax.block_until_ready([array_of(x) if isinstance(x, Tensor) else x for x in outputs])
         if self.staged.causes:
             self._check(outputs, wait=transformed or not self.hits or self._waits)
         self.hits += 1

@@ -379,13 +379,14 @@ def test_autocast_is_followed_with_no_module():
 def test_an_object_that_holds_its_own_jitted_method_is_freed():
     class Trainer:
         def __init__(self):
+            self.config = {"shift": 0.0, "owner": self}
             self.scale, self.step = 2.0, jax.jit(lambda x: fb.interop.call_torch(self.forward, x))
 
         def forward(self, x):
-            return x * self.scale
+            return x * self.scale + self.config["shift"]
 
     trainer = Trainer()
-    assert trainer.step(1.0) == 2
+    assert trainer.step(1.0) == trainer.step(1.0) == 2
     alive = weakref.ref(trainer)
     del trainer
     gc.collect()

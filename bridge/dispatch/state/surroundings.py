@@ -26,19 +26,14 @@ import torch
 from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
 from flaxbridge.dispatch.state import lines, places
 from flaxbridge.dispatch.state.baked import BakedTensors
+from flaxbridge.dispatch.state.descriptions import Description, Keys, is_data
 from flaxbridge.dispatch.state.places import ABSENT, Place
 from flaxbridge.dispatch.state.reads import Reads
-from flaxbridge.dispatch.state.search import follows_attributes
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_SEQUENCES = list, tuple, set, collections.deque
 _MUTABLE = list, dict, set, collections.deque, np.ndarray, torch.Tensor, types.SimpleNamespace
-_DESCRIPTORS = property, staticmethod, classmethod
 _BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read
-_COMPARED_BYTES, _SAMPLES = 2**20, 2**10
-Keys = dict[int, Collection[Any] | None]
-"""By a container's id, the keys that count, or None if all do. What the traced code itself changes has none."""
 
 
 @dataclasses.dataclass(eq=False)
@@ -56,17 +51,6 @@ class _Entry:
     """Those among its values that can be held without keeping anything else alive."""
     unseen: list[Any] = dataclasses.field(default_factory=list)
     """The names whose values can change while its own dict and the `containers` stay as they are."""
-
-
-@dataclasses.dataclass
-class _Parts:
-    """What a value is made of, besides numbers and strings."""
-
-    containers: list[Any] = dataclasses.field(default_factory=list)
-    objects: list[Any] = dataclasses.field(default_factory=list)
-    skipped: list[Any] = dataclasses.field(default_factory=list)
-    is_elusive: bool = False
-    """It can change while its containers stay as they are."""
 
 
 Suspect = tuple[_Entry, list[Any] | None]
@@ -155,18 +139,22 @@ class Surroundings:
                 if place.kind in (places.ATTRIBUTES, places.CLASS, places.THREAD_LOCAL):
                     entry.present = set(contents)
                 for name in (x for x in names if (id(place.owner), x) not in own):
-                    self._read(entry, name, contents.get(name, ABSENT), keys)
+                    self._read(entry, name, contents, keys)
 
-    def _read(self, entry: _Entry, name: Any, value: Any, keys: Keys) -> None:
-        known = entry.keys.setdefault(name, {})
+    def _read(self, entry: _Entry, name: Any, contents: dict[Any, Any], keys: Keys) -> None:
         if name not in entry.first:
             self._fresh.append((entry, name))
-        elif self._describe(value, known, _Parts()) != entry.first[name]:
+        elif self._describe(entry, name, contents).outline != entry.first[name]:
             return  # An earlier program is stale, which the next look must find.
-        merged = collections.ChainMap({i: _joined(x, keys.get(i, x)) for i, x in known.items()}, keys)
-        entry.first[name] = self._describe(value, merged, parts := _Parts())
-        entry.keys[name] = {id(x): merged.get(id(x)) for x in parts.containers + parts.skipped}
-        self.tensors.add(x for x in parts.objects if issubclass(type(x), torch.Tensor))
+        known = entry.keys.get(name, {})
+        entry.keys[name] = merged = {**keys, **{i: _joined(x, keys.get(i, x)) for i, x in known.items()}}
+        found = self._describe(entry, name, contents)
+        entry.first[name] = found.outline
+        entry.keys[name] = {id(x): merged.get(id(x)) for x in found.containers + found.skipped}
+        self.tensors.add(x for x in found.objects if issubclass(type(x), torch.Tensor))
+
+    def _describe(self, entry: _Entry, name: Any, contents: dict[Any, Any]) -> Description:
+        return Description(contents.get(name, ABSENT), entry.keys.get(name, {}), self._serial)
 
     def _ways_to(self, place: Place, reads: Reads) -> Iterator[tuple[Any, Any, Collection[Any]]]:
         """How to reach the place's owner later, how to read it, and the names that count."""
@@ -174,7 +162,7 @@ class Surroundings:
         names = [x for x in place.counted(place.before) if not str(x).startswith("__")]
         if type(owner) is types.CellType:
             # The function that closes over it may have been made for this one trace.
-            if _is_data(owner):
+            if is_data(owner):
                 self._cells[id(owner)] = owner
                 yield functools.partial(self._cell, id(owner)), _contents, [0]
         elif kind is places.NAMESPACE:
@@ -206,37 +194,6 @@ class Surroundings:
             del self._cells[key]
         return self._cells.get(key)
 
-    def _describe(self, x: Any, keys: Any, parts: _Parts, outer: tuple[int, ...] = ()) -> Any:
-        cls, counted = type(x), keys.get(id(x))
-        if issubclass(cls, places.ATOMS):
-            return cls, repr(x) if issubclass(cls, float | complex | slice | np.inexact) else x
-        if counted == () or id(x) in outer:
-            parts.skipped.append(x)
-            return cls
-        if issubclass(cls, np.ndarray):
-            parts.is_elusive = True
-            sample = x if x.nbytes <= _COMPARED_BYTES else x.flat[:: x.size // _SAMPLES | 1]
-            return self._serial(x), x.shape, hash(sample.tobytes())
-        if issubclass(cls, (*_SEQUENCES, dict)):
-            parts.containers.append(x)
-            held = list(dict.items(x) if issubclass(cls, dict) else x)
-            if issubclass(cls, dict):
-                held = [part for item in held if counted is None or item[0] in counted for part in item]
-        elif cls is types.MethodType or cls in _DESCRIPTORS:
-            held = [part for part in gc.get_referents(x) if type(part) is not dict]
-        elif cls.__weakrefoffset__:  # It is an entry of its own, so only its identity counts here.
-            parts.objects.append(x)
-            return self._serial(x)
-        elif cls in (types.CellType, bytearray) or follows_attributes(cls):
-            parts.is_elusive = True
-            kind = places.ATTRIBUTES if cls.__dictoffset__ else places.SLOTS
-            own = places.MEMORY.read(x) if cls is bytearray else kind.read(x)
-            held = gc.get_referents(x) if cls is types.CellType else [y for item in own.items() for y in item]
-        else:
-            parts.objects.append(x)
-            return cls, id(x)
-        return cls, *[self._describe(part, keys, parts, (*outer, id(x))) for part in held]
-
     def _settle(self) -> None:
         """What a jitted function goes on to change in its own trace is no reason to trace it again.
 
@@ -247,7 +204,7 @@ class Surroundings:
             for entry, name in fresh:
                 if (owner := entry.owner()) is not None:
                     contents = entry.read(owner)
-                    entry.first[name] = self._describe(contents.get(name, ABSENT), entry.keys[name], _Parts())
+                    entry.first[name] = self._describe(entry, name, contents).outline
                     entry.present = None if entry.present is None else set(contents)
 
     def _difference(self, entry: _Entry, names: Collection[Any] | None = None) -> Any:
@@ -255,27 +212,18 @@ class Surroundings:
         if (owner := entry.owner()) is None:
             return ABSENT
         contents, containers, unseen = entry.read(owner), [], []
+        is_polled = entry.read in (_itself, _whole, _contents, places.namespace)
+        # Globals last, so holding what they hold keeps nothing alive.
+        lasts = entry.read in (_itself, _whole)
         for name in entry.first if names is None else names:
-            if (
-                self._describe(contents.get(name, ABSENT), entry.keys[name], parts := _Parts())
-                != entry.first[name]
-            ):
+            if (found := self._describe(entry, name, contents)).outline != entry.first[name]:
                 return name
-            # Globals last, so holding what they hold keeps nothing alive.
-            can_hold = (
-                entry.read in (_itself, _whole)
-                or not (parts.objects or parts.skipped)
-                or _is_installed(owner)
-            )
-            mutable = [x for x in parts.containers if not isinstance(x, tuple)]
-            if (
-                parts.is_elusive
-                or entry.read not in (_itself, _whole, _contents, places.namespace)
-                or (mutable and not can_hold)
-            ):
-                unseen.append(name)
-            else:
+            mutable = [x for x in found.containers if not isinstance(x, tuple)]
+            can_hold = lasts or not (mutable and (found.objects or found.skipped))
+            if is_polled and can_hold and not found.is_elusive:
                 containers += mutable
+            else:
+                unseen.append(name)
         if names is not None:
             return ABSENT
         if unseen != entry.unseen or list(map(id, containers)) != list(map(id, entry.containers)):
@@ -304,17 +252,18 @@ class Surroundings:
 
     def of_this_thread(self) -> Hashable:
         """How its own variables differ from those that were read. Another thread's values are no change."""
-        found = []
+        differences = []
         for key, entry in list(self._by_thread.items()):
-            contents = {} if (owner := entry.owner()) is None else entry.read(owner)
+            if (owner := entry.owner()) is None:
+                self._by_thread.pop(key, None)
+                continue
+            contents = entry.read(owner)
             for name in entry.first.keys() | (contents.keys() & self._names):
-                now = self._describe(
-                    value := contents.get(name, ABSENT), entry.keys.get(name, {}), parts := _Parts()
-                )
-                if owner is not None and now != entry.first.get(name):
+                if (found := self._describe(entry, name, contents)).outline != entry.first.get(name):
                     # A collector's contents would give each call a number of its own.
-                    found.append((key, name, type(value) if parts.containers and parts.objects else now))
-        return frozenset(found)
+                    is_collector = found.containers and found.objects
+                    differences.append((key, name, found.outline[0] if is_collector else found.outline))
+        return frozenset(differences)
 
 
 def _keys_of(place: Place, reads: Reads) -> Collection[Any] | None:
@@ -343,7 +292,7 @@ def _changeable_parts(fn: types.FunctionType, names: Collection[str]) -> list[st
     found = []
     for name, x in _closure(fn).items():
         is_default = name.endswith("defaults__")
-        if is_default or (name in names and name != "__class__" and not _is_data(x)):
+        if is_default or (name in names and name != "__class__" and not is_data(x)):
             is_fixed = is_default or _is_installed(fn)
             if not is_fixed or any(issubclass(type(part), _MUTABLE) for part in gc.get_referents(x)):
                 found.append(name)
@@ -367,10 +316,3 @@ def _contents(cell: Any) -> dict[int, Any]:
 
 def _whole(x: Any) -> dict[str, Any]:
     return {"contents": x}
-
-
-def _is_data(x: Any, depth: int = 4) -> bool:
-    """Whether holding it keeps nothing alive but numbers, strings and the containers around them."""
-    if type(x) in (*_SEQUENCES, dict, types.CellType):
-        return depth > 0 and all(_is_data(part, depth - 1) for part in gc.get_referents(x))
-    return issubclass(type(x), places.ATOMS)
