@@ -328,3 +328,5 @@ def test_cpu_tensors_reach_a_mesh_of_gpus():
     y = fb.interop.jax_jit(fb.interop.jax_shard_map(torch.sin, specs))(x)
     y.sum().backward()
     torch.testing.assert_close((y, x.grad), (x.sin(), x.cos()))
+    ids = torch.full((jax.device_count(),), 2**40)
+    assert torch.equal(fb.interop.jax_jit(fb.interop.jax_shard_map(torch.neg, specs))(ids), -ids)

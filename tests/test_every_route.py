@@ -126,7 +126,7 @@ def test_a_training_step(parts):
     step = fb.train.make_train_step(forward, lambda out, _: out.sum(), sgd, accumulate=parts)
     loss, weights, state = step(jm.params, {}, sgd.init(fb.to_jax(jm.params)), GOOD, None)
     with pytest.raises(IndexError):
-        step(weights, {}, state, BAD, None)
+        step(weights, {}, state, BAD, None)[0].cpu()  # On a GPU, the error comes with the read.
     out, gradient = by_backward(model := Delicate(), GOOD)
     assert_same([loss, weights["weight"]], [out.sum(), model.weight - gradient])
 

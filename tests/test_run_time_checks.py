@@ -211,7 +211,7 @@ def test_a_custom_backward_raises_torchs_error_and_changes_no_weight(env):
     step = fb.train.make_train_step(lambda w, _, i: loss(w["x"], i), lambda out, _: out, sgd)
     _, weights, state = step(weights, {}, sgd.init(fb.to_jax(weights)), GOOD, None)
     with pytest.raises(IndexError):
-        step(weights, {}, state, BAD, None)
+        step(weights, {}, state, BAD, None)[0].cpu()
     assert_same(weights["x"], X - X[GOOD])
     with pytest.raises(IndexError):
         jax_jit(loss)(weights["x"], BAD.to("jax")).backward()

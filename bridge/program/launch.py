@@ -10,7 +10,7 @@ from typing import Any, Literal
 import jax
 import torch
 
-from flaxbridge.base import arrays, dtypes, gpu_memory
+from flaxbridge.base import arrays, dtypes, gpu_memory, wide
 from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.dispatch import determinism
 from flaxbridge.dispatch.gradients import autograd
@@ -59,6 +59,23 @@ def _can_share(closed: Any, inputs: Sequence[Any], device: torch.device) -> bool
     )
 
 
+def _mesh_of(closed: Any) -> jax.sharding.Mesh | None:
+    meshes = (x.params.get("mesh") for x in graph.equations(closed))
+    return next((x for x in meshes if isinstance(x, jax.sharding.Mesh)), None)
+
+
+def _within_reach(x: Any, mesh: jax.sharding.Mesh) -> Any:
+    """JAX moves an array from another platform by itself, but narrows 64 bits on the way."""
+    if (
+        isinstance(x, jax.Array)
+        and wide.is_wide(x)
+        and not x.committed
+        and x.devices().isdisjoint(mesh.devices.flat)
+    ):
+        return wide.put(x, jax.NamedSharding(mesh, jax.P()))
+    return x
+
+
 class Launch:
     """One kind of call outside any transformation: its shapes, dtypes and device, and the gradients it wants."""
 
@@ -86,7 +103,7 @@ class Launch:
             and _can_share(closed, inputs, device)
             and all(self.kinds)
         )
-        self._has_effects = _calls_back(closed)
+        self._has_effects, self._mesh = _calls_back(closed), None if self.shares else _mesh_of(closed)
         self._aliases: dict[Any, jax.Array] = {}
         self._backwards: dict[Any, Any] = {}
         self.backward = autograd.Backward(function, self.wanted, device, types)
@@ -157,6 +174,8 @@ class Launch:
             with autograd.placing(device):
                 # The program may have a mesh of other devices.
                 given = [autograd.to_array(x, device, stays_on_cpu=False) for x in inputs[len(known) :]]
+                if self._mesh is not None:
+                    known, given = (), [_within_reach(x, self._mesh) for x in (*known, *given)]
                 found = jitted(*known, *given)
             return [
                 autograd.to_tensor(x, kind and kind[1], device) for x, kind in zip(found, kinds, strict=True)

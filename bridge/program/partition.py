@@ -38,7 +38,7 @@ _CHEAP = VIEWS | {
         "pow",
     ),
     *("exp", "exp2", "expm1", "log", "log1p", "sqrt", "rsqrt", "tanh", "logistic", "erf", "erfc"),
-    *("log2", "one_minus_square", "xor", "shift_right_logical"),
+    *("log2", "one_minus_square", "xor", "shift_right_logical", "reduce_precision"),
     *("and", "or", "not", "select_n", "convert_element_type", "broadcast_in_dim", "iota"),
     *("slice", "split", "concatenate", "pad", "rev"),
 }

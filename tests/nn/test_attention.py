@@ -9,6 +9,7 @@ from flax import linen, nnx
 
 from flaxbridge.nn.attention import dot_product_attention
 from tests.kernels.oracle import assert_close, normal
+from tests.meshes import make_mesh
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -88,7 +89,7 @@ def test_a_query_without_keys_gets_the_mean_of_the_values(mask, causal, backend)
 @pytest.mark.parametrize("in_context", [True, False])
 def test_queries_without_keys_on_a_mesh(spec, in_context):
     inputs = normal(0, 2, 6, 4, 8), normal(1, 2, 6, 2, 8), normal(2, 2, 6, 2, 8)
-    expected, mesh = nnx.dot_product_attention(*inputs, mask=PADDED), jax.make_mesh((2,), ("x",))
+    expected, mesh = nnx.dot_product_attention(*inputs, mask=PADDED), make_mesh(x=2)
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
         sharded = jax.device_put(inputs, jax.NamedSharding(mesh, spec))
         attend = functools.partial(dot_product_attention, mask=PADDED)

@@ -116,8 +116,12 @@ def with_slope_of_result(fn: Callable[..., jax.Array], slope: Any, x: jax.Array,
     """
     if math_dtype(dtype) == dtype:
         return fn(cast(x, dtype))
-    rounded = with_tangents(lambda x: cast(fn(widen(x)), dtype), lambda t, y, _: widen(t) * slope(widen(y)))
-    return rounded(cast(x, dtype))
+
+    def rounded(x: jax.Array) -> jax.Array:
+        # On a GPU, XLA would skip a cast for some of the result's readers and not for others.
+        return cast(jax.lax.reduce_precision(fn(widen(x)), 8, jnp.finfo(dtype).nmant), dtype)
+
+    return with_tangents(rounded, lambda t, y, _: widen(t) * slope(widen(y)))(cast(x, dtype))
 
 
 @jax.custom_jvp
