@@ -23,6 +23,7 @@ from workloads import Batch
 import flaxbridge as fb
 from flaxbridge.base import gpu_memory
 from flaxbridge.compilation.dynamo import backend
+from flaxbridge.dispatch import constants
 
 LEARNING_RATE, WEIGHT_DECAY = 1e-4, 0.01
 OPTIMIZER = optax.adamw(LEARNING_RATE, weight_decay=WEIGHT_DECAY)
@@ -179,11 +180,19 @@ def in_float8(peer: Callable[[Any, Batch], Step], model: Any, batch: Batch) -> S
     return peer(convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head"), batch)
 
 
+def unguarded(model: Any, batch: Batch) -> Step:
+    """The step without checks of values, and with XLA free to merge constants. It shows what those two cost."""
+    fb.default_env().config.check_traced_values = False
+    constants.kept_apart = lambda op, fn, *rest: fn
+    return with_train_step(model, batch, autocast=True)
+
+
 PEERS: dict[str, Callable[[Any, Batch], Step]] = {
     "fb.compile": functools.partial(in_torch, compile=fb.compile),
     "fb-backend": functools.partial(in_torch, compile=functools.partial(torch.compile, backend=backend)),
     "flaxbridge": with_train_step,
     "flaxbridge-autocast": functools.partial(with_train_step, autocast=True),
+    "flaxbridge-unguarded": unguarded,
     "flaxbridge-jit": under_jax_jit,
     "nnx": nnx_step.in_nnx,
     "nnx-cached": functools.partial(nnx_step.in_nnx, cached=True),

@@ -136,6 +136,7 @@ def targets(name: str, reports: Reports) -> dict[str, bool]:
         ("flaxbridge-autocast", best, "ms", workload.bound),
     ]
     limits += [("flaxbridge-autocast", best, "gib", workload.memory_bound)]
+    limits += [("flaxbridge-autocast", "flaxbridge-unguarded", "ms", 1.02)]
     limits += [(peer, "flaxbridge", "ms", 1.05) for peer in ("nnx", "nnx-cached")]
     for ours, peer, figure, limit in limits:
         if ours in reports and peer in reports:
