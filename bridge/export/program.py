@@ -99,7 +99,8 @@ class Program:
         for (name, like), weight in zip(self.weights.items(), weights, strict=True):
             if (array := _checked(name, like, weight)).shape != like.shape:
                 raise ValueError(f"The weight {name} has shape {tuple(like.shape)}, but got {array.shape}.")
-            tensors[True, name] = _wrap(with_hooks_of(like, array), like, sizes)
+            # A call of the module's own code runs the weight's hooks itself.
+            tensors[True, name] = _wrap(with_hooks_of(like, array) if module is None else array, like, sizes)
         outputs, results = (
             self._run_graph(tensors, sizes) if module is None else self._run_code(tensors, module)
         )

@@ -237,6 +237,7 @@ class Request:
         finally:
             found.effects = effects = Effects(reads)
         if self.stops and (reason := reads.reason or effects.blocked):
+            found.stopped_at = reads.act and reads.act.place
             found.give_up(reason)
         if reason := effects.blocked or (reads.reason if reads.seeds else None):
             raise refusal.frozen(reason, "In a training step, in generate and under gradient_checkpoint")

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from flaxbridge.base import eager, errors, trees
-from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.storage import Detach
@@ -28,7 +28,8 @@ def _check_local(tensor: torch.Tensor, action: str) -> None:
 def is_older(tensor: torch.Tensor) -> bool:
     """Whether a compiled call has met it in a closure or a global."""
     is_traced = isinstance(tensor, Tensor) and tensor._view.storage.trace is not None
-    return not is_traced and context.call_device() is not None
+    is_new = is_traced or torch_autograd.func_unwrapped(tensor) is not tensor
+    return not is_new and context.call_device() is not None
 
 
 def for_python(what: str) -> Exception:

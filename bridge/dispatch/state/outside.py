@@ -17,6 +17,8 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from flaxbridge.base.errors import Break
+
 UnderJit = Literal["raises", "once", "compared", "traced"]
 
 
@@ -24,6 +26,8 @@ class Act(NamedTuple):
     what: str
     under_jit: UnderJit = "raises"
     """The user's own `jax.jit` refuses it, or allows it as set-up, or if two traces are equal, or always."""
+    place: Break | None = None
+    """Where a C function is called, which `explain` lists among the breaks."""
 
 
 SEEDS, _SCIPY = Act("seeds a generator"), Act("draws random numbers with SciPy")

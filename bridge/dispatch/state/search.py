@@ -107,7 +107,11 @@ class Search:
         """The code does what no program could repeat, on the line of `frame` or else on the running one."""
         ranks = list(get_args(outside.UnderJit))
         if self.act is None or ranks.index(act.under_jit) < ranks.index(self.act.under_jit):
-            self.act = act._replace(what=f"{act.what}{errors.users_line(frame)}")
+            what, place = (
+                f"{act.what}{errors.users_line(frame)}",
+                errors.break_at(f"It {act.what.rstrip(',')}"),
+            )
+            self.act = act._replace(what=what, place=place if act.under_jit == "compared" else None)
 
     def visit(self, x: Any, place: Place | None = None, key: Any = None, label: str = "") -> None:
         # Not `isinstance`, which asks the object for its `__class__` and so may run its code.
