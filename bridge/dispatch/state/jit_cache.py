@@ -45,7 +45,7 @@ _ABSENT = object()
 _SURROUNDINGS, _NO_NUMBER = (-1, ""), -2
 # What these hand to `jax.jit` runs none of the user's code.
 _UNCONCERNED = tuple(
-    f"flaxbridge.{x}" for x in ("base.", "kernels.", "ops.", "tensor.", "dispatch.determinism")
+    f"flaxbridge.{x}" for x in ("base.", "kernels.", "ops.", "program.", "tensor.", "dispatch.determinism")
 )
 _UNCONCERNED += (jax_core.ARRAY_METHODS,)
 # Made at import, since making one empties JAX's caches.
