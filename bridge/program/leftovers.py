@@ -9,10 +9,10 @@ import torch
 
 from flaxbridge.base import eager, errors
 from flaxbridge.dispatch import devices
-from flaxbridge.dispatch.state.snapshots import identical
+from flaxbridge.dispatch.state.snapshots import identical, tensor_attributes
 from flaxbridge.program.graph import Graph, equations
 from flaxbridge.tensor.context import Scope
-from flaxbridge.tensor.tensor import Tensor, user_attributes
+from flaxbridge.tensor.tensor import Tensor
 
 
 def refuse(what: str) -> NoReturn:
@@ -24,16 +24,12 @@ def refuse(what: str) -> NoReturn:
     raise eager.would_run(error, what)
 
 
-def _attributes(tensor: torch.Tensor) -> dict[str, Any]:
-    return {name: x for name, x in user_attributes(tensor).items() if not name.startswith("_dynamo")}
-
-
 def of_arguments(arguments: Sequence[Any], names: Collection[str]) -> Iterator[str]:
     """A parameter's attributes are guarded, but the traced tensor for any other argument has none."""
     for x in arguments:
         if isinstance(x, torch.Tensor) and not isinstance(x, torch.nn.Parameter):
             yield from (
-                f"reads the attribute {name!r} of a tensor" for name in _attributes(x) if name in names
+                f"reads the attribute {name!r} of a tensor" for name in tensor_attributes(x) if name in names
             )
 
 
@@ -42,7 +38,10 @@ def of_tensors(
 ) -> Iterator[str]:
     for given, x in zip(inputs, traced, strict=True):
         if isinstance(x, Tensor):
-            before, now = _attributes(given) if isinstance(given, torch.nn.Parameter) else {}, _attributes(x)
+            before, now = (
+                tensor_attributes(given) if isinstance(given, torch.nn.Parameter) else {},
+                tensor_attributes(x),
+            )
             if now.keys() != before.keys() or not identical(map(now.get, before), before.values()):
                 yield "sets an attribute of an argument or a weight"
             if x.is_leaf and x.requires_grad != given.requires_grad and id(x) not in scope.tracked_from_start:
@@ -52,7 +51,7 @@ def of_tensors(
         if isinstance(x, Tensor) and id(x) not in known and x._view.serial > scope.first_serial:
             if x.is_leaf and x.requires_grad:
                 yield "gives out a new leaf that requires grad"
-            if _attributes(x):
+            if tensor_attributes(x):
                 yield "sets an attribute of a result"
 
 

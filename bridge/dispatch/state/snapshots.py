@@ -18,7 +18,7 @@ from flaxbridge.base.compat import torch_tensor
 from flaxbridge.base.compat.torch_tensor import dict_version
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.places import Place
-from flaxbridge.tensor.tensor import Tensor, abstract
+from flaxbridge.tensor.tensor import Tensor, abstract, user_attributes
 
 _flat = itertools.chain.from_iterable
 _BUFFERS = (np.ndarray, bytearray)
@@ -151,11 +151,17 @@ class Touched:
         return sorted(set(found), key=self._order.__getitem__) if found else found, marks
 
 
+def tensor_attributes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those that code may read. Dynamo marks the tensors that it has seen."""
+    return {name: x for name, x in user_attributes(tensor).items() if not name.startswith("_dynamo")}
+
+
 def signature(leaf: Any) -> Hashable:
     """All that a program knows of one input."""
     if not isinstance(leaf, torch.Tensor):
         return abstract(leaf)
     place = abstract(leaf) if isinstance(leaf, Tensor) else leaf.device
+    names = tuple(tensor_attributes(leaf)) if vars(leaf) else ()
     return (
         type(leaf),
         leaf.shape,
@@ -164,7 +170,7 @@ def signature(leaf: Any) -> Hashable:
         leaf.requires_grad,
         leaf.is_leaf,
         place,
-        len(vars(leaf)),
+        names,
     )
 
 
