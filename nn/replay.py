@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_modes, torch_modules
 from flaxbridge.dispatch import randomness, writes
-from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.nn.pauses import Answer, Path
 from flaxbridge.nn.segments import SEED, Walk
 from flaxbridge.tensor.context import context
@@ -140,40 +138,19 @@ class Replay:
         raise NotImplementedError
 
 
+def _refuse_global_hooks(child: str) -> None:
+    """Torch's own, such as those of `FlopCounterMode`, only follow which module is running."""
+    for hook in (x for hooks in torch_modules.global_hooks() for x in hooks.values()):
+        if not str(getattr(hook, "__module__", "")).startswith("torch."):
+            raise NotImplementedError(
+                f"The global module hook {getattr(hook, '__qualname__', hook)} can't run for {child}, which lies "
+                "under a JAX transformation such as scan, vmap, remat or jit. Register it on the children that "
+                "lie outside instead."
+            )
+
+
 class EagerReplay(Replay):
     walk: Walk
-    _entered: tuple[Any, Any] = (), None
-    """The arguments and the result of the last child's `forward`."""
-
-    def __call__(self) -> Any:
-        result, hooks = super().__call__(), torch_modules.global_hooks()
-        # Torch's own tools, such as FlopCounterMode, only follow which module is running.
-        if self.walk.traced.missed and any(
-            not str(getattr(hook, "__module__", "")).startswith("torch.")
-            for x in hooks
-            for hook in x.values()
-        ):
-            warnings.warn(f"Global module hooks {self._missed()}", stacklevel=2)
-        return result
-
-    def _missed(self) -> str:
-        return (
-            f"can't run for {self.walk.traced.missed[0]}, which lies under a JAX transformation such as scan, vmap, "
-            "remat or jit. Hook the children that lie outside it instead."
-        )
-
-    def enter(self, place: Path, args: Any, kwargs: Any) -> Any:
-        self._entered = args, super().enter(place, args, kwargs)
-        return self._entered[1]
-
-    def _call(self, child: Any, args: Any, kwargs: Any) -> Any:
-        result = super()._call(child, args, kwargs)
-        # Backward hooks put views in the place of both.
-        others = *torch_modules.hook_slots(child), *torch_modules.global_hooks()[2:]
-        is_same = result is self._entered[1] and identical(args, self._entered[0])
-        if self.walk.traced.missed and not (is_same or any(others)):
-            raise NotImplementedError(f"A global module hook changes values, but {self._missed()}")
-        return result
 
     def _variable(self, index: int) -> torch.Tensor:
         return self.top._needed(index)
@@ -182,6 +159,8 @@ class EagerReplay(Replay):
         return randomness.next_seed(self.device)
 
     def _next(self) -> Any:
+        if missed := self.walk.traced.missed:
+            _refuse_global_hooks(missed[0])
         return self.walk.next()
 
     def _resume(self, entered: Path | None, tree: Any) -> tuple[Sequence[int], list[Any]]:

@@ -241,25 +241,16 @@ class Transformed(linen.Module):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error:Global module hooks")
 def test_global_hooks_on_a_model_with_scan_and_remat():
-    x, seen = torch.randn(4, 3), []
+    x = torch.randn(4, 3)
     plain = copy.deepcopy(module := fb.FlaxNNModule(ENV, Transformed(), (x,)))
     plain(x).sum().backward()
     with FlopCounterMode(display=False), ModuleTracker():
         module(x).sum().backward()
     assert_same(*([p.grad for p in model.parameters()] for model in (module, plain)))
-    with (
-        register_module_forward_hook(lambda layer, *_: seen.append(layer)),
-        pytest.warns(UserWarning, match="can't run for first"),
-    ):
-        module(x)
-    assert seen == [module.Scanned_0, module.head, module]
-    with (
-        register_module_forward_hook(lambda layer, args, y: y * 2),
-        pytest.raises(NotImplementedError, match="changes values, but can't run for first"),
-    ):
-        module(x)
+    for register in (register_module_forward_hook, nn.modules.module.register_module_full_backward_hook):
+        with register(lambda *_: None), pytest.raises(NotImplementedError, match="can't run for first"):
+            module(x)
 
 
 class Tied(nnx.Module):
