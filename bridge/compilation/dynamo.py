@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.passes.split_module import split_module
 
 from flaxbridge.base import moved, trees
-from flaxbridge.base.compat import torch_autograd, torch_compiler, torch_modules
+from flaxbridge.base.compat import torch_autograd, torch_compiler, torch_modes, torch_modules
 from flaxbridge.compilation import graphs
 from flaxbridge.interop.transforms import compiler_options
 from flaxbridge.program import trace
@@ -168,6 +168,9 @@ class _Graph:
             return results, strides, torch.is_grad_enabled()
 
     def run(self, *inputs: Any) -> Any:
+        if modes := [x for x in torch_modes.function_modes() if torch_modes.is_users(x)]:
+            with torch_modes.modes_removed(*modes):  # Dynamo has put what they do into the graph.
+                return self.run(*inputs)
         if context.observer is not None:
             context.observer(self.break_after)
         inputs = (*self.held, *inputs)

@@ -16,8 +16,9 @@ from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_autograd, torch_modes
 from flaxbridge.compilation import graphs
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
+from flaxbridge.tensor import subclasses
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, bridged, layout_of, to_host, user_attributes
+from flaxbridge.tensor.tensor import Tensor, bridged, copy_kind, layout_of, to_host
 
 _REAL = Tensor, torch.Tensor, torch.nn.Parameter
 _READERS = {
@@ -51,7 +52,7 @@ class _Closure(TorchFunctionMode):
 
     def __init__(self, inputs: list[Any]) -> None:
         super().__init__()
-        self.attributes, self.device = list(map(user_attributes, inputs)), context.call_device()
+        self.inputs, self.device = inputs, context.call_device()
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def swap(self, tensor: Any) -> Any:
@@ -82,6 +83,13 @@ class _Closure(TorchFunctionMode):
         if not torch.compiler.is_dynamo_compiling():
             if func is torch.Tensor.register_hook:
                 raise _dropped_hook()
+            if any(
+                torch_modes.is_users(x) and torch_modes.is_dispatch_mode(x) for x in torch_modes.other_modes()
+            ):
+                error = NotImplementedError(
+                    'torch.export bypasses a dispatch mode. Use mode="jax" or "dynamo".'
+                )
+                raise eager.would_run(error, "has a dispatch mode, which torch.export bypasses,")
             if func is torch.autograd.grad:
                 raise _inner_derivative()
             if self._leaves_device(func, [*args, *(kwargs or {}).values()]):
@@ -108,8 +116,8 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         fn, spec, closure, found = self.parts()
-        for fake, attributes in zip(inputs, closure.attributes, strict=True):
-            vars(fake).update(attributes)
+        for fake, given in zip(inputs, closure.inputs, strict=True):
+            copy_kind(given, fake)
         args, kwargs = trees.unflatten(spec, inputs)
         with closure:
             result = fn(*args, **kwargs)
@@ -125,7 +133,7 @@ class _Flat(torch.nn.Module):
 
 def _check_gradients(outputs: list[torch.Tensor]) -> None:
     for node in grad_attribute.upstream([x.grad_fn for x in outputs if x.grad_fn is not None], ()):
-        if type(node).__name__ == "BackwardHookFunctionBackward":
+        if type(node).__name__ == "BackwardHookFunctionBackward" or torch_autograd.count_hooks(node):
             raise _dropped_hook()
         if torch_autograd.has_users_backward(node):
             error = NotImplementedError(
@@ -163,6 +171,11 @@ def through_export(fn: graphs.Function) -> graphs.Function:
         if not context.tracing():  # The call needs its Python code.
             return fn(*args, **kwargs)
         inputs, spec = trees.flatten((args, kwargs), trees.is_tensor)
+        for cls in filter(subclasses.origin_of, map(type, inputs)):
+            error = NotImplementedError(
+                f'torch.export drops the class {cls.__name__}. Use mode="jax" or "dynamo".'
+            )
+            raise eager.would_run(error, f"has a {cls.__name__}, whose class torch.export drops,")
         closure, found = _Closure(inputs), list[Any]()
         examples = tuple(map(_example, inputs))
         # A trace switches torch.compile off, and export needs it for control flow.

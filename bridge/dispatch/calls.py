@@ -15,7 +15,7 @@ import torch
 from flaxbridge.base import arrays, dtypes, trees, wide
 from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
-from flaxbridge.dispatch.gradients import autograd
+from flaxbridge.dispatch.gradients import autograd, grad_attribute
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.tensor import checks
@@ -47,6 +47,7 @@ def torch_scope(env: Environment | None = None, key: Any = None, *, grad: bool =
         torch.set_autocast_cache_enabled(False)  # It would carry tensors into the trace and out of it.
         try:
             yield scope
+            grad_attribute.check_nodes(scope)
         finally:
             context.scope, context.running = outer[:2]
             torch.set_autocast_cache_enabled(outer[2])

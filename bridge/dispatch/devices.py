@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +43,12 @@ def translate(device: Any) -> Any:
         if kind == "jax" or (kind == "cuda" and context.environment.config.treat_cuda_as_jax_device)
         else device
     )
+
+
+def moves_to_jax(func: Any, args: Args, kwargs: Kwargs) -> bool:
+    if func not in (torch.Tensor.to, torch_tensor.set_data):
+        return False
+    return any(isinstance(x, Tensor) or translate(x) == MARKER for x in (*args[1:], *kwargs.values()))
 
 
 def _device(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -202,10 +207,9 @@ def _can_set_data(func: Any, args: Args, kwargs: Kwargs) -> bool:
 
 def _as_reported(read: Callable[[torch.device], Any], func: Any, args: Args, kwargs: Kwargs) -> Any:
     """The user's code sees a compiled call's tensors where they are. Torch's own must see the marker."""
-    if isinstance(args[0], Tensor) and (home := context.call_device()) not in (None, MARKER):
-        caller = sys._getframe(4)  # Behind `run_function`, `__torch_function__` and its wrapper.
-        if not lines.is_library(caller.f_globals.get("__name__")):
-            return read(home)
+    home = context.call_device()
+    if isinstance(args[0], Tensor) and home not in (None, MARKER) and lines.is_users_call():
+        return read(home)
     return call_natively(func, args, kwargs)
 
 

@@ -18,7 +18,7 @@ from flaxbridge.dispatch.gradients import custom_gradients, grad_attribute
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.dispatch.special import checks, collectives, indexing, matmul_folding
 from flaxbridge.ops.nn import losses
-from flaxbridge.tensor import meshes, values
+from flaxbridge.tensor import meshes, subclasses, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, value_of
 
@@ -26,9 +26,14 @@ from flaxbridge.tensor.tensor import Tensor, value_of
 class Mode(TorchFunctionMode):
     @torch_compiler.hidden_from_dynamo
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
-        if not context.environments or any(t not in _OWN_TYPES for t in types):
-            return func(*args, **(kwargs or {}))
-        return run_function(func, args, kwargs or {})
+        kwargs = kwargs or {}
+        if not context.environments:
+            return func(*args, **kwargs)
+        if foreign := [t for t in types if t not in _OWN_TYPES and subclasses.is_foreign(t)]:
+            if devices.moves_to_jax(func, args, kwargs):
+                subclasses.refuse_foreign(foreign[0])
+            return func(*args, **kwargs)
+        return run_function(func, args, kwargs)
 
 
 MODE = Mode()
@@ -169,6 +174,7 @@ _HANDLERS: dict[Any, operators.Handler] = {
     ),
     torch_tensor.set_requires_grad: grad_attribute.cut_in_place,
     torch_tensor.get_grad: grad_attribute.get_grad,
+    torch_tensor.getter("grad_fn"): grad_attribute.get_grad_fn,
     torch_tensor.set_grad: grad_attribute.set_grad,
     torch.Tensor.register_post_accumulate_grad_hook: grad_attribute.set_grad,
     F.ctc_loss: _with_modes_on,

@@ -122,7 +122,7 @@ def _signature(op: Any, args: Args, kwargs: Kwargs) -> tuple[list[Hashable], lis
     scalars: list[Any] = []
     tensors: list[torch.Tensor] = []
     for slot, value in (*enumerate(args), *kwargs.items()):
-        if type(value) is Tensor:
+        if isinstance(value, Tensor):
             shape.append(value._layout)
             tensors.append(value)
         elif slot in slots and isinstance(value, _NUMBERS):

@@ -14,7 +14,7 @@ from flaxbridge.base.compat import torch_modes, torch_ops, torch_tensor
 from flaxbridge.dispatch import debugging, foreign, lowering, signatures, torch_kernels, writes
 from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.ops.table import COMPOSITES, Rule, aten, rule_for
-from flaxbridge.tensor import values
+from flaxbridge.tensor import subclasses, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
 from flaxbridge.tensor.storage import Overreach, Step
@@ -31,7 +31,7 @@ class Mode(torch_modes.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None) -> Any:
         kwargs = kwargs or {}
-        if Tensor in types:
+        if Tensor in types or any(map(subclasses.origin_of, types)):
             return run_operator(func, args, kwargs)
         if not types and (context.environments or context.running) and _belongs_on_jax(func, args, kwargs):
             return run_operator(func, args, kwargs)

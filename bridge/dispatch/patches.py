@@ -12,9 +12,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils import module_tracker
 from torch.utils.hooks import BackwardHook
 
-from flaxbridge.base import mesh_axes, patching
+from flaxbridge.base import eager, errors, mesh_axes, patching
 from flaxbridge.base.compat import torch_autograd, torch_modes, torch_modules, torch_ops
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import checkpointing, custom_gradients, function_alias, module_hooks
@@ -164,6 +165,25 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
         return original(script, *args, **kwargs)
 
 
+def _enter_saved_tensor_hooks(original: Any, hooks: Any) -> None:
+    if context.scope is not None and context.scope.differentiable and _is_users(hooks.pack_hook):
+        error = errors.StateError(
+            "saved_tensors_hooks can't apply in a trace, where JAX decides what is saved. To save memory, use "
+            "torch.utils.checkpoint."
+        )
+        raise eager.would_run(error, "uses saved_tensors_hooks")
+    original(hooks)
+
+
+def _is_users(fn: Any) -> bool:
+    return not lines.is_library(getattr(fn, "__module__", None) or "torch")
+
+
+def _track_gradients(original: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
+    """`FlopCounterMode` follows the modules of torch's backward pass, of which a trace's are no part."""
+    return original(() if context.tracing() else tensors, *args, **kwargs)
+
+
 def _in_plain_torch(original: Any, *args: Any, **kwargs: Any) -> Any:
     # Under any dispatch mode, `torch.Tensor`'s constructor can't build a subclass.
     with torch_modes.plain_torch():
@@ -176,6 +196,8 @@ _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     torch_modules.CONVERT: _convert,
     (torch.nn.TransformerEncoder, "forward"): _encoder_forward,
     (torch.nn.SyncBatchNorm, "forward"): _sync_batch_norm_forward,
+    (torch.autograd.graph.saved_tensors_hooks, "__enter__"): _enter_saved_tensor_hooks,
+    (module_tracker, "register_multi_grad_hook"): _track_gradients,
     (BackwardHook, "setup_input_hook"): module_hooks.on_inputs,
     (BackwardHook, "setup_output_hook"): module_hooks.on_outputs,
     torch_modules.LEGACY_BACKWARD_HOOK: module_hooks.refuse_legacy,

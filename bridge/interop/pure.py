@@ -16,7 +16,7 @@ from flaxbridge.interop.weight_hooks import with_hooks_of
 from flaxbridge.program import functionalize
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
-from flaxbridge.tensor import checks
+from flaxbridge.tensor import checks, subclasses
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
 
 Arrays = dict[str, jax.Array]
@@ -30,8 +30,9 @@ def _stand_in(value: Any, entry: functionalize.Entry) -> Tensor:
         tensor = from_value(array, layout_of(like).of_copy())
     else:
         tensor = Tensor.wrap(array)
+    subclasses.refuse_foreign(type(like))
+    copy_kind(like, tensor)
     if isinstance(like, torch.nn.Parameter):
-        copy_kind(like, tensor)
         tensor.requires_grad_(like.requires_grad and dtypes.is_inexact(tensor.dtype))
     return tensor
 

@@ -28,7 +28,7 @@ MAX_KEYS, MAX_VARIANTS = 128, 8
 _SETTINGS = (
     *("the device", "grad mode", "autocast", "the default dtype", "the matmul precision"),
     *("the convolution precision", "the mesh", "use_flash_attention", "an overridden operator"),
-    *("check_traced_values", "a setting of JAX's", "the random key's type"),
+    *("check_traced_values", "a setting of JAX's", "the random key's type", "a mode or setting of torch's"),
 )
 
 
@@ -43,6 +43,7 @@ def settings(device: torch.device | None, *, is_guarded: bool = False) -> tuple[
         *(lowering.precision_of("matmul"), lowering.precision_of("convolution")),
         *(env.mesh, env.use_flash_attention, tuple(env.overrides.items()), env.config.check_traced_values),
         *(jit_cache.jax_settings() if is_guarded else jax_core.trace_settings(), keys and keys.key.dtype),
+        jit_cache.torch_surroundings(),
     )
 
 

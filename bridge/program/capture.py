@@ -22,6 +22,7 @@ from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.program import aliases, leftovers, trace
 from flaxbridge.program.breaks import NEEDS_VALUE, Assumption, Reader
 from flaxbridge.program.guards import Guard
+from flaxbridge.tensor import subclasses
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.layout import MARKER
 from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
@@ -278,6 +279,7 @@ def as_tensor(leaf: Any) -> Any:
 def _stand_in(array: jax.Array, like: Any) -> Any:
     if not isinstance(like, torch.Tensor):
         return array
+    subclasses.refuse_foreign(type(like))
     tensor = from_value(array, layout_of(like).of_copy()).requires_grad_(like.requires_grad)
     if isinstance(like, torch.nn.Parameter):
         copy_kind(like, tensor)

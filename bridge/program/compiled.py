@@ -91,8 +91,8 @@ class Compiled:
         inputs, spec, pattern = take_apart((args, kwargs), self.keeps_arrays)
         stops = not (nested or self.only_traced)
         with torch_modes.no_torch_functions():
-            if stops and (kind := next(filter(None, map(trace.foreign_kind, inputs)), None)):
-                return self._in_python(f"it is given {kind}", inputs)
+            if stops and (reason := trace.needs_operators(inputs)):
+                return self._in_python(reason, inputs)
             try:
                 device = trace.device_for(inputs)
             except trace.SeveralDevices:

@@ -80,6 +80,8 @@ class Repeats:
         held, programs = self._state
         if held is None or torch_autograd.needs_transformable_function() or not held.slots.holds():
             return None
+        if torch_modes.other_modes():
+            return None
         with torch_modes.no_torch_functions():
             key, inputs, device = self._key(held, call)
             for program, operands in programs.get(key, ()):

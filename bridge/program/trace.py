@@ -16,7 +16,7 @@ from flaxbridge.base.failures import Cause
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.program.rewrite import rewrite
-from flaxbridge.tensor import checks
+from flaxbridge.tensor import checks, subclasses
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, abstract, array_of, on_jax_device
 
@@ -90,6 +90,15 @@ def foreign_kind(x: Any) -> str | None:
     if x.layout != torch.strided or x.is_nested or x.is_quantized:
         return "a sparse, nested or quantized tensor"
     return f"a {type(x).__name__}" if torch_modes.has_own_dispatch(type(x)) else None
+
+
+def needs_operators(inputs: Sequence[Any]) -> str | None:
+    """Why torch must run each operator of a call itself, if it must."""
+    for mode in torch_modes.other_modes():
+        return f"a {type(mode).__name__} is on"
+    subclassed = (type(x) for x in inputs if isinstance(x, torch.Tensor) and subclasses.is_foreign(type(x)))
+    kinds = *map(foreign_kind, inputs), *(f"a {cls.__name__}" for cls in subclassed)
+    return next((f"it is given {kind}" for kind in kinds if kind), None)
 
 
 class SeveralDevices(RuntimeError):

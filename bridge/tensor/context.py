@@ -44,6 +44,8 @@ class Scope:
     """Each move of a tensor off that device. The jaxpr has it as the name of the moved value."""
     tracked_from_start: set[int] = dataclasses.field(default_factory=set)
     """The ids of the traced tensors that the code made require grad before it used them."""
+    nodes: dict[Any, int] = dataclasses.field(default_factory=dict)
+    """Those of torch's graph that the user's code has looked at, with the number of hooks that they had then."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 

@@ -17,7 +17,7 @@ from jax import Array
 from flaxbridge.base import arrays, dtypes, errors, trees, wide
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_compiler, torch_modes, torch_tensor
 from flaxbridge.ops import sizes
-from flaxbridge.tensor import addresses, checks, meshes, pending, symbols, values
+from flaxbridge.tensor import addresses, checks, meshes, pending, subclasses, symbols, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
 from flaxbridge.tensor.storage import Detach, Storage, View
@@ -73,6 +73,11 @@ class Tensor(torch.Tensor):
     @classmethod
     @torch_compiler.hidden_from_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for other in types if len(types) > 1 else ():
+            if not issubclass(other, torch.Tensor):
+                return NotImplemented
+            if not other.__module__.startswith("torch."):
+                subclasses.refuse_foreign(other)
         return _dispatch().functions.run_function(func, args, kwargs or {})
 
     @classmethod
@@ -351,10 +356,12 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 
 
 def copy_kind(tensor: torch.Tensor, twin: torch.Tensor) -> None:
-    """Gives `twin` the user's attributes of `tensor`, and makes it a parameter if that is one."""
+    """Gives `twin` the user's attributes and class of `tensor`, and makes it a parameter if that is one."""
     vars(twin).update(user_attributes(tensor))
     if isinstance(tensor, torch.nn.Parameter):
         torch_tensor.mark_parameter(twin)
+        if isinstance(twin, Tensor):
+            twin.__class__ = subclasses.on_jax(Tensor, type(tensor))
 
 
 def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
@@ -367,6 +374,7 @@ def _plain_twin(tensor: Tensor, plain: torch.Tensor) -> torch.Tensor:
     with torch_modes.plain_torch():
         twin = torch.nn.Parameter(plain, False) if isinstance(tensor, torch.nn.Parameter) else plain.detach()
         vars(twin).update(user_attributes(tensor))
+        twin.__class__ = subclasses.origin_of(type(tensor)) or type(twin)
         return twin.requires_grad_(tensor.requires_grad)
 
 

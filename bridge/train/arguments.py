@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from flaxbridge.base import arrays, dtypes, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import writes
-from flaxbridge.tensor import meshes
+from flaxbridge.tensor import meshes, subclasses
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
 from flaxbridge.train import placement
@@ -82,6 +82,8 @@ class Arguments:
             return jnp.asarray(leaf, jnp.result_type(leaf))
         if isinstance(leaf, torch.Tensor) and leaf.is_meta:
             raise ValueError(f"{self._name(i)} is on the meta device. Give it values with shard_module.")
+        if isinstance(leaf, torch.Tensor):
+            subclasses.refuse_foreign(type(leaf))
         return placement.source(leaf)
 
     def _place(self) -> None:

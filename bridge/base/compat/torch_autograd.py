@@ -69,6 +69,12 @@ FUNCTION_METACLASS = type(torch.autograd.Function)
 NODE_CLASS = "_backward_cls"
 
 
+def count_hooks(node: Any) -> int:
+    """Those that Python has put on a node of torch's graph. Only a further hook's handle leads to them."""
+    with node.register_hook(lambda *_: None) as after, node.register_prehook(lambda *_: None) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) - 2
+
+
 def in_custom_forward() -> bool:
     """Whether an `autograd.Function`'s forward is running, for which torch switches forward mode off."""
     return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -53,14 +53,24 @@ class DispatchMode(TorchDispatchMode):
 @contextlib.contextmanager
 def dispatch_mode_on(mode: DispatchMode) -> Iterator[None]:
     """Has `mode` on this thread's stack once. Unlike `with mode:`, it sets no process-wide flag."""
-    if any(_C._get_dispatch_stack_at(i) is mode for i in range(_C._len_torch_dispatch_stack())):
+    if any(x is mode for x in _dispatch_modes()):
         yield
         return
-    _C._push_on_torch_dispatch_stack(mode)
+    _under_users_modes(_C._push_on_torch_dispatch_stack, mode)
     try:
         yield
     finally:
-        _C._pop_torch_dispatch_stack(None)
+        _under_users_modes(_C._pop_torch_dispatch_stack, None)
+
+
+def _under_users_modes(change: Callable[[Any], Any], argument: Any) -> None:
+    """Ours hands no operator on, so the user's own modes must get each one first."""
+    lifted = []
+    while (count := _C._len_torch_dispatch_stack()) and is_users(_C._get_dispatch_stack_at(count - 1)):
+        lifted.append(_C._pop_torch_dispatch_stack(None))
+    change(argument)
+    for mode in reversed(lifted):
+        _C._push_on_torch_dispatch_stack(mode)
 
 
 @contextlib.contextmanager
@@ -88,10 +98,7 @@ def modes_removed(*modes: Any) -> Iterator[None]:
         for mode in dispatches:
             _C._push_on_torch_dispatch_stack(mode)
 
-    stacks = (
-        function_modes(),
-        [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())],
-    )
+    stacks = function_modes(), _dispatch_modes()
     replace(*([mode for mode in stack if mode not in modes] for stack in stacks))
     try:
         yield
@@ -101,6 +108,22 @@ def modes_removed(*modes: Any) -> Iterator[None]:
 
 def function_modes() -> list[Any]:
     return [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+
+
+def _dispatch_modes() -> list[Any]:
+    return [_C._get_dispatch_stack_at(i) for i in range(_C._len_torch_dispatch_stack())]
+
+
+def is_users(mode: Any) -> bool:
+    return not type(mode).__module__.startswith(("flaxbridge.", "torch."))
+
+
+def other_modes() -> list[Any]:
+    """The modes on this thread that may watch or change any operator: all but ours and the default device's."""
+    if not (_C._len_torch_function_stack() or _C._len_torch_dispatch_stack()):
+        return []
+    modes = *function_modes(), *_dispatch_modes()
+    return [x for x in modes if not type(x).__module__.startswith(("flaxbridge.", "torch.utils._device"))]
 
 
 def default_device() -> torch.device | None:
@@ -115,3 +138,8 @@ def is_dispatch_mode(x: Any) -> bool:
 def has_own_dispatch(cls: type) -> bool:
     """Whether a subclass of `torch.Tensor` gives operators a meaning of its own."""
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__  # type: ignore[attr-defined]
+
+
+def has_own_functions(cls: type) -> bool:
+    """Whether torch's functions ask this class for their results. `nn.Parameter` has that switched off."""
+    return cls is not torch.Tensor and cls.__torch_function__ is not _C._disabled_torch_function_impl  # type: ignore[attr-defined]

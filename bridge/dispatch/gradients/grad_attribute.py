@@ -9,7 +9,8 @@ import torch
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.tensor.context import context
+from flaxbridge.dispatch.state import lines
+from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.storage import Detach
 from flaxbridge.tensor.tensor import Tensor
 
@@ -42,6 +43,26 @@ def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
         if jax_core.current_trace() is not None and args[0].requires_grad:
             _check_local(args[0], "reads")
         return func(*args)
+
+
+def get_grad_fn(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    with torch_modes.no_subclass_functions():
+        node, scope = func(*args), context.scope
+    if node is not None and scope is not None and lines.is_users_call():
+        for x in {node, *(parent for parent, _ in node.next_functions)} - {None} - scope.nodes.keys():
+            scope.nodes[x] = torch_autograd.count_hooks(x)
+    return node
+
+
+def check_nodes(scope: Scope) -> None:
+    """JAX differentiates the trace without torch's graph."""
+    for node, count in scope.nodes.items():
+        if torch_autograd.count_hooks(node) > count:
+            error = errors.StateError(
+                f"Traced code puts a hook on the grad_fn {node.name()}, which JAX's backward pass does not have. "
+                "Use the tensor's own register_hook."
+            )
+            raise eager.would_run(error, "hooks a grad_fn")
 
 
 def set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -315,7 +315,19 @@ def _is_followed_by_name(x: Any) -> bool:
 def _settings() -> Hashable:
     """Those of torch that change a trace."""
     precisions = [torch_ops.float32_precision("cuda", kind) for kind in ("matmul", "conv")]
-    return autocast.dtype_on(None), torch.get_default_dtype(), *precisions
+    return autocast.dtype_on(None), torch.get_default_dtype(), *precisions, torch_surroundings()
+
+
+def torch_surroundings() -> Hashable:
+    """The user's own modes with their state, and torch's other switches that change what an operator gives."""
+    modes = tuple(_state_of(x) for x in torch_modes.other_modes() if torch_modes.is_users(x))
+    return modes, torch_modes.default_device(), torch.backends.mha.get_fastpath_enabled()
+
+
+def _state_of(mode: Any) -> Hashable:
+    with torch_modes.no_torch_functions():
+        tensors, spec = trees.flatten(vars(mode), trees.is_tensor)
+        return type(mode), spec, tuple((id(x), torch_tensor.version(x)) for x in tensors)
 
 
 def _is_unconcerned(frame: types.FrameType | None) -> bool:

@@ -15,7 +15,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal, TypeVar
 
 from flaxbridge.base.compat import jax_core, torch_compiler
-from flaxbridge.dispatch.state import outside
+from flaxbridge.dispatch.state import exact_types, outside
 
 # Their state is their own business. Model libraries, such as transformers, are the user's code.
 _LIBRARIES = {"flaxbridge", "torch", "functorch", "triton", "jax", "jaxlib", "flax", "optax", "chex", "absl"}
@@ -56,6 +56,8 @@ class Line:
     reflective: bool = False
     """It may use attributes that it does not spell out."""
     mutates: bool = False
+    compares_class: bool = False
+    """As `type(x) is torch.Tensor` does."""
 
 
 @functools.cache
@@ -117,6 +119,11 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
     if line.globals & _BY_STRING - {"getattr", "hasattr"} or "__setattr__" in line.names:
         line.uses |= {(name, "store") for name in line.names}
     line.mutates = bool(line.names & _MUTATORS or operations & {"STORE_SUBSCR", "DELETE_SUBSCR"})
+    line.compares_class = bool(
+        ("type" in line.globals or "__class__" in line.names)
+        and (line.names | line.globals) & {"Tensor", "Parameter"}
+        and operations & {"IS_OP", "COMPARE_OP", "CONTAINS_OP"}
+    )
     return line
 
 
@@ -139,6 +146,7 @@ def all_lines(code: CodeType) -> Iterator[Line]:
 class _Thread(threading.local):
     def __init__(self) -> None:
         self.listeners: list[Any] = []
+        self.after_line = contextlib.ExitStack()
 
 
 _thread = _Thread()
@@ -152,6 +160,11 @@ def listeners() -> list[Any]:
 
 def _is_users(frame: FrameType | None) -> bool:
     return frame is not None and not is_library(frame.f_globals.get("__name__"))
+
+
+def is_users_call() -> bool:
+    """For a handler of `run_function`. Behind that stand `__torch_function__`, its wrapper, and the caller."""
+    return _is_users(sys._getframe(5))
 
 
 def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
@@ -173,9 +186,12 @@ def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
 
 
 def _on_line(frame: FrameType, event: str, arg: Any) -> Any:
+    _thread.after_line.close()
     if event == "line" and (line := _lines_of(frame.f_code).get(frame.f_lineno)) is not None:
         for listener in _thread.listeners:
             listener.before_line(line, frame)
+        if line.compares_class and _thread.listeners:
+            exact_types.as_in_torch(frame, line.globals | line.names, _thread.after_line)
     return _on_line
 
 
@@ -202,6 +218,7 @@ def reported_to(listener: Any) -> Iterator[None]:
     finally:
         replaced = sys.gettrace() is not _on_call
         sys.settrace(tracer)
+        _thread.after_line.close()
         _thread.listeners = outer
         if replaced:
             listener.act = listener.act or outside.Act("is being debugged", "traced")
