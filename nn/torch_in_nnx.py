@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import weakref
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from flax import nnx
 
 from flaxbridge.base import errors
-from flaxbridge.base.compat import flax_modules, torch_modules
+from flaxbridge.base.compat import flax_modules, torch_modes, torch_modules
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.nn import ties, torch_state
 from flaxbridge.nn.mode_calls import Choices
@@ -43,6 +44,10 @@ class Sources:
 
     def __deepcopy__(self, memo: Any) -> Sources:
         return self
+
+    def trained(self) -> bytes:
+        with torch_modes.no_torch_functions():
+            return bytes(map(operator.attrgetter("requires_grad"), self.tensors.values()))
 
     @classmethod
     def of(cls, model: TorchModel, known: Sources | None) -> Sources:
@@ -79,6 +84,8 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
     # False inside a `FlaxNNModule`, whose variables are fixed.
     _may_grow = True
+    # Which of the `_sources` trained when the variables got their kinds. Older pickles don't say.
+    _trained: bytes | None = None
 
     def __init__(
         self, torch_module: torch.nn.Module, *, rngs: nnx.Rngs | nnx.RngStream | None = None
@@ -93,7 +100,7 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
     def _fill(self, sources: Sources, kept: dict[str, nnx.Variable], params: Any = None) -> None:
         module, replaced = self._torch.module, self._find_parts().replaced
-        self._sources = sources
+        self._sources, self._trained = sources, sources.trained()
         places: dict[str, str] = {}
         for name, first in ModuleState(module).first_name.items():
             if not is_under(name, *replaced):
@@ -112,8 +119,11 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
     def _follow(self) -> None:
         """Makes new variables for the torch layers that were swapped in."""
-        old = self._sources
-        if old is None or (new := Sources.of(self._torch, old)) is old:
+        if (old := self._sources) is None:
+            return
+        if not context.tracing() and self._may_grow and self._trained not in (None, old.trained()):
+            self._follow_freezing(old)
+        if (new := Sources.of(self._torch, old)) is old:
             return
         if context.tracing():
             swapped = {name for name, _ in old.places.items() ^ new.places.items()}
@@ -142,6 +152,16 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
                     delattr(layer, key)
         matches = ((n, k) for n, tensor in new.tensors.items() for k in (new.places[n], id(tensor)))
         self._fill(new, {name: found[k] for name, k in matches if k in found})
+
+    def _follow_freezing(self, sources: Sources) -> None:
+        """Each variable changes its class and stays the same object, since another wrapper may share it."""
+        variables, trained = self._variables_in(self._find_parts()), sources.trained()
+        for name, before, now in zip(sources.tensors, self._trained or b"", trained, strict=True):
+            old, new = (nnx.Param, Buffer) if before else (Buffer, nnx.Param)
+            is_weight = isinstance(sources.tensors[name], torch.nn.Parameter)
+            if before != now and is_weight and type(variables.get(name)) is old:
+                object.__setattr__(variables[name], "__class__", new)
+        self._trained = trained
 
     def _grown(self, name: str) -> Layer:
         if not name:

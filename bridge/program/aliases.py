@@ -85,6 +85,30 @@ def among(results: Sequence[Any], inputs: Sequence[Any]) -> dict[int, Alias]:
     return {key: alias for key, alias in found.items() if alias.base not in found}
 
 
+def as_laid_out(result: Any) -> tuple[torch.Tensor, Alias] | None:
+    """A program's results are contiguous. This gives one of which `result` is a view with its own strides."""
+    if not isinstance(result, Tensor) or result.is_contiguous():
+        return None
+    shape, strides = result._layout[:2]
+    repeated = [size > 1 and not step for size, step in zip(shape, strides, strict=True)]
+    distinct = result._layout._replace(
+        shape=tuple(1 if x else n for x, n in zip(repeated, shape, strict=True))
+    )
+    if (order := distinct.memory_order()) is None or (any(repeated) and result.requires_grad):
+        return None
+    base = result[tuple(slice(1 if x else None) for x in repeated)].permute(order)
+    back = sorted(range(len(order)), key=order.__getitem__)
+    steps: list[Any] = [lambda x: x.permute(back), *[lambda x: x.expand(shape)] * any(repeated)]
+    # A view that was made under `no_grad` could not take part in a later write that has a gradient.
+    return base, Alias(id(base), steps + [torch.detach] * (not result.requires_grad))
+
+
+def rebased(views: dict[int, Alias], result: Any, alias: Alias) -> dict[int, Alias]:
+    """The `views`, once `result` has become one itself."""
+    its = {key: Alias(alias.base, alias.steps + x.steps) for key, x in views.items() if x.base == id(result)}
+    return views | its | {id(result): alias}
+
+
 def taken(leaves: list[Any], aliases: Mapping[int, Alias]) -> list[Any]:
     """The leaves, with the base at each of these positions replaced by its view."""
     views = {alias: alias.of(leaves[i]) for i, alias in aliases.items()}

@@ -321,6 +321,8 @@ class _Outputs:
         self.shares_by_strides = not self.keeps_arrays and aliases.has_unrepeatable(outputs, self.traced)
         for leaf in needed:
             if id(leaf) not in self.position and id(leaf) not in views:
+                if self.scope.device not in (None, MARKER) and (found := aliases.as_laid_out(leaf)):
+                    views, leaf = aliases.rebased(views, leaf, found[1]), found[0]
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
         made = (x for x in outputs if id(x) in views or self.position[id(x)] >= len(self.traced))
         tracked = [x for x in {id(x): x for x in made}.values() if getattr(x, "grad_fn", None) is not None]

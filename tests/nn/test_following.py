@@ -268,6 +268,20 @@ def test_a_swapped_torch_layer_brings_its_weights():
         in_linen.apply(variables, array)
 
 
+def test_a_weight_that_is_frozen_or_unfrozen_later():
+    net, x = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 1)), torch.randn(2, 3)
+    net[2].bias.requires_grad_(False)
+    layer, gradients = TorchToNNX(net), nnx.jit(nnx.grad(lambda layer, x: layer(x).sum()))
+    layer[0].weight[...] *= 2
+    net[0].weight.data *= 2
+    for change in (net.train, lambda: net[0].requires_grad_(False), net.requires_grad_):
+        change()
+        net.zero_grad()
+        net(x).sum().backward()
+        found = {".".join(path): g[...] for path, g in nnx.to_flat_state(gradients(layer, fb.to_jax(x)))}
+        assert_same(found, {name: p.grad for name, p in sorted(net.named_parameters()) if p.grad is not None})
+
+
 def test_kwargs_of_torch_code_swallow_no_mode():
     class Open(nn.Dropout):
         def forward(self, x, **kwargs):

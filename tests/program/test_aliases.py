@@ -43,3 +43,29 @@ def test_two_views_of_a_tensor_that_is_not_returned():
         return row, column, x.grad
 
     assert_same(use(fb.compile(siblings)), use(siblings))
+
+
+def with_strides(x, w):
+    image = torch.nn.functional.conv2d(x.contiguous(memory_format=torch.channels_last), w)
+    return image, image[0], (x * w.sum()).mT, x.detach().sum(1, keepdim=True).expand(x.shape).mT
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("mode", ["jax", "export"])
+def test_results_have_torchs_strides(mode, device):
+    def use(fn):
+        w = given[1].clone().requires_grad_()
+        results = fn(given[0], w)
+        sum(y.square().sum() for y in results).backward()
+        for y in results:
+            y.detach().contiguous().add_(1)  # It writes to a copy.
+        results[3][0, 0].add_(2)
+        return results, [y.stride() for y in results], w.grad
+
+    given = torch.randint(3, (2, 3, 4, 5), device=device).float(), torch.ones(6, 3, 1, 1, device=device)
+    assert_same(
+        use(fast := fb.compile(Calling(with_strides), fb.CompileOptions(mode=mode))), use(with_strides)
+    )
+    with torch.no_grad():
+        image = fast(*given)[0]
+    assert image.add_(torch.ones((), device=device, requires_grad=True)).requires_grad

@@ -1,8 +1,12 @@
 """State that lies in a library's object, in C, or outside the process."""
 
 import array
+import contextlib
 import ctypes
 import dataclasses
+import decimal
+import enum
+import functools
 import multiprocessing
 import operator
 import os
@@ -93,6 +97,28 @@ def a_module_by_name(path):
     return fn, lambda n: setattr(small_modules, "RARELY_NAMED", n)
 
 
+def an_enums_attribute(path):
+    kind = enum.Enum("Kind", ["A"])
+    kind.A.scale = 2
+    return lambda x: x * kind.A.scale, lambda n: setattr(kind.A, "scale", n)
+
+
+def an_enums_value(path):
+    kind = enum.Enum("Kind", {"A": [2]})
+    return lambda x: x * kind.A.value[-1], kind.A.value.append
+
+
+def a_registry(path):
+    scale = functools.singledispatch(lambda key: 2)
+    return lambda x: x * scale(0), lambda n: scale.register(int, lambda key: n)
+
+
+def a_cleared_cache(path):
+    numbers = [2]
+    (scale := functools.lru_cache(lambda: numbers[-1]))()
+    return lambda x: x * scale(), lambda n: numbers.append(n) if n % 2 else scale.cache_clear()
+
+
 def another_thread(path):
     numbers = [2]
 
@@ -146,7 +172,15 @@ def the_seed(path):
 
 
 WATCHED = [an_array, a_memory_view, a_c_number, an_event, a_weak_dict, a_flag, a_sparse_matrix]
-WATCHED += [a_getter, a_pattern, a_module_by_name]
+WATCHED += [
+    a_getter,
+    a_pattern,
+    a_module_by_name,
+    an_enums_attribute,
+    an_enums_value,
+    a_registry,
+    a_cleared_cache,
+]
 UNWATCHED = [a_shared_number, a_file, a_file_that_appears, a_c_function, a_c_object, scipys_draws, the_seed]
 UNWATCHED += [another_thread]
 
@@ -179,6 +213,52 @@ def results(case, route, path):
 )
 def test_each_call_is_as_in_torch(route, case, tmp_path):
     assert_same(results(case, ROUTES[route], tmp_path), results(case, lambda fn: fn, tmp_path))
+
+
+@contextlib.contextmanager
+def a_process_group():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield
+    torch.distributed.destroy_process_group()
+
+
+SETTINGS = {
+    "cudnn": (lambda: torch.backends.cudnn.benchmark, lambda: torch.backends.cudnn.flags(benchmark=True)),
+    "anomalies": (lambda: torch.is_anomaly_enabled(), lambda: torch.autograd.set_detect_anomaly(True)),
+    "processes": (lambda: torch.distributed.is_initialized(), a_process_group),
+    "decimals": (lambda: decimal.Decimal(1) / 3 < 0.31, lambda: decimal.localcontext(prec=1)),
+}
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_librarys_setting(route, name):
+    is_on, switched_on = SETTINGS[name]
+    call, x = ROUTES[route](lambda x: x * is_on()), torch.ones(())
+    assert call(x) == 0
+    with switched_on():
+        assert call(x) == 1
+    assert call(x) == 0
+
+
+def test_a_distributions_validation_that_is_switched_on_later(monkeypatch):
+    fast = fb.compile(lambda x: torch.distributions.Normal(x, -x).mean)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.distributions.Distribution, "_validate_args", False)
+        assert fast(torch.ones(())) == 1
+    with pytest.raises(ValueError, match="constraint"):
+        fast(torch.ones(()))
+
+
+def test_inference_mode_and_the_default_device():
+    fast = fb.compile(lambda x: x * torch.is_inference_mode_enabled())
+    with torch.no_grad():
+        assert fast(torch.ones(())) == 0
+    with torch.inference_mode():
+        assert fast(torch.ones(())) == 1
+    (fast := fb.compile(lambda x: torch.zeros(2)))(x := torch.ones(()))
+    with torch.device("meta"):
+        assert fast(x).is_meta
 
 
 @pytest.mark.parametrize("case", UNWATCHED)

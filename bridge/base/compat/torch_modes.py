@@ -19,6 +19,7 @@ _Key = _C.DispatchKey
 no_subclass_functions: Any = _C.DisableTorchFunctionSubclass
 no_torch_functions: Any = _C.DisableTorchFunction
 no_dispatch_modes: Any = _disable_current_modes
+_DEFAULT_DEVICE = "torch.utils._device"
 _LAZY_VALUE_KEYS = _C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
 
 
@@ -123,12 +124,13 @@ def other_modes() -> list[Any]:
     if not (_C._len_torch_function_stack() or _C._len_torch_dispatch_stack()):
         return []
     modes = *function_modes(), *_dispatch_modes()
-    return [x for x in modes if not type(x).__module__.startswith(("flaxbridge.", "torch.utils._device"))]
+    return [x for x in modes if not type(x).__module__.startswith(("flaxbridge.", _DEFAULT_DEVICE))]
 
 
 def default_device() -> torch.device | None:
     """The device of `with torch.device(...)` or `torch.set_default_device`, if one is set."""
-    return getattr(getattr(torch.utils, "_device", None), "CURRENT_DEVICE", None)
+    modes = function_modes() if _C._len_torch_function_stack() else ()
+    return next((x.device for x in reversed(modes) if type(x).__module__ == _DEFAULT_DEVICE), None)
 
 
 def is_dispatch_mode(x: Any) -> bool:

@@ -11,7 +11,7 @@ import sys
 import sysconfig
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, Literal, TypeVar
 
 from flaxbridge.base.compat import jax_core, torch_compiler
@@ -39,6 +39,7 @@ _BY_STRING = {"getattr", "hasattr", "setattr", "delattr"}
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear"}
 _OPERAND = r"LOAD_(CONST|FAST|FAST_CHECK|DEREF|GLOBAL)( LOAD_ATTR)*"
 _FORMATS_ATTRIBUTE = re.compile(r"\{\w*\.\w")
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _METHOD = "LOAD_(ATTR|METHOD)"
 _SPELLS_NAME = f"{_OPERAND} LOAD_CONST (LOAD_CONST )?(PRE)?CALL"
 T = TypeVar("T")
@@ -67,6 +68,17 @@ def is_library(module: str | None) -> bool:
         return package in _LIBRARIES or package.startswith("namedtuple_")
     file = getattr(sys.modules.get(package), "__file__", None)
     return file is None or file.startswith((sysconfig.get_path("stdlib"), sys.base_exec_prefix))
+
+
+def is_installed(owner: Any) -> bool:
+    """Whether it is a library's own function, class or dict of globals."""
+    if type(owner) is FunctionType:
+        owner = owner.__globals__
+    if isinstance(owner, type):
+        owner = getattr(sys.modules.get(owner.__module__), "__dict__", {})
+    elif type(owner) is not dict:
+        return False
+    return is_library(owner.get("__name__")) or bool(_INSTALLED.search(str(owner.get("__file__"))))
 
 
 def _starts(steps: list[dis.Instruction], pattern: str) -> bool:

@@ -40,6 +40,7 @@ BUILTINS = {
     id(os.urandom): _ENTROPY,
     id(builtins.input): Act("reads input"),
     id(builtins.print): Act("prints", "traced"),
+    id(torch.is_inference_mode_enabled): Act("asks for inference mode, which a trace never has,", "traced"),
     id(time.sleep): Act("sleeps", "traced"),
 }
 """By the id of a function that is written in C."""

@@ -116,6 +116,12 @@ def _parts(x: Any) -> dict[str, Any]:
     return {"func": x.__func__, "self": x.__self__}
 
 
+def _oldest_result(cached: Any) -> dict[str, Any]:
+    """It stays until the cache is cleared. A full cache drops results by itself, so its own don't count."""
+    info, table = cached.cache_info(), next(x for x in gc.get_referents(cached) if type(x) is dict)
+    return {"": None if info.currsize == info.maxsize != 1 else next(iter(table.values()), None)}
+
+
 def _state(read: Callable[[Any], Any], write: Callable[[Any, Any], Any]) -> Kind:
     return Kind(lambda x: {"": pickle.dumps(read(x))}, fill=lambda x, new: write(x, pickle.loads(new[""])))
 
@@ -154,6 +160,12 @@ FLAG = Kind(lambda x: {"": x.is_set()})
 """Of an event, which is never put back, since another thread may have set it."""
 # One that was never set can't be told from one that was set to None.
 CONTEXT = Kind(lambda x: {"": x.get(None)}, fill=lambda x, new: x.set(new[""]))
+ANSWER = Kind(lambda ask: {"": ask()})
+"""Of a function that tells a library's setting."""
+REGISTRY = Kind(lambda fn: {"": str(fn.registry)})
+"""Of a `singledispatch` function."""
+RESULTS = Kind(_oldest_result)
+"""Of an `lru_cache`."""
 STATES: dict[Any, Kind] = {
     random.Random: _state(random.Random.getstate, random.Random.setstate),
     np.random.RandomState: _state(lambda x: x.get_state(legacy=False), lambda x, new: x.set_state(new)),

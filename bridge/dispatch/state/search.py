@@ -26,7 +26,7 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import lines, outside, places
+from flaxbridge.dispatch.state import lines, outside, places, settings
 from flaxbridge.dispatch.state.places import Kind, Place
 from flaxbridge.tensor.tensor import user_attributes
 
@@ -49,6 +49,7 @@ _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 # Python and torch look these up with no line of the user's naming them.
 _IMPLICIT = {"__code__", "__defaults__", "__kwdefaults__", "__wrapped__", "__call__", "__init__", "__iter__"}
 _IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", "backward", "setup_context"}
+_IMPLICIT |= {"_value_", "_member_map_"}  # Of enums.
 
 
 def _is_record(cls: type) -> bool:
@@ -225,6 +226,8 @@ class Search:
         cls = type(x)
         if x is os.getenv or x is np.random or x is np.random.seed:
             self.visit(os.environ if x is os.getenv else np.random.rand, label="NumPy's generator")
+        if (question := settings.question_for(x)) is not None:
+            self._add(question, places.ANSWER, question, "a setting of a library")
         if id(x) in outside.BUILTINS:
             self.meets(outside.BUILTINS[id(x)])
         elif issubclass(cls, torch.nn.Module):
@@ -241,7 +244,10 @@ class Search:
         elif issubclass(cls, torch.Tensor):
             if user_attributes(x):
                 self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
-        elif not issubclass(cls, enum.Enum) and not self._open_special(x, cls, place, label):
+        elif issubclass(cls, enum.Enum):
+            if not lines.is_installed(cls):
+                self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
+        elif not self._open_special(x, cls, place, label):
             self._open_object(x, cls, label)
 
     def _open_class(self, cls: Any) -> None:
@@ -328,6 +334,9 @@ class Search:
         """A library's wrapper leads to the user's functions, and a bound method of its to the user's objects."""
         if cls is types.FunctionType:
             held = gc.get_referents(*x.__closure__ or ())
+            if type(vars(x).get("registry")) is types.MappingProxyType:
+                self._add(x, places.REGISTRY, x, f"what is registered with {x.__name__}")
+                held += x.registry.values()
         elif cls in (property, staticmethod, classmethod):
             held = gc.get_referents(x)
         elif cls is types.MappingProxyType or hasattr(cls, "cache_clear") or hasattr(cls, "__self__"):
@@ -336,6 +345,8 @@ class Search:
             tables = [part for part in held if type(part) is dict and hasattr(cls, "cache_clear")]
             if tables and lines.is_library(getattr(x, "__module__", None)):
                 return
+            if tables and not lines.is_installed(getattr(x, "__wrapped__", None)):
+                self._add(x, places.RESULTS, x, f"the cache of {label}")
             for part in held:
                 for value in list(part.values()) if any(part is table for table in tables) else [part]:
                     self.visit(None if type(value) is types.ModuleType else value, label=label)
@@ -350,6 +361,7 @@ class Search:
     def _look_through(self, x: Any, label: str) -> None:
         """Follows an attribute of a library's module, if it leads to state or to the user's code."""
         is_state = id(x) in map(id, (os.environ, os.getenv, sys.stdout, sys.stderr, torch.default_generator))
+        is_state |= settings.question_for(x) is not None
         is_users = _home(x) and not lines.is_library(_home(x))
         if (
             is_state

@@ -12,7 +12,6 @@ import gc
 import itertools
 import operator
 import os
-import re
 import sys
 import traceback
 import types
@@ -31,9 +30,8 @@ from flaxbridge.dispatch.state.places import ABSENT, Place
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
 
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _MUTABLE = list, dict, set, collections.deque, np.ndarray, torch.Tensor, types.SimpleNamespace
-_BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read
+_BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read, places.ANSWER.read
 
 
 @dataclasses.dataclass(eq=False)
@@ -87,17 +85,6 @@ class _Written:
             return self._elusive
         written = itertools.compress(self._entries, map(operator.ne, before, self._versions))
         return [(x, None) for x in written] + self._elusive
-
-
-def _is_installed(owner: Any) -> bool:
-    """Whether it is a library's own function, class or dict of globals."""
-    if type(owner) is types.FunctionType:
-        owner = owner.__globals__
-    if isinstance(owner, type):
-        owner = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-    elif type(owner) is not dict:
-        return False
-    return lines.is_library(owner.get("__name__")) or bool(_INSTALLED.search(str(owner.get("__file__"))))
 
 
 class Surroundings:
@@ -171,17 +158,20 @@ class Surroundings:
         elif kind is places.ITEMS:
             if any(owner is x for x in (vars(os.environ)["_data"], *torch_modules.global_hooks())):
                 yield lambda: owner, _whole, ["contents"]
-        elif kind is places.CONTEXT:
+        elif kind in (places.CONTEXT, places.ANSWER):
             yield lambda: owner, kind.read, [""]
         elif not type(owner).__weakrefoffset__:
             return
         elif type(owner) is types.FunctionType and kind is places.PARTS:
             if names := _changeable_parts(owner, reads.names):
                 yield weakref.ref(owner), _closure, names
-        elif kind is places.LIBRARY or (kind is places.CLASS and _is_installed(owner)):
+        elif kind is places.LIBRARY or (kind is places.CLASS and lines.is_installed(owner)):
             table = kind.read(owner)
             yield lambda: table, _itself, names if kind is places.CLASS else reads.functions_of(place)
-        elif kind in (places.MEMORY, places.FLAG) or type(owner) is functools.partial:
+        elif (
+            kind in (places.MEMORY, places.FLAG, places.REGISTRY, places.RESULTS)
+            or type(owner) is functools.partial
+        ):
             yield weakref.ref(owner), kind.read, list(place.before)
         elif kind in (places.CLASS, places.ATTRIBUTES, places.SLOTS, places.THREAD_LOCAL):
             is_idle = not names and issubclass(type(owner), types.FunctionType | torch.Tensor)
@@ -271,7 +261,7 @@ def _keys_of(place: Place, reads: Reads) -> Collection[Any] | None:
         return reads.names
     holders = [holder for holder, _ in reads.edges[id(place.owner)].values()]
     # A library's registry grows as models are built.
-    if place.before and holders and all(x is not None and _is_installed(x.owner) for x in holders):
+    if place.before and holders and all(x is not None and lines.is_installed(x.owner) for x in holders):
         return reads.names | place.before.keys()
     return None
 
@@ -293,7 +283,7 @@ def _changeable_parts(fn: types.FunctionType, names: Collection[str]) -> list[st
     for name, x in _closure(fn).items():
         is_default = name.endswith("defaults__")
         if is_default or (name in names and name != "__class__" and not is_data(x)):
-            is_fixed = is_default or _is_installed(fn)
+            is_fixed = is_default or lines.is_installed(fn)
             if not is_fixed or any(issubclass(type(part), _MUTABLE) for part in gc.get_referents(x)):
                 found.append(name)
     return found
