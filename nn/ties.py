@@ -1,10 +1,11 @@
-"""Keeps a weight that two wrapped modules share one weight in the other framework."""
+"""What two wrapped modules share stays one in the other framework, or the call raises."""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from flaxbridge.base import errors
 from flaxbridge.base.compat import flax_modules, jax_core, torch_tensor
-from flaxbridge.program.functionalize import ModuleState
+from flaxbridge.program.functionalize import ModuleState, qualified
 
 Path = tuple[str, ...]
 
@@ -32,6 +33,8 @@ class _Made:
 
 _made = WeakIdKeyDictionary()
 _differentiated = WeakIdKeyDictionary()
+_parents: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_holders: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
 _placed: weakref.WeakKeyDictionary[Any, dict[Path, torch.nn.Module]] = weakref.WeakKeyDictionary()
 
 
@@ -97,6 +100,34 @@ def refuse_untied(model: Any, tensors: dict[str, torch.Tensor], arrays: dict[str
                     f"Two TorchToNNX layers would train separate copies of {model}'s {name}. For one weight, use "
                     "one layer twice, or make both in their parent's constructor. For two, wrap a deepcopy."
                 )
+
+
+def note_parent(model: Any) -> None:
+    _parents[model] = None if (parent := _under_construction()) is None else weakref.ref(parent)
+
+
+def note_stored(model: Any, state: ModuleState, names: Iterable[str]) -> None:
+    """The NNX wrapper of `model` now holds these attributes. With None, the torch module itself does."""
+    for owner, key in (state.owner_of(name) for name in names if name.rpartition(".")[0] in state.modules):
+        _holders.setdefault(owner, {})[key] = model and weakref.ref(model)
+
+
+def stored_elsewhere(model: Any, state: ModuleState) -> dict[str, str]:
+    """The attributes that another wrapper within the same model has stored last, each with its error."""
+    found = {}
+    for prefix, owner in state.modules.items() if _holders else ():
+        for key, ref in _holders.get(owner, {}).items():
+            if (other := ref and ref()) not in (None, model) and _are_one_model(model, other):
+                found[qualified(prefix, key)] = (
+                    f"{model} reads {key}, which another TorchToNNX layer has stored. "
+                    "Use one layer, or its children, for both calls. For separate state, wrap a deepcopy."
+                )
+    return found
+
+
+def _are_one_model(first: Any, second: Any) -> bool:
+    """As for their weights, in `share_in_nnx`."""
+    return first.module is not second.module or (_parents.get(first) or first) is _parents.get(second)
 
 
 def _outermost_scope(layer: Any) -> Any:

@@ -95,6 +95,7 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
     def _wrap_module(self, module: torch.nn.Module, rngs: Any, variables: dict[str, nnx.Variable]) -> None:
         Layer.__init__(self, model := TorchModel(module, "TorchToNNX"), "")
         model.choices, stream = Choices(model.module), stream_of(rngs)
+        ties.note_parent(model)
         self.rngs = nnx.data(None if stream is None else stream.fork())
         self._fill(Sources.of(model, None), variables, None if variables else params_key(rngs, self.rngs))
 
@@ -218,7 +219,9 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
         An `nnx.LoRA` around a child is merged into the copy of its weight. Any other replaced child raises.
         """
-        return self._torch.load(self._plain_arrays(), self._stored())
+        module = self._torch.load(self._plain_arrays(), self._stored())
+        ties.note_stored(None, ModuleState(module), self._stored())
+        return module
 
 
 def _variable(collection: str, tensor: torch.Tensor, value: Any) -> nnx.Variable:

@@ -312,8 +312,9 @@ class Layer(nnx.Module):
         token = _running.set({**_running.get(), self._torch: modes})
         try:
             with top._placing(arrays, (args, kwargs)):
+                away = ties.stored_elsewhere(self._torch, state)
                 outcome = model.call(
-                    arrays, stored, key, news, run, (args, kwargs), remedy=remedy, lasting=stored
+                    arrays, stored, key, news, run, (args, kwargs), remedy=remedy, lasting=stored, away=away
                 )
         finally:
             _running.reset(token)
@@ -331,6 +332,8 @@ class Layer(nnx.Module):
         result, changes = outcome.result
         write_back(replaced, changes)
         top._keep_stored(outcome.stored, stored, remedy)
+        remade = outcome.carried if outcome.is_cache else ()  # Any wrapper can make its own cache.
+        ties.note_stored(self._torch, state, outcome.stored.keys() - remade)
         return result
 
     def _array_for(self, variable: nnx.Variable) -> jax.Array:

@@ -126,17 +126,16 @@ class TorchModel:
         *,
         remedy: str | None = None,
         lasting: Collection[str] = (),
+        away: Mapping[str, str] | None = None,
     ) -> Outcome:
         """Calls the module with the attributes that earlier calls `stored`.
 
         A `remedy` means that Flax has no lasting place for new ones, and tells how to get one. Of `stored`,
-        only those that are `lasting` outlive the caller then.
+        only those that are `lasting` outlive the caller then. Reading one that is `away` raises with its message.
         """
         lost = _lost.get(self.module, set()) - stored.keys() if remedy else set()
-        hidden = {
-            name: namespaces.Hidden(f"{self} reads {name}, which an earlier call could not keep. {remedy}")
-            for name in lost
-        }
+        reasons = {x: f"{self} reads {x}, which an earlier call could not keep. {remedy}" for x in lost}
+        hidden = {name: namespaces.Hidden(reason) for name, reason in {**reasons, **(away or {})}.items()}
         run = functools.partial(self._call, arrays, stored, hidden, key, modes, method, arguments)
         outcome = _rewritten(run) if _may_have_a_loss(*arguments) else run()
         if outcome.arguments is not None:

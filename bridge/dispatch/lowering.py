@@ -21,7 +21,7 @@ from flaxbridge.base.failures import Checks
 from flaxbridge.dispatch import constants, determinism, names, randomness, signatures, torch_kernels, widths
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
 from flaxbridge.dispatch.special import repeated_heads
-from flaxbridge.dispatch.state import lines
+from flaxbridge.dispatch.state import by_hand, lines
 from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
 from flaxbridge.ops.table import Lowering, Precision, ViewLowering, aten
@@ -285,6 +285,7 @@ def _run_check(check: Callable[..., Checks], template: Template, tensors: Any, o
 def _run_traced(
     op: Any, plan: _Plan, tensors: list[torch.Tensor], operands: list[Any], args: Args
 ) -> Sequence[Any]:
+    by_hand.watch_callers()
     weights = any(tensor.requires_grad or isinstance(tensor, torch.nn.Parameter) for tensor in tensors)
     if weights and op.overloadpacket not in _READ_ONLY_THE_SHAPE:
         # Otherwise a model whose weights are constants of the trace could be run by reading its output.

@@ -171,6 +171,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     if schema.returns_alias and (schema.in_place or schema.outs or not blocked):
         return result
     keeps_strides = torch.Tag.pointwise in op.tags or op.namespace == "prims" or schema.name.endswith("_like")
+    keeps_strides |= "batch_norm" in schema.name
 
     def fresh(part: Any) -> Any:
         if isinstance(part, list | tuple):

@@ -23,7 +23,7 @@ from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.program.methods import CompiledMethods
 from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor, copy_kind, copy_to_array, for_jax
+from flaxbridge.tensor.tensor import Tensor, copy_kind, copy_to_array, for_jax, is_traced
 
 
 class _Buffers(dict[str, torch.Tensor]):
@@ -204,7 +204,7 @@ class JittableModule(torch.nn.Module):
         given = state.checked(params, buffers, shapes=False)
         given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
         for name, tensor in given.items() if context.scope and context.call_device() is None else ():
-            if _is_traced(tensor):  # A training step has only the values of the module's tensors.
+            if is_traced(tensor):  # A training step has only the values of the module's tensors.
                 copy_kind(state.entries[name].tensor, tensor)
         watching = jit_cache.watching(state.module) if context.scope is None else contextlib.nullcontext()
 
@@ -302,10 +302,6 @@ def _check_ties_kept(dedup_parameters: bool) -> None:
         raise ValueError(
             "dedup_parameters=False would untie shared weights. Untie them in the model instead."
         )
-
-
-def _is_traced(tensor: Any) -> bool:
-    return isinstance(tensor, Tensor) and tensor._view.storage.trace is not None
 
 
 def _copies(tensors: Mapping[str, torch.Tensor]) -> Arrays:

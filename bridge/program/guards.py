@@ -22,7 +22,7 @@ from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, Touched, identical, signature, watch_tensors
-from flaxbridge.tensor.tensor import Tensor, layout_of
+from flaxbridge.tensor.tensor import Tensor, is_traced, layout_of
 
 
 def _contents(tensor: torch.Tensor) -> Hashable:
@@ -42,8 +42,7 @@ class _Held(NamedTuple):
 
 
 def _kind(x: Any) -> Any:
-    is_traced = isinstance(x, Tensor) and x._view.storage.trace is not None
-    return signature(x) if isinstance(x, torch.Tensor) and not is_traced else type(x)
+    return signature(x) if isinstance(x, torch.Tensor) and not is_traced(x) else type(x)
 
 
 def _is_passed_over(place: Place, reads: Reads, by_key: set[Place]) -> bool:

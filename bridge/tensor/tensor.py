@@ -264,6 +264,11 @@ def on_jax_device(tensor: torch.Tensor) -> bool:
     return torch_autograd.in_func_transform() and isinstance(torch_autograd.func_unwrapped(tensor), Tensor)
 
 
+def is_traced(x: Any) -> bool:
+    """Whether it is a tensor that belongs to a trace."""
+    return isinstance(x, Tensor) and x._view.storage.trace is not None
+
+
 def layout_of(tensor: torch.Tensor) -> Layout:
     return tensor._layout if isinstance(tensor, Tensor) else Layout.of(tensor)
 

@@ -58,6 +58,13 @@ def jitted(route, net, traces):
     if route == "jax_call":
         jm = fb.JittableModule(net)
         state, step = jm.jax_state(), jax.jit(lambda state, x: count(jm.jax_call(*state, x, rng=KEY)[0]))
+    elif route == "by hand":
+
+        def glue(state, x):
+            with ENV:
+                return count(torch.func.functional_call(net, ENV.j2t_iso(state), ENV.j2t_iso(x)).jax())
+
+        state, step = fb.JittableModule(net).jax_state()[0], jax.jit(glue)
     elif route == "linen":
         layer = TorchToLinen(net)
         state = layer.init(KEY, jnp.ones(3))
@@ -67,8 +74,8 @@ def jitted(route, net, traces):
     return lambda x: step(state, x)
 
 
-@pytest.mark.parametrize("route", ["jax_call", "linen", "nnx"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("route", ["jax_call", "by hand", "linen", "nnx"])
+@pytest.mark.sampled(cases=2)
 def test_a_jit_of_the_users_follows_the_torch_module(route):
     net, x, traces = Tunable(), torch.randn(3), []
     step, array = jitted(route, net, traces), ENV.t2j_copy(x)

@@ -204,6 +204,21 @@ def test_a_stored_tensor_is_there_for_the_next_method():
     assert_same(layer.to_torch().decode(x), expected)
 
 
+def test_a_tensor_that_another_wrapper_in_the_model_has_stored_is_not_missed():
+    class Both(nnx.Module):
+        def __init__(self, net):
+            self.first, self.second = TorchToNNX(net), TorchToNNX(net)
+
+    net, x = Coder(), jnp.ones(2)
+    both, other_model = Both(net), TorchToNNX(net)
+    other_model.encode(x)
+    for layer in (both.first, both.second):
+        layer.encode(x)
+        assert_same(layer.decode(x), other_model.decode(x))
+    with pytest.raises(ValueError, match="reads memory, which another TorchToNNX layer has stored"):
+        nnx.jit(lambda both: both.first.decode(x))(both)
+
+
 def test_a_stored_tensor_is_the_layers_attribute():
     net, x = nn.Sequential(Coder()), torch.randn(2)
     layer, array = TorchToNNX(net), ENV.t2j_copy(x)

@@ -47,6 +47,9 @@ def test_two_views_of_a_tensor_that_is_not_returned():
 
 def with_strides(x, w):
     image = torch.nn.functional.conv2d(x.contiguous(memory_format=torch.channels_last), w)
+    image = torch.nn.functional.batch_norm(
+        image, torch.zeros_like(w[:, 0, 0, 0]), w.new_ones(len(w)), eps=3.0
+    )
     return image, image[0], (x * w.sum()).mT, x.detach().sum(1, keepdim=True).expand(x.shape).mT
 
 

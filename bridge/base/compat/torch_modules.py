@@ -46,6 +46,8 @@ def causal_bias_type() -> Any:
     return getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", None)
 
 
+# Runs the hooks and `forward` of its `self`.
+CALL_CODE = torch.nn.Module._call_impl.__code__
 # Set by `module.compile()`, and called in place of the hooks and `forward`.
 COMPILED_CALL = "_compiled_call_impl"
 SLOT_NAMES = "_parameters", "_buffers"

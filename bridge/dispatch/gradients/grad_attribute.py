@@ -12,12 +12,11 @@ from flaxbridge.dispatch.signatures import Args, Kwargs
 from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.storage import Detach
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import is_traced
 
 
 def _check_local(tensor: torch.Tensor, action: str) -> None:
-    older = not isinstance(tensor, Tensor) or tensor._view.storage.trace is None
-    if older or any(id(tensor) in scope.arguments for scope in context.scopes()):
+    if not is_traced(tensor) or any(id(tensor) in scope.arguments for scope in context.scopes()):
         error = errors.StateError(
             f"Traced code {action} the .grad of a tensor from outside the trace{errors.users_line()}\n"
             "Inside a compiled function, take gradients with torch.autograd.grad or jax_value_and_grad, "
@@ -28,8 +27,7 @@ def _check_local(tensor: torch.Tensor, action: str) -> None:
 
 def is_older(tensor: torch.Tensor) -> bool:
     """Whether a compiled call has met it in a closure or a global."""
-    is_traced = isinstance(tensor, Tensor) and tensor._view.storage.trace is not None
-    is_new = is_traced or torch_autograd.func_unwrapped(tensor) is not tensor
+    is_new = is_traced(tensor) or torch_autograd.func_unwrapped(tensor) is not tensor
     return not is_new and context.call_device() is not None
 
 
@@ -79,7 +77,7 @@ def cut_in_place(func: Any, args: Args, kwargs: Kwargs) -> Any:
     with torch_modes.no_subclass_functions():
         was_tracked, was_leaf = tensor.requires_grad, tensor.is_leaf
         result = func(*args, **kwargs)
-        if not isinstance(tensor, Tensor) or tensor._view.storage.trace is None:
+        if not is_traced(tensor):
             if tensor.requires_grad != was_tracked and is_older(tensor):
                 tensor.requires_grad = was_tracked
                 raise for_python("changes requires_grad of an older tensor")

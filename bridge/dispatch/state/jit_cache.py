@@ -106,6 +106,12 @@ def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Itera
     _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()], baked)
 
 
+def watch_modules(modules: list[tuple[Module, set[str]]], baked: dict[int, torch.Tensor]) -> None:
+    """JAX's program holds while these attributes of the modules do, and the tensors that it has as constants."""
+    _WATCHER.start()
+    _WATCHER.add(modules, baked)
+
+
 def jax_settings() -> Hashable:
     """JAX's own settings that change a trace, for a cache whose programs have guards."""
     with _CONTEXT(0):

@@ -19,7 +19,7 @@ from torch.nn import Module
 
 from flaxbridge.base import patching
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import is_traced
 
 _ABSENT = object()
 _get, _set, _delete = object.__getattribute__, Module.__setattr__, Module.__delattr__
@@ -46,13 +46,9 @@ class _View:
     def follow(self, name: str) -> None:
         """Takes over an assignment by `object.__setattr__`, or by another thread if this one has made none."""
         value, seen = self.shared.get(name, _ABSENT), self.seen.get(name, _ABSENT)
-        if value is not seen and (self.own.get(name, _ABSENT) is seen or _is_traced(value)):
+        if value is not seen and (self.own.get(name, _ABSENT) is seen or is_traced(value)):
             self.seen[name] = value
             _put(self.own, name, value)
-
-
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, Tensor) and value._view.storage.trace is not None
 
 
 def _put(namespace: dict[str, Any], name: str, value: Any) -> None:
