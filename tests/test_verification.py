@@ -60,7 +60,7 @@ def test_a_module_with_a_break_agrees():
 
 def test_a_module_that_cannot_be_compiled_is_reported():
     def plain_only(x):
-        assert type(x) is torch.Tensor
+        assert not isinstance(x, fb.Tensor)
         return x
 
     report = fb.verify(network(Function(plain_only)), torch.randn(5, 3))

@@ -29,10 +29,11 @@ class Mode(TorchFunctionMode):
         kwargs = kwargs or {}
         if not context.environments:
             return func(*args, **kwargs)
-        if foreign := [t for t in types if t not in _OWN_TYPES and subclasses.is_foreign(t)]:
-            if devices.moves_to_jax(func, args, kwargs):
-                subclasses.refuse_foreign(foreign[0])
-            return func(*args, **kwargs)
+        for cls in types:
+            if cls not in _OWN_TYPES and not subclasses.is_like_a_parameter(cls):
+                if devices.moves_to_jax(func, args, kwargs):
+                    subclasses.refuse_foreign(cls)
+                return func(*args, **kwargs)
         return run_function(func, args, kwargs)
 
 

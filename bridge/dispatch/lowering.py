@@ -122,7 +122,7 @@ def _signature(op: Any, args: Args, kwargs: Kwargs) -> tuple[list[Hashable], lis
     scalars: list[Any] = []
     tensors: list[torch.Tensor] = []
     for slot, value in (*enumerate(args), *kwargs.items()):
-        if isinstance(value, Tensor):
+        if type(value) is Tensor:
             shape.append(value._layout)
             tensors.append(value)
         elif slot in slots and isinstance(value, _NUMBERS):

@@ -17,6 +17,12 @@ def is_foreign(cls: type) -> bool:
     return not cls.__module__.startswith("flaxbridge.") and torch_modes.has_own_functions(cls)
 
 
+def is_like_a_parameter(cls: type) -> bool:
+    """Whether it is a subclass of `nn.Parameter` that leaves torch's functions and operators as they are."""
+    has_own = torch_modes.has_own_functions, torch_modes.has_own_dispatch
+    return bool(origin_of(cls)) or (issubclass(cls, torch.nn.Parameter) and not any(x(cls) for x in has_own))
+
+
 def refuse_foreign(cls: type) -> None:
     if is_foreign(cls):
         error = TypeError(

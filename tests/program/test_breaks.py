@@ -295,7 +295,7 @@ def test_a_backward_method_may_read_values():
 
 def test_what_only_plain_tensors_can_do_runs_as_python_with_one_warning():
     def fn(x):
-        assert type(x) is torch.Tensor
+        assert not isinstance(x, fb.Tensor)
         return x + 1
 
     fast, x = fb.compile(fn), torch.ones(3)

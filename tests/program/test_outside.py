@@ -243,9 +243,9 @@ def test_a_librarys_setting(route, name):
 
 def test_a_distributions_validation_that_is_switched_on_later(monkeypatch):
     fast = fb.compile(lambda x: torch.distributions.Normal(x, -x).mean)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.distributions.Distribution, "_validate_args", False)
-        assert fast(torch.ones(())) == 1
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", False)
+    assert fast(torch.ones(())) == 1
+    torch.distributions.Distribution.set_default_validate_args(True)
     with pytest.raises(ValueError, match="constraint"):
         fast(torch.ones(()))
 

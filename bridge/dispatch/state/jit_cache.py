@@ -330,7 +330,7 @@ def torch_surroundings() -> Hashable:
     return modes, torch_modes.default_device(), torch.backends.mha.get_fastpath_enabled()
 
 
-def _state_of(mode: Any) -> Hashable:
+def _state_of(mode: Any) -> Any:
     with torch_modes.no_torch_functions():
         tensors, spec = trees.flatten(vars(mode), trees.is_tensor)
         return type(mode), spec, tuple((id(x), torch_tensor.version(x)) for x in tensors)
