@@ -16,7 +16,7 @@ import torch
 from flax import linen, nnx
 
 from flaxbridge.base import dtypes, trees
-from flaxbridge.base.compat import torch_modes, torch_modules
+from flaxbridge.base.compat import flax_modules, torch_modes, torch_modules
 from flaxbridge.dispatch import autocast
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.snapshots import Snapshot
@@ -157,8 +157,9 @@ class Calls:
                 near = list(filter(trees.is_tensor, given)) or list(filter(trees.is_tensor, state))[:1]
                 inputs, device = given, trace.device_for(near, by_id)
             sharded = torch_modules.is_fully_sharded(top)
+            around = self.outside.poll(), flax_modules.interceptors()
             key = cache.key_for(
-                (spec, settings, types, count := processes(), sharded, self.outside.poll()), inputs, device
+                (spec, settings, types, count := processes(), sharded, around), inputs, device
             )
         traced: Any = self._cache.find(key)
         if traced is None:

@@ -11,6 +11,7 @@ import jax
 from flax import nnx
 
 from flaxbridge.base import errors, trees
+from flaxbridge.base.compat import flax_modules
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import Reads
@@ -32,10 +33,10 @@ class Probe:
             Snapshot((), configs),
         )
 
-    def poll(self) -> tuple[int, int]:
+    def poll(self) -> tuple[Any, ...]:
         if not self._snapshot.holds():
             self.version, self._snapshot = self.version + 1, Snapshot((), self.configs)
-        return self.version, self.original.poll() if self.original else 0
+        return self.version, self.original.poll() if self.original else 0, *flax_modules.interceptors()
 
     @property
     def _flaxbridge_polled(self) -> list[Any]:
@@ -83,7 +84,7 @@ class Outside:
         reads = Reads()
         reads.handles_effects = False
         reads.visit_arguments(arguments)
-        with reads.watching(*model.code()):
+        with reads.watching(*model.code(), *flax_modules.interceptors()):
             staged = stage()
         effects = Effects(reads)
         with self._lock:

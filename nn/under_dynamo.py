@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from flaxbridge.base import trees
-from flaxbridge.base.compat import torch_autograd, torch_dynamo, torch_modules
+from flaxbridge.base.compat import flax_modules, torch_autograd, torch_dynamo, torch_modules
 from flaxbridge.base.compat.torch_dynamo import while_tracing
 from flaxbridge.nn import carried, flax_calls, flax_layers, replay, torch_operator
 from flaxbridge.nn.flax_modes import Method, Path
@@ -115,7 +115,7 @@ def _state_of(layer: Any) -> Any:
     settings, averaging = layer._settings(None)
     # Dynamo guards the first four itself: the device, grad mode, autocast and the default dtype.
     with torch.autocast("cpu", enabled=False):  # JAX's settings follow it too, until they are hashed.
-        hash(process := (flax_calls.processes(), cache.settings(None)[4:]))
+        hash(process := (flax_calls.processes(), flax_modules.interceptors(), cache.settings(None)[4:]))
     return layer._programs.likeness(), layer._place, settings, len(averaging), process
 
 

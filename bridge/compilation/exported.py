@@ -13,9 +13,11 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base import eager, errors, trees
-from flaxbridge.base.compat import torch_autograd, torch_modes
+from flaxbridge.base.compat import torch_autograd, torch_modes, torch_tensor
 from flaxbridge.compilation import graphs
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
+from flaxbridge.dispatch.special import plain_only
+from flaxbridge.dispatch.state import lines
 from flaxbridge.tensor import subclasses
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, bridged, copy_kind, layout_of, to_host
@@ -41,10 +43,13 @@ def _inner_derivative() -> Exception:
 def _example(tensor: torch.Tensor) -> torch.Tensor:
     """A plain tensor of the same kind, whose memory is never touched."""
     with torch_modes.plain_torch():
-        shape, strides, _, dtype = layout_of(tensor).of_copy()
+        shape, strides, _, dtype = layout_of(tensor)
         example = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
         example.requires_grad_(tensor.requires_grad)
-        return example if tensor.is_leaf else example.clone()
+        if not tensor.is_leaf:
+            data, example = example.data, example.clone()
+            example.data = data
+        return example
 
 
 class _Closure(TorchFunctionMode):
@@ -90,6 +95,10 @@ class _Closure(TorchFunctionMode):
                     'torch.export bypasses a dispatch mode. Use mode="jax" or "dynamo".'
                 )
                 raise eager.would_run(error, "has a dispatch mode, which torch.export bypasses,")
+            plain_only.check(func, args, kwargs or {}, is_users=(is_users := lines.is_users_call(2)))
+            if func == torch_tensor.get_grad and is_users:
+                error = NotImplementedError('torch.export is shown examples. Use mode="jax" or "dynamo".')
+                raise eager.would_run(error, "reads .grad, which torch.export's examples lack,")
             if func is torch.autograd.grad:
                 raise _inner_derivative()
             if self._leaves_device(func, [*args, *(kwargs or {}).values()]):

@@ -16,7 +16,7 @@ from flaxbridge.dispatch import calls, composites, devices, lowering, operators,
 from flaxbridge.dispatch.devices import call_natively, involves_jax, translate
 from flaxbridge.dispatch.gradients import custom_gradients, grad_attribute
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.dispatch.special import checks, collectives, indexing, matmul_folding
+from flaxbridge.dispatch.special import checks, collectives, indexing, matmul_folding, plain_only
 from flaxbridge.ops.nn import losses
 from flaxbridge.tensor import meshes, subclasses, values
 from flaxbridge.tensor.context import context
@@ -166,6 +166,7 @@ _HANDLERS: dict[Any, operators.Handler] = {
     **devices.HANDLERS,
     **checks.HANDLERS,
     **collectives.HANDLERS,
+    **plain_only.HANDLERS,
     **matmul_folding.HANDLERS,
     **dict.fromkeys((torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__), _read_in_python),
     **dict.fromkeys((torch.Tensor.__repr__, torch.Tensor.__format__), _read_in_python),

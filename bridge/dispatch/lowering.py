@@ -17,10 +17,10 @@ import torch
 
 from flaxbridge.base import dtypes, wide
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
-from flaxbridge.base.failures import Checks
+from flaxbridge.base.failures import Checks, Outcome
 from flaxbridge.dispatch import constants, determinism, names, randomness, signatures, torch_kernels, widths
 from flaxbridge.dispatch.signatures import Args, Kwargs, Template
-from flaxbridge.dispatch.special import repeated_heads
+from flaxbridge.dispatch.special import assertions, repeated_heads
 from flaxbridge.dispatch.state import by_hand, lines
 from flaxbridge.ops import sizes
 from flaxbridge.ops.promotion import cast
@@ -245,6 +245,8 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
     else:
         operands = [value_of(tensor) for tensor in tensors]
     outcome = rule.check and _run_check(rule.check, plan.template, tensors, operands)
+    if outcome and context.reader is not None and any(assertions.is_handled(x.error) for x in outcome.causes):
+        _raise_now(outcome)
     if "key" in rule.keywords:
         generators = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
         operands.append(randomness.next_key(next(generators, None)))
@@ -264,6 +266,12 @@ def run_lowering(op: Any, rule: Lowering, args: Args, kwargs: Kwargs) -> Any:
     if op is aten.clone.default and context.tracing():
         repeated_heads.note_copy(args[0], wrapped[0])
     return (plan.container(wrapped) if wrapped else None) if plan.container else wrapped[0]
+
+
+def _raise_now(outcome: Outcome) -> None:
+    """A break, so that the code's own `except` gets the error."""
+    if values.concrete(outcome.code[0] != 0):
+        Outcome(values.concrete(outcome.code), outcome.causes).raise_if_failed()
 
 
 def _only_arrives(source: torch.Tensor, plan: _Plan) -> bool:

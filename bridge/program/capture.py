@@ -25,7 +25,16 @@ from flaxbridge.program.guards import Guard
 from flaxbridge.tensor import subclasses
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.layout import MARKER
-from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of, user_attributes
+from flaxbridge.tensor.tensor import (
+    Tensor,
+    array_of,
+    copy_kind,
+    from_value,
+    layout_of,
+    rebind,
+    user_attributes,
+    value_of,
+)
 
 
 @dataclasses.dataclass
@@ -154,7 +163,9 @@ class Request:
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.tracked_from_start.clear()  # So far, only `_stand_in` has.
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
-                scope.arguments.update(id(x) for x in traced if getattr(x, "requires_grad", False))
+                scope.arguments.update(
+                    id(x) for x in traced if scope.device or getattr(x, "requires_grad", 0)
+                )
                 found.outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
                 with _statics_restored(self.spec) as unreturned, reading:
                     self._collect(found, [traced[i] for i in self.pattern])
@@ -218,6 +229,7 @@ class Request:
         scope, traced = found.outputs.scope, found.outputs.traced[: len(self.inputs)]
         left = list(leftovers.of_arguments(self.inputs, found.reads.names))
         if scope.device is not None:
+            left += leftovers.of_identities(self.inputs, found.reads)
             left += leftovers.of_tensors(scope, self.inputs, traced, results)
             left += ["leaves grad mode changed"] * (torch.is_grad_enabled() != scope.differentiable)
         if left:
@@ -280,13 +292,18 @@ def _stand_in(array: jax.Array, like: Any) -> Any:
     if not isinstance(like, torch.Tensor):
         return array
     subclasses.refuse_foreign(type(like))
-    tensor = from_value(array, layout_of(like).of_copy()).requires_grad_(like.requires_grad)
+    # With a slice's own strides, `contiguous()` and `reshape` copy it as in torch.
+    layout = layout_of(like)._replace(offset=0)
+    tensor = from_value(array, layout).requires_grad_(like.requires_grad)
     if isinstance(like, torch.nn.Parameter):
         copy_kind(like, tensor)
     if like.is_leaf:
         return tensor
     with torch.enable_grad():
-        return tensor.clone()
+        result = tensor.clone()
+    if result._layout != layout:
+        rebind(result, from_value(value_of(result), layout)._view, layout)
+    return result
 
 
 class _Outputs:

@@ -106,6 +106,7 @@ class ModuleState:
                 if training is not None:
                     self.module.train(training)
                 yield changes
+                self._check_identities(tensors)
                 changes.untied = [name for name, entry in self.entries.items() if entry.is_untied()]
             finally:
                 for prefix, owner, attributes, slots in saved:
@@ -113,6 +114,17 @@ class ModuleState:
                     _restore_attributes(prefix, owner, attributes, changes)
                     if training is not None:
                         owner.training = attributes["training"]
+
+    def _check_identities(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for reads in lines.listeners()[-1:]:
+            known = set().union(*reads.identified())
+            for name, own in self.tensors().items():
+                if id(own) in known and tensors.get(name, own) is not own:
+                    error = errors.StateError(
+                        f"The traced code recognises {name} by `is`, by id() or as a key, but another tensor stands "
+                        "in for it during the call. Refer to it by its name, as named_parameters() gives that."
+                    )
+                    raise eager.would_run(error, f"recognises {name} by its identity")
 
     def _restore_slots(
         self,

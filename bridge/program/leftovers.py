@@ -9,6 +9,7 @@ import torch
 
 from flaxbridge.base import eager, errors
 from flaxbridge.dispatch import devices
+from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import identical, tensor_attributes
 from flaxbridge.program.graph import Graph, equations
 from flaxbridge.tensor.context import Scope
@@ -31,6 +32,13 @@ def of_arguments(arguments: Sequence[Any], names: Collection[str]) -> Iterator[s
             yield from (
                 f"reads the attribute {name!r} of a tensor" for name in tensor_attributes(x) if name in names
             )
+
+
+def of_identities(arguments: Sequence[Any], reads: Reads) -> Iterator[str]:
+    """Any older tensor counts, since a later call may be given that very one."""
+    tensors, numbers = reads.identified()
+    if tensors or reads.identifies_an_argument or not numbers.isdisjoint(map(id, arguments)):
+        yield "recognises a tensor by `is`, by id() or as a key"
 
 
 def of_tensors(

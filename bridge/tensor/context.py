@@ -37,7 +37,7 @@ class Scope:
     """The traced tensors that stand in for older ones, by the older one's id."""
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     arguments: set[int] = dataclasses.field(default_factory=set)
-    """The ids of the traced tensors that stand for a compiled call's arguments that require grad."""
+    """The ids of the traced tensors that stand for arguments whose `.grad` the caller can see."""
     device: torch.device | None = None
     """Where a compiled call's tensors are, if its results are to be on torch's devices."""
     moves: list[str] = dataclasses.field(default_factory=list)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from flaxbridge.base import errors
+from flaxbridge.base import eager, errors
 from flaxbridge.ops.shape import views
 from flaxbridge.tensor import meshes, symbols, values
 from flaxbridge.tensor.context import context, next_serial
@@ -238,12 +238,15 @@ class View:
         while view.parent is not None:
             chain.append(view)
             view = view.parent
-        if order is None or root.offset or layout.dtype not in (root.dtype, root.dtype.to_real()):
-            raise NotImplementedError(
+        reads_gaps = order is None and (layout.dtype != root.dtype or Overreach.of(view, root, layout))
+        if reads_gaps or root.offset or layout.dtype not in (root.dtype, root.dtype.to_real()):
+            error = NotImplementedError(
                 "as_strided on the jax device needs a storage that is dense and of the tensor's own dtype. "
                 "Call clone() first."
             )
-        length = math.prod(root.shape) * root.dtype.itemsize // layout.dtype.itemsize
+            raise eager.would_run(error, "reads the memory around a tensor")
+        length = (root.end() if order is None else math.prod(root.shape)) * root.dtype.itemsize
+        length //= layout.dtype.itemsize
         if layout.end() > length:
             raise RuntimeError(
                 f"setStorage: sizes {list(layout.shape)}, strides {list(layout.strides)} and storage offset "
@@ -253,7 +256,7 @@ class View:
             raise NotImplementedError(
                 "as_strided can't follow the gradient of this traced tensor. Call clone() first."
             )
-        flat = view.then(_flattening(root.shape, order))
+        flat = view.then(_spreading(root) if order is None else _flattening(root.shape, order))
         if layout.dtype != root.dtype:
             flat = flat.then(
                 Step(
@@ -275,6 +278,14 @@ def _flattening(shape: tuple[int, ...], order: list[int]) -> Step:
     return Step(
         lambda x: x.transpose(order).ravel(),
         lambda x, new: new.reshape(in_memory).transpose(np.argsort(order).tolist()),
+    )
+
+
+def _spreading(layout: Layout) -> Step:
+    """From a tensor with gaps or repeats to its memory."""
+    read = _striding(layout).get
+    return Step(
+        lambda x: views.scatter_back(read, jnp.zeros(layout.end(), x.dtype), x), lambda x, new: read(new)
     )
 
 

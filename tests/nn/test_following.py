@@ -550,6 +550,19 @@ def test_a_flax_config_is_followed_inside_a_compiled_model_and_a_jit():
         assert_same([model(x), compiled(x), compiled(x), step(jnp.ones(3))], [x * config.gain] * 4)
 
 
+@pytest.mark.parametrize("run", RUNS)
+def test_an_interceptor_applies_only_inside_its_block(run):
+    def double(method, args, kwargs, context):
+        return method(*args, **kwargs) * 2
+
+    module = fb.FlaxNNModule(ENV, linen.Dense(2), (x := torch.randn(3),))
+    call, expected = RUNS[run](nn.Sequential(module)), linen.Dense(2).apply(module.to_flax(), fb.to_jax(x))
+    for _ in range(2):
+        assert_same(call(x), expected)
+        with linen.intercept_methods(double):
+            assert_same(call(x), expected * 2)
+
+
 def test_a_dropped_nnx_module_is_freed_and_the_layers_still_held_are_followed():
     linear, dropout = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
     module, x = fb.FlaxNNModule(ENV, nnx.Sequential(dropout, linear)), torch.randn(3)

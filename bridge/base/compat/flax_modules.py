@@ -17,6 +17,11 @@ class PreparedForSplit:
         return super()._graph_node_flatten()  # type: ignore[misc]
 
 
+def interceptors() -> tuple[Any, ...]:
+    """Those of the `linen.intercept_methods` blocks that this thread is in."""
+    return tuple(linen.module._global_interceptor_stack)
+
+
 def running_linen_modules() -> list[Any]:
     """Those whose methods are running on this thread, innermost first."""
     return [module for module in reversed(linen.module._context.module_stack) if module is not None]

@@ -38,7 +38,8 @@ def for_python(what: str) -> Exception:
 
 def get_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
     with torch_modes.no_subclass_functions():
-        if jax_core.current_trace() is not None and args[0].requires_grad:
+        may_have_one = args[0].requires_grad or (context.call_device() is not None and lines.is_users_call())
+        if jax_core.current_trace() is not None and may_have_one:
             _check_local(args[0], "reads")
         return func(*args)
 

@@ -10,6 +10,7 @@ import dis
 import functools
 import inspect
 import linecache
+import traceback
 from collections.abc import Iterator, Mapping
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
@@ -22,6 +23,7 @@ Names = Mapping[str, Any]
 
 # They hand on what the user's code raises, and their context managers suppress nothing.
 _LIBRARIES = {"flaxbridge", "torch", "jax", "jaxlib", "flax", "optax"}
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda
 _TESTS_TRUTH = "POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT"
 _PURE = str, repr, format, len, int, float, bool, type, tuple, list, set, sorted, min, max, sum, abs, round
 
@@ -246,6 +248,23 @@ def can_defer(error: Any, frame: FrameType | None) -> bool:
     return not any(_may_catch(x, error) for x in frames)
 
 
+def is_handled(error: type[Exception]) -> bool:
+    """Whether traced code is in a `try` whose `except` names `error`, and goes on without raising."""
+    for frame, _ in traceback.walk_stack(None):
+        if (package := _package(frame.f_globals.get("__name__"))) == "jax":
+            break
+        if frame.f_code.co_exceptiontable and package not in _LIBRARIES:
+            parents, names = _parents_in(frame.f_code.co_filename, frame.f_globals), _names(frame)
+            node = _node_at(parents, _steps_until(frame)[-1].positions)
+            while node in parents and not isinstance(node, _FUNCTIONS):
+                node, inner = parents[node], node
+                handlers = node.handlers if isinstance(node, ast.Try) and inner in node.body else ()
+                for handler in [x for x in handlers if _may_match(x.type, error, names)][:1]:
+                    if not isinstance(handler.body[-1], ast.Raise):
+                        return True
+    return False
+
+
 def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 
@@ -257,7 +276,7 @@ def _may_catch(frame: FrameType, error: type[Exception]) -> bool:
     node = _node_at(parents, _steps_until(frame)[-1].positions)
     if node is None:
         return True
-    while node in parents and not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+    while node in parents and not isinstance(node, _FUNCTIONS):
         node, inner = parents[node], node
         if isinstance(node, ast.Try | ast.TryStar):
             leaves = (x for statement in node.finalbody for x in ast.walk(statement))

@@ -14,11 +14,13 @@ from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base.compat import jax_core, torch_modes, torch_ops
 from flaxbridge.base.failures import Check, Outcome
+from flaxbridge.dispatch import signatures
 from flaxbridge.dispatch.devices import call_natively, involves_jax
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import assertions
 from flaxbridge.tensor import checks, values
-from flaxbridge.tensor.tensor import Tensor, value_of
+from flaxbridge.tensor.layout import MARKER
+from flaxbridge.tensor.tensor import Tensor, on_jax_device, value_of
 
 
 def _is_unknown(x: Any) -> bool:
@@ -133,7 +135,21 @@ class _Answering(torch_modes.DispatchMode):
         return self.answer
 
 
-def _istft(func: Any, args: Args, kwargs: Kwargs) -> Any:
+_SHORT_TIME_FOURIER: tuple[Any, ...] = (
+    torch.stft,
+    torch.Tensor.stft,
+    torch.ops.aten.stft.default,
+    torch.ops.aten.stft.center,
+)
+_SHORT_TIME_FOURIER += torch.istft, torch.Tensor.istft, torch.ops.aten.istft.default
+
+
+def _stft(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Torch compares the devices itself, so a plain window must be copied in first."""
+    if involves_jax(args, kwargs):
+        args, kwargs = signatures.substitute(
+            args, kwargs, torch.Tensor, lambda x: x if on_jax_device(x) else x.to(MARKER)
+        )
     if not any(map(_is_unknown, (*args, *kwargs.values()))):
         return call_natively(func, args, kwargs)
     with torch_modes.dispatch_mode_on(_Answering(False, "istft(): the window overlap add is zero somewhere")):
@@ -157,7 +173,7 @@ def _quantile(func: Any, args: Args, kwargs: Kwargs) -> Any:
 HANDLERS: dict[Any, Any] = {
     **dict.fromkeys((torch.quantile, torch.Tensor.quantile), _quantile),
     **dict.fromkeys((torch.nanquantile, torch.Tensor.nanquantile), _quantile),
-    **dict.fromkeys((torch.istft, torch.Tensor.istft), _istft),
+    **dict.fromkeys(_SHORT_TIME_FOURIER, _stft),
     **dict.fromkeys((torch.Tensor.__bool__, torch.Tensor.item), _truth),
     **dict.fromkeys((torch.equal, torch.Tensor.equal, torch.allclose, torch.Tensor.allclose), _truth),
     torch_ops.ASSERT: _assert,

@@ -57,6 +57,10 @@ class Line:
     reflective: bool = False
     """It may use attributes that it does not spell out."""
     mutates: bool = False
+    identified: set[tuple[str, bool]] = dataclasses.field(default_factory=set)
+    """The names on either side of an `is` that has no constant, and whether each is an attribute."""
+    identifies_a_result: bool = False
+    """One side is a call's result or an item, which may be any object."""
     compares_class: bool = False
     """As `type(x) is torch.Tensor` does."""
 
@@ -104,6 +108,19 @@ def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
     return "store item" if _starts(rest, f"{_OPERAND} STORE_SUBSCR") else "load"
 
 
+def _note_operands_of_is(line: Line, before: list[dis.Instruction]) -> None:
+    left = next((i for i in reversed(range(len(before))) if before[i].opname != "LOAD_ATTR"), 0) - 1
+    ends = before[-1:] + before[left : left + 1] * (left >= 0)
+    if any(x.opname == "LOAD_CONST" for x in ends) or "type" in line.globals:
+        return
+    if is_computed := not all("LOAD_" in x.opname for x in ends):
+        ends = [x for x in before if "LOAD_FAST" in x.opname]
+    line.identifies_a_result |= is_computed
+    for step in ends:  # From Python 3.13, one instruction may load two variables.
+        names = step.argval if type(step.argval) is tuple else [step.argval]
+        line.identified |= {(name, step.opname == "LOAD_ATTR") for name in names}
+
+
 def _analyse(steps: list[dis.Instruction]) -> Line:
     line, uses = Line(), list[tuple[str, Use]]()
     for i, step in enumerate(steps):
@@ -117,6 +134,8 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
             if uses[-1][1] == "store" and steps[i - 1].argrepr in ("+=", "-=") and (name, "load") in uses:
                 uses.pop()
                 uses[uses.index((name, "load"))] = name, "increment"
+        elif step.opname == "IS_OP":
+            _note_operands_of_is(line, steps[:i])
         elif kind == "CONST" and _is_name(name):
             line.names.add(name)
             is_nested = _starts(steps[i + 1 :], "BINARY_SUBSCR") and _use_of(step, steps[i + 2 :]) == "item"
@@ -174,9 +193,9 @@ def _is_users(frame: FrameType | None) -> bool:
     return frame is not None and not is_library(frame.f_globals.get("__name__"))
 
 
-def is_users_call() -> bool:
+def is_users_call(depth: int = 5) -> bool:
     """For a handler of `run_function`. Behind that stand `__torch_function__`, its wrapper, and the caller."""
-    return _is_users(sys._getframe(5))
+    return _is_users(sys._getframe(depth))
 
 
 def _on_call(frame: FrameType, event: str, arg: Any) -> Any:

@@ -17,8 +17,15 @@ from flaxbridge.dispatch.state import lines, outside, places
 from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.search import Search
 from flaxbridge.tensor.context import context, next_serial
+from flaxbridge.tensor.tensor import is_traced
 
 _SEEDING = {"manual_seed", "manual_seed_all", "seed_all"}
+
+
+def _is_older_tensor(x: Any) -> bool:
+    return issubclass(cls := type(x), torch.Tensor) and not (
+        is_traced(x) or cls.__module__.startswith("torch._")
+    )
 
 
 class NeedsPython(BaseException):
@@ -48,6 +55,10 @@ class Reads(Search):
         """Those whose code runs once in a call, unlike a loop's body, a branch or a backward pass."""
         self.inner: set[lines.Line] = set()
         """The lines that ran in any other."""
+        self.identifies_an_argument = False
+        """It compares one by `is` with something that the search can't name."""
+        self._identified: dict[int, Any] = {}
+        self._identified_attributes: set[str] = set()
         self._ran: set[tuple[lines.Line, int]] = set()
         self._whole: set[int] = set()
         self._made: dict[int, Any] = {}
@@ -57,7 +68,7 @@ class Reads(Search):
     def watching(self, *roots: Any) -> Iterator[None]:
         for outer in lines.listeners():
             outer.traces += self.traces[:1]
-        for root in roots:
+        for root in (*roots, torch.Tensor):
             self.visit(root)
         for hooks in torch_modules.global_hooks():
             self.visit(hooks, label="a global hook")
@@ -83,6 +94,13 @@ class Reads(Search):
         ):
             self.inner.add(line)
         self._use_line(line, frame.f_globals)
+        for name, is_attribute in line.identified:
+            if is_attribute:
+                self._identified_attributes.add(name)
+            elif _is_older_tensor(x := frame.f_locals.get(name, frame.f_globals.get(name))):
+                self._identified[id(x)] = x
+            elif line.identifies_a_result and context.scope and id(x) in context.scope.arguments:
+                self.identifies_an_argument = True
         if line.names & {"cond", "while_loop"} and torch.compiler.is_exporting():
             self._use_unrun(frame)
         if line.reflective:
@@ -120,6 +138,25 @@ class Reads(Search):
             found: Any = (self.seen.get(key) for key in self.places.keys() - done)
             pending += [(x.__code__, x.__globals__) for x in found if type(x) is types.FunctionType]
             done |= self.places.keys()
+
+    def identified(self) -> tuple[set[int], set[int]]:
+        """The ids of older tensors that the code compares with `is` or has as keys, and numbers that may be ids."""
+        found, numbers = [*self._identified.values()], set[int]()
+        for name in self._identified_attributes:
+            for key in self._by_name.get(name, ()):
+                # A module's own dicts hold stand-ins by now.
+                holders = (x for x, used in self.edges[key].values() if x is not None and used == name)
+                found += [self.seen[key]] * any(x.kind is not places.ITEMS for x in holders)
+        for key, group in self.places.items():
+            containers = [x for x in group if x.kind in (places.ITEMS, places.MEMBERS, places.SEQUENCE)]
+            if containers and any(
+                name in self.uses for _, name in self.edges[key].values() if type(name) is str
+            ):
+                for place in containers:
+                    found += place.before
+                    held = itertools.chain(*place.before.items()) if "id" in self.uses else ()
+                    numbers.update(x for x in held if type(x) is int)
+        return set(map(id, filter(_is_older_tensor, found))), numbers
 
     def only_uses(self, place: Place, use: str, inner: tuple[Place, ...] = ()) -> bool:
         """Whether the code reached the container only by names that it used in no other way."""

@@ -150,7 +150,7 @@ class Search:
 
     def functions_of(self, place: Place) -> set[str]:
         """Those of a library that the code may have called, and that flaxbridge does not replace itself."""
-        names = self.names if place.owner is torch else {"forward", *place.before}
+        names = self.names if place.owner in (torch, torch.Tensor) else {"forward", *place.before}
         found = {name: place.before.get(name, object) for name in names if not name.startswith("__")}
         known = (name for name, x in found.items() if callable(x) and not isinstance(x, functools.partial))
         return {x for x in known if not _home(found[x]).startswith("flaxbridge.")}
@@ -253,6 +253,9 @@ class Search:
     def _open_class(self, cls: Any) -> None:
         if cls.__module__ == "datetime":
             self._await_names(dict.fromkeys(("now", "today", "utcnow"), time.time), None)
+        elif cls is torch.Tensor:
+            self._add(cls, places.LIBRARY, cls, "Tensor.{}")
+            self._await_names(dict(vars(cls)), None)
         elif str(cls.__module__).startswith("torch.nn.modules") and cls is not torch.nn.Module:
             self._add(cls, places.LIBRARY, cls, f"{cls.__name__}.{{}}")
             self._await_names(dict(vars(cls)), None)

@@ -23,8 +23,8 @@ from flaxbridge.tensor.tensor import Tensor, abstract, user_attributes
 _flat = itertools.chain.from_iterable
 _BUFFERS = (np.ndarray, bytearray)
 _TABLES = places.NAMESPACE, places.ATTRIBUTES, places.CLASS, places.LIBRARY, places.ITEMS
-_READ_ANEW: tuple[places.Kind, ...] = places.THREAD_LOCAL, places.SCRIPTED, places.MODULE_SLOTS, places.ANSWER
-_READ_ANEW += places.REGISTRY, places.RESULTS, *places.STATES.values()
+_READ_ANEW = {places.THREAD_LOCAL, places.SCRIPTED, places.MODULE_SLOTS}
+_READ_ANEW |= {places.ANSWER, places.REGISTRY, places.RESULTS}
 _SEPARATOR = [object()]
 _requires_grad, _value, _version = map(operator.attrgetter, ("requires_grad", "value", "version"))
 _type = operator.attrgetter("aval", "sharding")
@@ -119,7 +119,7 @@ class Touched:
         elif kind in _TABLES:
             self._tabled.append(place)
             self._tables.append(owner if kind is places.ITEMS else kind.read(owner))
-        elif kind in _READ_ANEW:
+        elif kind in _READ_ANEW or kind in places.STATES.values():
             self._others.append(place)
             return
         # An OrderedDict keeps its order apart from the dict under it.
