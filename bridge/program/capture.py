@@ -163,9 +163,8 @@ class Request:
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.tracked_from_start.clear()  # So far, only `_stand_in` has.
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
-                scope.arguments.update(
-                    id(x) for x in traced if scope.device or getattr(x, "requires_grad", 0)
-                )
+                seen = (x for x in traced if scope.device is not None or getattr(x, "requires_grad", False))
+                scope.arguments.update(map(id, seen))
                 found.outputs = _Outputs(traced, lifted, scope, self.keeps_arrays)
                 with _statics_restored(self.spec) as unreturned, reading:
                     self._collect(found, [traced[i] for i in self.pattern])
@@ -300,7 +299,7 @@ def _stand_in(array: jax.Array, like: Any) -> Any:
     if like.is_leaf:
         return tensor
     with torch.enable_grad():
-        result = tensor.clone()
+        result: Any = tensor.clone()
     if result._layout != layout:
         rebind(result, from_value(value_of(result), layout)._view, layout)
     return result
