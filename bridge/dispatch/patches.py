@@ -150,7 +150,16 @@ def _convert(original: Any, module: torch.nn.Module, fn: Any, recurse: bool = Tr
             fn(x) is x for x in (*module.parameters(False), *module.buffers(False))
         )
     if not is_idle:
-        return original(module, fn, recurse)
+        weights = torch_modules.module_slots(module)[0]
+        # A weight that changes its class leaves its old tensor behind, which a scripted module holds in C++.
+        held = (
+            [(*x, type(x[1])) for x in weights.items()] if isinstance(module, torch.jit.ScriptModule) else ()
+        )
+        original(module, fn, recurse)
+        for name, weight, cls in held:
+            if type(weight) is not cls:
+                weights[name] = weight
+        return module
     for child in module.children() if recurse else ():
         getattr(child, torch_modules.CONVERT[1])(fn)
     return module

@@ -19,6 +19,8 @@ from flaxbridge.dispatch.environment import Environment
 from flaxbridge.dispatch.state import jit_cache, namespaces, refusal
 from flaxbridge.interop import passing, transforms
 from flaxbridge.interop.pure import Arrays, call_purely, takes
+from flaxbridge.program import weight_aliases
+from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.program.methods import CompiledMethods
 from flaxbridge.tensor import checks, values
@@ -203,14 +205,20 @@ class JittableModule(torch.nn.Module):
         state = ModuleState(self._flaxbridge_compiled.model)
         given = state.checked(params, buffers, shapes=False)
         given = trees.map_leaves(calls.wrap_argument, given, calls.is_argument)
-        for name, tensor in given.items() if context.scope and context.call_device() is None else ():
-            if is_traced(tensor):  # A training step has only the values of the module's tensors.
-                copy_kind(state.entries[name].tensor, tensor)
+        # Under JAX they are the module's own tensors, of which a training step has only the values.
+        is_for_jax = context.scope is not None and context.call_device() is None
+        traced = {name: x for name, x in given.items() if is_for_jax and is_traced(x)}
+        for name, tensor in traced.items():
+            copy_kind(state.entries[name].tensor, tensor)
         watching = jit_cache.watching(state.module) if context.scope is None else contextlib.nullcontext()
 
         def run() -> tuple[Any, Any]:
-            with state.replaced(given) as changes:
-                return bound(state.module, method_or_name)(*args, **kwargs), changes
+            inputs = {name: Input(x) for name, x in traced.items()}
+            with state.replaced(given) as changes, weight_aliases.followed(state.tensors(), traced):
+                result = bound(state.module, method_or_name)(*args, **kwargs)
+            changing = [name for name, x in inputs.items() if x.tensor.requires_grad or x.was_written()]
+            weight_aliases.refuse_shared(state.tensors(), changing)
+            return result, changes
 
         with context.environment, watching:
             result, changes = refusal.without_effects(

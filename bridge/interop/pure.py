@@ -10,14 +10,16 @@ import jax
 import torch
 
 from flaxbridge.base import dtypes, trees
+from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.gradients import grad_attribute
 from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.interop.weight_hooks import with_hooks_of
-from flaxbridge.program import functionalize
+from flaxbridge.program import functionalize, weight_aliases
 from flaxbridge.program.compiled import Input
 from flaxbridge.program.functionalize import Method, ModuleState, bound
 from flaxbridge.tensor import checks, subclasses
-from flaxbridge.tensor.tensor import Tensor, array_of, copy_kind, from_value, layout_of
+from flaxbridge.tensor.tensor import Tensor, array_of, bridged, copy_kind, from_value, layout_of
 
 Arrays = dict[str, jax.Array]
 
@@ -55,10 +57,18 @@ def _call(
     args, kwargs = trees.map_leaves(calls.wrap_argument, (args, kwargs), calls.is_argument)
     with jit_cache.watching(module, () if training is None else ("training",)):
         inputs = {name: Input(_stand_in(value, state.entries[name])) for name, value in (own | given).items()}
-        with state.replaced({name: x.tensor for name, x in inputs.items()}, training) as changes:
-            result = bound(module, method)(*args, **kwargs)
+        stand_ins = {name: x.tensor for name, x in inputs.items()}
+        with (
+            state.replaced(stand_ins, training) as changes,
+            weight_aliases.followed(state.tensors(), stand_ins),
+        ):
+            result = trees.map_leaves(bridged, bound(module, method)(*args, **kwargs), trees.is_tensor)
     changes.check_pure()
+    trained = [name for name, x in stand_ins.items() if jax_core.differentiating_trace(x._view.storage.value)]
+    if trained:
+        grad_attribute.check_saved(trees.flatten(result)[0])
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
+    weight_aliases.refuse_shared(state.tensors(), [*written, *trained])
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
     for name, tensor in written.items():
         # It grows by one a call. A check that it still fits in 32 bits would cost the user's jit a callback.

@@ -14,7 +14,7 @@ from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import calls
-from flaxbridge.dispatch.gradients.grad_attribute import upstream
+from flaxbridge.dispatch.gradients import grad_attribute
 from flaxbridge.dispatch.state import namespaces, places, refusal
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
@@ -212,6 +212,10 @@ class Request:
         if found.arguments_after is not None:
             children = parts.children[0], trees.thawed(spec, self.spec), *parts.children[2:]
             outputs.spec = dataclasses.replace(parts, children=children)
+        if outputs.scope.device is not None:
+            older = found.reads.seen.keys() | {id(x.value) for x in trees.statics(self.spec)}
+            children = leftovers.made_anew(parts.children[0], older), *outputs.spec.children[1:]
+            outputs.spec = dataclasses.replace(parts, children=children)
         for part in trees.statics(parts.children[0]):  # An older object that it returns is that very one.
             found.reads.visit(part.value if id(part.value) in found.reads.seen else None)
         if (self.stops or self.fullgraph) and outputs.shares_by_strides:
@@ -226,6 +230,7 @@ class Request:
 
     def _check_leftovers(self, found: Traced, results: list[Any]) -> None:
         scope, traced = found.outputs.scope, found.outputs.traced[: len(self.inputs)]
+        grad_attribute.check_saved(results)
         left = list(leftovers.of_arguments(self.inputs, found.reads.names))
         if scope.device is not None:
             left += leftovers.of_identities(self.inputs, found.reads)
@@ -342,7 +347,7 @@ class _Outputs:
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
         made = (x for x in outputs if id(x) in views or self.position[id(x)] >= len(self.traced))
         tracked = [x for x in {id(x): x for x in made}.values() if getattr(x, "grad_fn", None) is not None]
-        behind = [upstream([x.grad_fn], self.roots) - {x.grad_fn} for x in tracked]
+        behind = [grad_attribute.upstream([x.grad_fn], self.roots) - {x.grad_fn} for x in tracked]
         feeds = [[j for j, nodes in enumerate(behind) if x.grad_fn in nodes] for x in tracked]
         self.feeds = [(i, fed) for i, fed in enumerate(feeds) if fed]
         outputs, self.spec = trees.flatten((*results, tracked if self.feeds else None))
@@ -357,7 +362,7 @@ class _Outputs:
         return len(self.values) - 1
 
     def _reach(self, start: Any) -> frozenset[int]:
-        nodes = upstream([start], self.reached)
+        nodes = grad_attribute.upstream([start], self.reached)
         if name := next(filter(None, map(torch_autograd.cpp_function_of, nodes - self.reached.keys())), None):
             error = NotImplementedError(
                 f"JAX can't follow {name}, an autograd function that is written in C++."

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
+import types
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from flaxbridge.base import eager, errors
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.dispatch import devices
+from flaxbridge.dispatch.state import lines
+from flaxbridge.dispatch.state.effects import hides_tensors
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import identical, tensor_attributes
 from flaxbridge.program.graph import Graph, equations
@@ -61,6 +66,18 @@ def of_tensors(
                 yield "gives out a new leaf that requires grad"
             if tensor_attributes(x):
                 yield "sets an attribute of a result"
+
+
+def made_anew(result: trees.Spec, older: Collection[int]) -> trees.Spec:
+    """The spec, from which each call builds the user's new objects again, since the caller may change them."""
+    if isinstance(result, trees.Static) and id(x := result.value) not in older:
+        if isinstance(x, np.ndarray | set | bytearray | types.GeneratorType) or hides_tensors(x):
+            refuse(f"returns a new {type(x).__name__}")
+        if isinstance(result.key, trees.Node) and not lines.is_installed(type(x)):
+            result = result.key
+    if not isinstance(result, trees.Node):
+        return result
+    return dataclasses.replace(result, children=tuple(made_anew(x, older) for x in result.children))
 
 
 def moves(scope: Scope, closed: Any, count: int) -> Iterator[str]:

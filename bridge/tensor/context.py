@@ -35,6 +35,10 @@ class Scope:
     """The older tensors that the code read, by id."""
     substitutes: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     """The traced tensors that stand in for older ones, by the older one's id."""
+    stand_in_for: Callable[[torch.Tensor], Tensor | None] | None = None
+    """Gives the same for an older tensor that shares memory with a module's own."""
+    data_writes: list[tuple[Any, int]] = dataclasses.field(default_factory=list)
+    """Each storage that was written through `.data`, with the number that torch's next node would have had."""
     copies: dict[int, Tensor] = dataclasses.field(default_factory=dict)
     arguments: set[int] = dataclasses.field(default_factory=set)
     """The ids of the traced tensors that stand for arguments whose `.grad` the caller can see."""

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from flaxbridge.base import eager, errors
+from flaxbridge.base.compat import torch_autograd
 from flaxbridge.ops.shape import views
 from flaxbridge.tensor import meshes, symbols, values
 from flaxbridge.tensor.context import context, next_serial
@@ -51,6 +52,10 @@ class Storage:
             self.trace = weakref.ref(trace)
             context.will_write(self, "value")
 
+    def note_data_write(self) -> None:
+        if context.scope is not None:
+            context.scope.data_writes.append((self, torch_autograd.next_node_number()))
+
     def check_writable(self) -> None:
         trace = context.owning_trace()
         if self.read_only or (trace is not None and (self.trace is None or self.trace() is not trace)):
@@ -86,6 +91,8 @@ class Detach:
     freezes: bool = False
     """It stands for `requires_grad_(False)` on a leaf, which can be undone."""
     by_no_grad: bool = False
+    is_data: bool = False
+    """It stands for `.data`, whose writes torch's graph does not notice."""
     changes_values = False
 
     def __post_init__(self) -> None:
@@ -161,9 +168,11 @@ class View:
     def then(self, step: Step | Detach | Overreach) -> View:
         return View(self.storage, self, step)
 
-    def detached(self, *, by_no_grad: bool = False) -> View:
+    def detached(self, *, by_no_grad: bool = False, is_data: bool = False) -> View:
         # Only a trace can give the storage a gradient, and the chain would grow with each `p.data = p.data`.
-        return self if self.storage.trace is None else self.then(Detach(by_no_grad=by_no_grad))
+        return (
+            self if self.storage.trace is None else self.then(Detach(by_no_grad=by_no_grad, is_data=is_data))
+        )
 
     def read(self) -> Value:
         self.was_read = True
@@ -193,6 +202,8 @@ class View:
             new = values.under_no_grad(new, self.read())
         view = self
         while view.parent is not None:
+            if getattr(view.step, "is_data", False):
+                storage.note_data_write()
             new = view.step.write(view.parent.read(), new, storage.version + 1)
             view = view.parent
         storage.value = new if relocate else meshes.kept_split(storage.value, new)

@@ -131,7 +131,7 @@ class Tensor(torch.Tensor):
     @property  # type: ignore[override]
     def data(self) -> Tensor:
         source = bridged(self)
-        return from_view(source._view.detached(), source._layout)
+        return from_view(source._view.detached(is_data=True), source._layout)
 
     @data.setter
     def data(self, other: torch.Tensor) -> None:
@@ -286,6 +286,8 @@ def bridged(tensor: torch.Tensor) -> Tensor:
     while scope is not None and serial < scope.first_serial:
         if id(tensor) in scope.substitutes:
             return scope.substitutes[id(tensor)]
+        if scope.stand_in_for is not None and (found := scope.stand_in_for(tensor)) is not None:
+            return found
         scope.captured[id(tensor)] = tensor
         scope = scope.parent
     if context.baked is not None and scope is None and (serial < 0 or tensor._view.storage.trace is None):  # type: ignore[attr-defined]
@@ -398,6 +400,7 @@ def assign_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
         if values.carries_gradient(old) and old.aval == getattr(value_of(source), "aval", old.aval):
             view = source._view.then(Detach(old))
         rebind(tensor, view, source._layout)
+        view.storage.note_data_write()
         return
     if context.tracing():
         raise errors.outside_write()

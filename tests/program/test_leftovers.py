@@ -1,5 +1,6 @@
 """What a compiled call does to its tensors besides computing with them: flags, hooks, attributes and `.grad`."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -128,3 +129,25 @@ def test_these_are_one_program(body):
 def test_fullgraph_refuses_the_others(body):
     with pytest.raises(fb.StateError):
         history(body, fullgraph)
+
+
+class Note:
+    count = 0
+
+
+RESULTS = {
+    "an object": (lambda x: Note(), lambda note: setattr(note, "count", 5), lambda note: note.count),
+    "an array": (lambda x: np.zeros(2), lambda array: array.fill(4), lambda array: array.sum()),
+    "a set": (lambda x: set(), lambda members: members.add(1), len),
+    "a function": (lambda x: lambda: x * 2, bool, lambda fn: fn().item()),
+    "a generator": (lambda x: (x * i for i in range(3)), list, lambda items: sum(items).item()),
+}
+
+
+@pytest.mark.parametrize("name", RESULTS)
+def test_each_call_returns_objects_of_its_own(name):
+    make, change, read = RESULTS[name]
+    fast = fb.compile(lambda x: (x + 1, make(x)))
+    change(fast(torch.ones(()))[1])
+    assert read(fast(x := torch.tensor(3.0))[1]) == read(make(x))
+    assert fb.explain(fast, x).programs == (name == "an object")

@@ -1,7 +1,12 @@
 """A traced tensor stands in for the caller's, and code that could tell them apart still gets torch's result."""
 
+import functools
+
+import jax
+import optax
 import pytest
 import torch
+from flax import nnx
 from torch import nn
 
 import flaxbridge as fb
@@ -140,3 +145,114 @@ def test_a_method_of_tensors_that_is_replaced_later(route, monkeypatch):
     (run := (COMPILED | TRACED)[route](net))(X)
     monkeypatch.setattr(torch.Tensor, "relu", lambda x: x * 2, raising=False)
     assert_same(run(X), net(X))
+
+
+def gradient_by_jax_call(net):
+    params, buffers = (jm := fb.JittableModule(net)).jax_state()
+    return jax.jit(jax.grad(lambda params: jm.jax_call(params, buffers, fb.to_jax(X))[0].sum()))(params)[
+        "fc.weight"
+    ]
+
+
+def gradient_by_nnx(net):
+    return nnx.grad(lambda layer: layer(fb.to_jax(X)).sum())(fb.nn.TorchToNNX(net))["fc"]["weight"][...]
+
+
+def gradient_by_a_step(net):
+    (params, buffers), sgd = (jm := fb.JittableModule(net)).jax_state(), optax.sgd(-1.0)
+    step = fb.train.make_train_step(
+        functools.partial(jm.functional_call, "forward"), lambda y, _: y.sum(), sgd
+    )
+    return step(params, buffers, sgd.init(params), X, None)[1]["fc.weight"] - jm.jax_state()[0]["fc.weight"]
+
+
+def gradient_by_backward(net, route=lambda net: net):
+    net.zero_grad()
+    route(net)(X).sum().backward()
+    return net.fc.weight.grad
+
+
+BY_JAX = [gradient_by_jax_call, gradient_by_nnx, gradient_by_a_step]
+ALIASES = {"itself": lambda w: w, "a view": lambda w: w.T[1:], "detached": lambda w: w.detach()[1]}
+
+
+@pytest.mark.parametrize("name", ALIASES)
+@pytest.mark.parametrize("gradient", BY_JAX)
+def test_a_weight_that_the_code_also_keeps_in_a_list(gradient, name):
+    net = Net(lambda net, x: (net.kept[0] * x).sin() * (net.fc(x) if name == "detached" else 1))
+    net.kept = [ALIASES[name](net.fc.weight)]
+    assert_same(gradient(net), gradient_by_backward(net))
+    params, _ = (jm := fb.JittableModule(net)).jax_state()
+    params["fc.weight"] += 1
+    found = jm.jax_call(params, {}, fb.to_jax(X))[0]
+    jm.load_jax_state(params)
+    assert_same(found, net(X))
+
+
+@pytest.mark.parametrize("route", ["jit", "step"])
+def test_a_written_buffer_that_has_an_alias(route):
+    def make(keep):
+        net = Net(lambda net, x: (net.count.add_(1), net.fc(x) * net.part)[1])
+        net.register_buffer("count", torch.ones(2))
+        keep(net, "part", net.count[1:])
+        return net
+
+    assert_same(TRACED[route](make(setattr))(X), make(setattr)(X))
+    with pytest.raises(fb.StateError, match="count shares its memory with part"):
+        TRACED[route](make(nn.Module.register_buffer))(X)
+
+
+@pytest.mark.parametrize("gradient", BY_JAX)
+def test_weights_that_are_tied_only_by_their_memory_do_not_drift_apart(gradient):
+    net = Net(lambda net, x: net.fc(x) @ net.back)
+    net.back = nn.Parameter(net.fc.weight.T)
+    assert_same(TRACED["jit"](net)(X), net(X))
+    with pytest.raises(fb.StateError, match="shares its memory with"):
+        gradient(net)
+    net.back, net.fc.weight = (nn.Parameter(x) for x in torch.randn(2, 4).chunk(2, 1))
+    assert_same(gradient(net), gradient_by_backward(net))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_layers_weights_move_to_jax_and_back(env):
+    net = torch.jit.script(nn.Linear(2, 2))
+    with env:
+        assert all(isinstance(x, fb.Tensor) for x in net.to("jax").parameters())
+        assert all(type(x) is nn.Parameter for x in net.cpu().parameters())
+
+
+def clamps_an_operand(net, x):
+    y = (h := net.fc(x)) * h
+    h.data.clamp_(-0.1, 0.1)
+    return y
+
+
+def scales_a_result(net, x):
+    (y := net.fc(x).exp()).data.mul_(2)
+    return y
+
+
+def rounds_an_operand(net, x):
+    y = (h := net.fc(x)).sin()
+    h.data = h.data.round()
+    return y
+
+
+@pytest.mark.parametrize("fn", [clamps_an_operand, scales_a_result, rounds_an_operand])
+def test_a_write_through_data_to_what_the_backward_pass_reads(fn):
+    assert_same(gradient_by_backward(Net(fn), fb.compile), gradient_by_backward(Net(fn)))
+    for gradient in BY_JAX:
+        with pytest.raises(fb.StateError, match=r"writes through \.data"):
+            gradient(Net(fn))
+    assert_same(TRACED["jit"](Net(fn))(X), Net(fn)(X))
+
+
+@pytest.mark.parametrize("gradient", BY_JAX)
+def test_a_write_through_data_before_the_use_is_traced(gradient):
+    def straight_through(net, x):
+        h = net.fc(x)
+        h.data = h.data.sign()
+        h.data.mul_(2)
+        return h * h
+
+    assert_same(gradient(Net(straight_through)), gradient_by_backward(Net(straight_through)))

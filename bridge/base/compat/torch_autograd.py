@@ -69,6 +69,20 @@ FUNCTION_METACLASS = type(torch.autograd.Function)
 NODE_CLASS = "_backward_cls"
 
 
+next_node_number: Any = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def saved_by(node: Any) -> dict[str, Any]:
+    """The tensors that a node holds for its backward pass, by name. Nothing is unpacked or checked."""
+    names = [name for name in dir(node) if name.startswith("_raw_saved_")]
+    found = {name.removeprefix("_raw_saved_"): getattr(node, name) for name in names}
+    return {name: [x.data for x in (one if type(one) is tuple else [one])] for name, one in found.items()}
+
+
 def count_hooks(node: Any) -> int:
     """Those that Python has put on a node of torch's graph. Only a further hook's handle leads to them."""
     with node.register_hook(lambda *_: None) as after, node.register_prehook(lambda *_: None) as before:

@@ -49,6 +49,12 @@ def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr() if is_dense and _C._has_storage(tensor) else 0
 
 
+def storage_key(tensor: torch.Tensor) -> int:
+    """Equal for tensors with one storage, on the meta device too."""
+    with no_torch_functions():
+        return _C._storage_address(tensor) if _C._has_storage(tensor) else id(tensor)
+
+
 def version(tensor: torch.Tensor) -> int:
     """How often the tensor has been written; inference tensors keep no count."""
     with no_torch_functions():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -62,6 +63,24 @@ def check_nodes(scope: Scope) -> None:
                 "Use the tensor's own register_hook."
             )
             raise eager.would_run(error, "hooks a grad_fn")
+
+
+def check_saved(results: Iterable[Any]) -> None:
+    """Torch's backward pass reads what `.data` has written over a saved tensor, and JAX's reads the old values."""
+    if context.scope is None or not (last := dict(context.scope.data_writes)):
+        return
+    for node in upstream([x.grad_fn for x in results if trees.is_tensor(x) and x.grad_fn is not None], ()):
+        saved = torch_autograd.saved_by(node).items()
+        # In training, batch norm saves its running statistics without using them.
+        for x in (
+            x for name, held in saved for x in held if is_traced(x) and not name.startswith("running_")
+        ):
+            if last.get(x._view.storage, -1) > torch_autograd.node_number(node):
+                error = errors.StateError(
+                    f"Traced code writes through .data to a tensor that {node.name()} has saved, which would "
+                    "change torch's gradient. Write to it before it is used, or to a clone()."
+                )
+                raise eager.would_run(error, "writes through .data to a tensor that is saved for backward")
 
 
 def set_grad(func: Any, args: Args, kwargs: Kwargs) -> Any:

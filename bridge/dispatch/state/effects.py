@@ -137,7 +137,7 @@ class Effects:
             self.blocked = f"changes {change.label} in a backward pass, a checkpoint, a branch or a loop"
         elif not all(map(_can_leave, new)):
             self.blocked = f"keeps a tensor of a backward pass, a loop or an export in {change.label}"
-        elif reads.stops and any(map(_hides_tensors, made)):
+        elif reads.stops and any(map(hides_tensors, made)):
             self.blocked = f"keeps a new module or function in {change.label}"
         elif made:
             self.unrepeatable = f"keeps a new {type(made[0]).__name__} in {change.label}"
@@ -182,7 +182,7 @@ def _may_make(line: Line, change: Change) -> bool:
     return line.mutates if is_container else not (line.names | line.globals).isdisjoint(_GENERATOR_METHODS)
 
 
-def _hides_tensors(x: Any) -> bool:
+def hides_tensors(x: Any) -> bool:
     if isinstance(x, torch.nn.Module):
         return any(trees.flatten(vars(module))[0] for module in x.modules())
     cells = getattr(x, "__closure__", None) or ()

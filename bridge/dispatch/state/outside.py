@@ -36,7 +36,7 @@ _LOGS, _THREAD = Act("logs", "traced"), Act("runs code on another thread", "once
 _CLOCKS = [x + unit for x in ("time", "perf_counter", "monotonic", "process_time") for unit in ("", "_ns")]
 BUILTINS = {
     **{id(getattr(time, name)): Act("reads the clock") for name in _CLOCKS},
-    **dict.fromkeys(map(id, (builtins.open, os.stat, os.listdir, os.scandir, os.access)), _FILE),
+    **dict.fromkeys(map(id, (builtins.open, os.stat, os.listdir, os.scandir, os.access, os.getcwd)), _FILE),
     id(os.urandom): _ENTROPY,
     id(builtins.input): Act("reads input"),
     id(builtins.print): Act("prints", "traced"),
@@ -54,7 +54,7 @@ MODULES: dict[str, dict[str, Act]] = {
     "logging": {"Logger._log": _LOGS},
     "torch.random": {"seed": SEEDS, "initial_seed": Act("reads the generator's seed")},
     "torch.utils.tensorboard.writer": dict.fromkeys(("add_scalar", "add_scalars", "add_text"), _LOGS),
-    "threading": {"Thread.start": _THREAD},
+    "threading": dict.fromkeys(("Thread.start", "Semaphore.acquire", "Semaphore.release"), _THREAD),
     "concurrent.futures.thread": {"submit": _THREAD},
     "concurrent.futures._base": {"map": _THREAD},
     "torch.serialization": {"load": _FILE},

@@ -1,0 +1,79 @@
+"""A module's tensor that its code reaches in another way: through a list, a closure, or a view that it has kept."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+from collections.abc import Collection, Hashable, Iterator, Mapping
+
+import torch
+
+from flaxbridge.base import errors
+from flaxbridge.base.compat import torch_modes, torch_tensor
+from flaxbridge.tensor.context import context
+from flaxbridge.tensor.tensor import Tensor, bridged, from_view, layout_of
+
+
+def _memory_of(tensor: torch.Tensor) -> Hashable:
+    """Equal for tensors with one storage."""
+    return tensor._view.storage if isinstance(tensor, Tensor) else torch_tensor.storage_key(tensor)
+
+
+def _overlap(*tensors: torch.Tensor, surely: bool = False) -> bool:
+    """Of two tensors with one storage. Those with gaps may lie between each other's elements."""
+    with torch_modes.no_torch_functions():
+        first, second = map(layout_of, tensors)
+    return first.overlaps(second) and not (surely and None in (first.memory_order(), second.memory_order()))
+
+
+def _view_like(alias: torch.Tensor, name: str, own: torch.Tensor, stand_in: Tensor) -> Tensor:
+    part, whole = layout_of(alias), layout_of(own)
+    fits = whole._replace(offset=0) == stand_in._layout and whole.dtype == part.dtype
+    if not (fits and whole.offset <= part.offset and part.end() <= whole.end()):
+        raise errors.StateError(
+            f"The traced code reads a tensor of shape {part.shape} that shares memory with {name}, and would keep "
+            f"its old values. Take that view inside the call."
+        )
+    view = stand_in._view.as_strided(layout := part._replace(offset=part.offset - whole.offset))
+    return from_view(view if alias.requires_grad or not own.requires_grad else view.detached(), layout)
+
+
+@contextlib.contextmanager
+def followed(own: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """A block in which traced code gets the `given` tensors wherever it finds the module's `own` of those names."""
+    if (scope := context.scope) is None:
+        yield
+        return
+    names: dict[Hashable, list[str]] = collections.defaultdict(list)
+    for name in given:
+        names[_memory_of(own[name])].append(name)
+    kept = {name for name, x in given.items() if _memory_of(x) in names}
+
+    def find(tensor: torch.Tensor) -> Tensor | None:
+        near = [name for name in names.get(_memory_of(tensor), ()) if name not in kept]
+        for name in (x for x in near if own[x] is tensor):
+            return bridged(given[name])
+        for name in (x for x in near if _overlap(own[x], tensor)):
+            with torch_modes.no_torch_functions():
+                return _view_like(tensor, name, own[name], bridged(given[name]))
+        return outer and outer(tensor)
+
+    outer, scope.stand_in_for = scope.stand_in_for, find
+    try:
+        yield
+    finally:
+        scope.stand_in_for = outer
+
+
+def refuse_shared(own: Mapping[str, torch.Tensor], changing: Collection[str]) -> None:
+    """Each of the module's tensors has an array to itself, so none sees that another is written or trained."""
+    by_memory = collections.defaultdict(list)
+    for name, tensor in own.items() if changing else ():
+        by_memory[_memory_of(tensor)].append(name)
+    for name in changing:
+        for other in by_memory[_memory_of(own[name])]:
+            if other != name and _overlap(own[name], own[other], surely=True):
+                raise errors.StateError(
+                    f"{name} shares its memory with {other}, and JAX would change only one of them. To tie weights, "
+                    "use one tensor in both places, and take any view of it inside forward. Otherwise clone() one."
+                )
