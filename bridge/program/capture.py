@@ -368,6 +368,9 @@ class _Outputs:
                 f"JAX can't follow {name}, an autograd function that is written in C++."
             )
             raise eager.would_run(error, f"calls {name}, whose gradient is written in C++,")
+        if dead := nodes & self.scope.dead_ends:  # The result requires grad even if no gradient gets through.
+            living = grad_attribute.upstream([start], dead | self.reached.keys())
+            nodes = nodes if living.isdisjoint(self.reached) else living
         ends = nodes & self.reached.keys()
         self.reached[start] = frozenset().union(*(self.reached[node] for node in ends))
         return self.reached[start]

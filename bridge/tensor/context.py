@@ -50,6 +50,8 @@ class Scope:
     """The ids of the traced tensors that the code made require grad before it used them."""
     nodes: dict[Any, int] = dataclasses.field(default_factory=dict)
     """Those of torch's graph that the user's code has looked at, with the number of hooks that they had then."""
+    dead_ends: set[Any] = dataclasses.field(default_factory=set)
+    """The nodes to which a custom `backward` gives None."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 

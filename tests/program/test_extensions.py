@@ -235,6 +235,16 @@ def test_hooks_on_torchs_graph_run_or_are_refused(fn):
             route(Net(fn))(X)
 
 
+def test_a_custom_backward_that_gives_none():
+    class Stop(torch.autograd.Function):
+        forward, backward = staticmethod(lambda ctx, x: x * 2), staticmethod(lambda ctx, gradient: None)
+
+    net, x = Net(lambda net, x: Stop.apply(net.fc(x)) + x), X.clone().requires_grad_()
+    compiled(net, fullgraph=True)(x).sum().backward()
+    assert net.fc.weight.grad is None and x.grad.tolist() == [[1, 1]]
+    assert compiled(Net(lambda net, x: Stop.apply(net.fc(x))))(X).requires_grad
+
+
 def test_looking_at_grad_fn_keeps_the_program():
     def looking(net, x):
         if (y := net.fc(x)).grad_fn is not None:

@@ -6,6 +6,7 @@ therefore traced right after its forward, and attached to the results with `jax.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -83,19 +84,20 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = result if isinstance(result, tuple) else (result,)
     written = [i for i in positions if proxies[i]._view.storage.version]
     if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
-        attach(
-            inputs,
-            outputs,
-            lambda gradients: torch.autograd.grad(
-                outputs, edges, gradients, True, create_graph=torch.is_grad_enabled(), allow_unused=True
-            ),
-        )
+        attach(inputs, outputs, functools.partial(_by_torch, outputs, edges))
     for i in written:
         dirty = any(x is proxies[i] for x in results)
         with torch.set_grad_enabled(dirty):
             given[i].copy_(proxies[i])
         results = tuple(given[i] if x is proxies[i] else x for x in results)
     return results if isinstance(result, tuple) else results[0]
+
+
+def _by_torch(outputs: list[Tensor], edges: list[Any], gradients: list[Tensor]) -> Sequence[Any]:
+    found = torch.autograd.grad(outputs, edges, gradients, True, torch.is_grad_enabled(), allow_unused=True)
+    for scope in context.scopes():
+        scope.dead_ends.update(edge.node for edge, x in zip(edges, found, strict=True) if x is None)
+    return found
 
 
 def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
