@@ -19,11 +19,11 @@ from flaxbridge.base import dtypes, trees
 from flaxbridge.base.compat import flax_modules, torch_modes, torch_modules
 from flaxbridge.dispatch import autocast
 from flaxbridge.dispatch.state import places
+from flaxbridge.dispatch.state.jax_code import Outside
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.nn import arguments, carried, flax_arguments, programs
 from flaxbridge.nn.autocast import Policy
 from flaxbridge.nn.flax_models import FlaxModel, LinenModel, NnxModel, Settings
-from flaxbridge.nn.flax_original import Outside
 from flaxbridge.nn.jax_models import FunctionModel
 from flaxbridge.nn.pauses import Answer, Path, Type
 from flaxbridge.nn.programs import Traced

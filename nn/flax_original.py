@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,11 +12,9 @@ from flax import nnx
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import flax_modules
 from flaxbridge.dispatch.state import places
-from flaxbridge.dispatch.state.effects import Effects
-from flaxbridge.dispatch.state.reads import Reads
+from flaxbridge.dispatch.state.jax_code import Outside
 from flaxbridge.dispatch.state.refusal import outline
 from flaxbridge.dispatch.state.snapshots import Snapshot
-from flaxbridge.dispatch.state.surroundings import Surroundings
 from flaxbridge.nn.flax_modes import Path, nnx_nodes
 from flaxbridge.program.trace import Staged
 
@@ -47,50 +44,21 @@ jax.tree_util.register_pytree_node(Probe, lambda x: (x.configs, x.poll()), lambd
 places.STATES[Probe] = places.Kind(lambda x: {"": x.poll()})
 
 
-class Outside:
-    """The globals, closures and classes that a model's code has read."""
-
-    def __init__(self) -> None:
-        held: dict[int, Any] = {}  # So that no later object gets the same id.
-        self._held, self._read = held, Surroundings(lambda x: id(held.setdefault(id(x), x)))
-        self._version, self._lock = 0, threading.RLock()
-
-    def poll(self) -> int:
-        """A number that grows when one of them changes."""
-        with self._lock:
-            if self._read and self._read.change():
-                self._version += 1
-                self._held.clear()
-            return self._version
-
-    def traced(self, model: Any, arguments: trees.Spec, stage: Callable[[], Staged]) -> Staged:
-        """`stage()`. Code that changes what it reads is traced twice, to tell set-up from what every call needs."""
-        first, effects = self._watched(model, arguments, stage)
-        if not effects.moving():
-            return first
-        second, effects = self._watched(model, arguments, stage)
-        if moving := effects.moving():
-            effects.undo()
-            if outline(first.jaxpr) != outline(second.jaxpr):
-                raise errors.StateError(
-                    f"{model.name} changes {min(moving)}, and computes something else each time. Its Python code "
-                    "runs only when it is traced. Keep state in a Flax variable, and use jax.random."
-                )
-        return second
-
-    def _watched(
-        self, model: Any, arguments: trees.Spec, stage: Callable[[], Staged]
-    ) -> tuple[Staged, Effects]:
-        reads = Reads()
-        reads.handles_effects = False
-        reads.visit_arguments(arguments)
-        with reads.watching(*model.code(), *flax_modules.interceptors()):
-            staged = stage()
-        effects = Effects(reads)
-        with self._lock:
-            self._read.add(reads, [(x.place, x.key) for x in effects.changes])
-            self.poll()
-        return staged, effects
+def traced(outside: Outside, model: Any, arguments: trees.Spec, stage: Callable[[], Staged]) -> Staged:
+    """`stage()`. Code that changes what it reads is traced twice, to tell set-up from what every call needs."""
+    roots = *model.code(), *flax_modules.interceptors()
+    first, effects = outside.watched(roots, arguments, stage)
+    if not effects.moving():
+        return first
+    second, effects = outside.watched(roots, arguments, stage)
+    if moving := effects.moving():
+        effects.undo()
+        if outline(first.jaxpr) != outline(second.jaxpr):
+            raise errors.StateError(
+                f"{model.name} changes {min(moving)}, and computes something else each time. Its Python code "
+                "runs only when it is traced. Keep state in a Flax variable, and use jax.random."
+            )
+    return second
 
 
 class Original:
@@ -110,6 +78,8 @@ class Original:
     def _watch(self) -> None:
         dicts = [vars(x) for x in self.present_nodes().values() if isinstance(x, nnx.Pytree)]
         self.containers = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
+        variables = (x for x in self.present_nodes().values() if isinstance(x, nnx.Variable))
+        self.containers += map(flax_modules.metadata_of, variables)
         self._snapshot = Snapshot(self.containers)
 
     def poll(self) -> int:

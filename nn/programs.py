@@ -17,11 +17,11 @@ from flaxbridge.base import errors, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
+from flaxbridge.dispatch.state.jax_code import Outside
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
-from flaxbridge.nn import flax_arguments, pauses
+from flaxbridge.nn import flax_arguments, flax_original, pauses
 from flaxbridge.nn.flax_models import FlaxModel, Settings
 from flaxbridge.nn.flax_modes import MODE_FLAGS
-from flaxbridge.nn.flax_original import Outside
 from flaxbridge.program.graph import Graph, Step, equations
 from flaxbridge.program.guards import Guard
 from flaxbridge.program.program import Program
@@ -172,7 +172,9 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
         jax.enable_x64(True) if is_wide else contextlib.nullcontext(),
     ):
         fn = functools.partial(_in_flax_widths, fn, count)
-        staged = request.outside.traced(model, spec, lambda: stage(fn, inputs, model.name, request.device))
+        staged = flax_original.traced(
+            request.outside, model, spec, lambda: stage(fn, inputs, model.name, request.device)
+        )
     _refuse_other_collectives(model.name, staged, axes)
     guard = Guard()
     guard.objects = Snapshot((), model.attributes())

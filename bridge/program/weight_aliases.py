@@ -72,7 +72,7 @@ def refuse_shared(own: Mapping[str, torch.Tensor], changing: Collection[str]) ->
         by_memory[_memory_of(tensor)].append(name)
     for name in changing:
         for other in by_memory[_memory_of(own[name])]:
-            if other != name and _overlap(own[name], own[other], surely=True):
+            if own[other] is not own[name] and _overlap(own[name], own[other], surely=True):
                 raise errors.StateError(
                     f"{name} shares its memory with {other}, and JAX would change only one of them. To tie weights, "
                     "use one tensor in both places, and take any view of it inside forward. Otherwise clone() one."

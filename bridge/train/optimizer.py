@@ -16,6 +16,8 @@ import torch
 
 from flaxbridge.base import dtypes, trees
 from flaxbridge.base.compat import jax_core, torch_modes
+from flaxbridge.dispatch.state.jax_code import Outside
+from flaxbridge.program import weight_aliases
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of, as_array, for_jax
 from flaxbridge.train import groups, interrupts, states, updates
@@ -69,6 +71,8 @@ class OptaxOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         _make(self.transformation, self._hyperparameters(self.defaults | param_group))
         super().add_param_group(param_group)
+        held = {f"parameter {i}": p for i, p in enumerate(p for x in self.param_groups for p in x["params"])}
+        weight_aliases.refuse_shared(held, held)
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"transformation": self.transformation, "_names": self._names, "_updates": {}}
@@ -252,6 +256,7 @@ class _Update:
         self.fixed: dict[str, Any] = {}
         self.moving: dict[str, Any] = {}
         self.signature: Any = None
+        self.outside = Outside()
         self.structure: Any = None
         self.has_clock = True
         """The state has a part that moves without gradients, such as a schedule's count."""
@@ -269,7 +274,8 @@ class _Update:
             or (type(value) is float and (name in self.moving or self.fixed.get(name, value) != value))
         }
         self.fixed = {name: value for name, value in hyperparameters.items() if name not in self.moving}
-        signature = trees.flatten(self.fixed)[1], [(name, x.shape, x.dtype) for name, x in params.items()]
+        kinds = [(name, x.shape, x.dtype) for name, x in params.items()]
+        signature = trees.flatten(self.fixed)[1], kinds, self.outside.poll()
         if signature != self.signature:
             jax.eval_shape(functools.partial(self._note_structure, list(params)), params)
             self.signature, self.has_measures = signature, True
@@ -324,9 +330,12 @@ class _Update:
 
     def _run(self, earlier: Any, measures: bool, *operands: Any) -> Any:
         leaves, structure = jax.tree.flatten(operands)
-        return meshes.call(
-            lambda *leaves: self._apply(earlier, measures, *jax.tree.unflatten(structure, leaves)), *leaves
-        )
+
+        def apply(*leaves: Any) -> Any:
+            return self._apply(earlier, measures, *jax.tree.unflatten(structure, leaves))
+
+        roots = self.transformation, *self.fixed.values()
+        return self.outside.watched(roots, None, functools.partial(meshes.call, apply, *leaves))[0]
 
     def _apply(self, earlier: Any, measures: bool, *operands: Any) -> Any:
         params, gradients, stored, moving, extra_args, others = operands

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import dtypes, errors, trees
 from flaxbridge.base.compat import torch_modes, torch_tensor
+from flaxbridge.dispatch.gradients.grad_attribute import upstream
 from flaxbridge.program.compiled import Input
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of
@@ -102,6 +103,12 @@ class Freezing:
             frozen = self.frozen(weights, leaves)
             for i, weight in enumerate(jax.tree.leaves(traced)):
                 weight.requires_grad_(i not in frozen and dtypes.is_inexact(weight.dtype))
+
+    def is_reached_by(self, loss: torch.Tensor, read: Collection[int]) -> bool:
+        """Whether torch's backward pass would come to a parameter that an array stands for, and whose id was `read`."""
+        own = {id(ref()) for ref in self._parameters.values()}.intersection(read)
+        nodes = upstream([loss.grad_fn] if own and loss.grad_fn else [], ())
+        return any(id(node.variable) in own for node in nodes if hasattr(node, "variable"))
 
     def note_step(self, leaves: list[Any]) -> None:
         if not self._thawed:

@@ -413,11 +413,12 @@ class _Step:
                 "it: return loss, metrics."
             )
         own = map(id, call.given.leaves[: call.given.weight_count])
-        if context.scope is not None and not context.scope.captured.keys().isdisjoint(own):
+        read = set() if context.scope is None else set(context.scope.captured)
+        if not read.isdisjoint(own) or self._freezing.is_reached_by(loss, read):
             raise errors.StateError(
                 "`model_fn` or `loss_fn` reads the module's own parameters, so `weights` would miss their "
                 'gradients. Use the weights that model_fn is given: jm.functional_call("forward", weights, '
-                "buffers, args)."
+                "buffers, args). For a fixed reference, call a deepcopy of the module."
             )
         return loss.reshape(()), (metrics, mode.shares() if mode else {})
 

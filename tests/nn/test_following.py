@@ -563,6 +563,20 @@ def test_an_interceptor_applies_only_inside_its_block(run):
             assert_same(call(x), expected * 2)
 
 
+def test_a_variables_metadata_is_followed():
+    class Gained(nnx.Module):
+        def __init__(self):
+            self.weight = nnx.Param(jnp.ones(2), gain=2)
+
+        def __call__(self, x):
+            return x * self.weight * self.weight.gain
+
+    module, x = fb.FlaxNNModule(ENV, net := Gained()), torch.ones(2)
+    for gain in (2, 3):
+        net.weight.set_metadata("gain", gain)
+        assert_same(module(x), net(fb.to_jax(x)))
+
+
 def test_a_dropped_nnx_module_is_freed_and_the_layers_still_held_are_followed():
     linear, dropout = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
     module, x = fb.FlaxNNModule(ENV, nnx.Sequential(dropout, linear)), torch.randn(3)

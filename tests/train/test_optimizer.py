@@ -296,3 +296,18 @@ def test_an_error_leaves_no_half_step():
     with pytest.raises(KeyboardInterrupt):
         OptaxOptimizer(model.parameters(), optax.lbfgs()).step(closure)
     assert_same(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_schedule_that_reads_a_changed_variable():
+    rate, weight = 1.0, nn.Parameter(torch.zeros(()))
+    optimizer = OptaxOptimizer([weight], optax.sgd(lambda count: rate))
+    weight.grad = torch.ones(())
+    for rate in (1.0, 1.0, 10.0):  # noqa: B007
+        optimizer.step()
+    assert weight == -12
+
+
+def test_parameters_that_share_their_memory_are_refused():
+    weight = nn.Parameter(torch.ones(2, 3))
+    with pytest.raises(fb.StateError, match="parameter 0 shares its memory with parameter 1"):
+        OptaxOptimizer([weight, nn.Parameter(weight.T)], optax.sgd(1.0))

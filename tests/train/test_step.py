@@ -114,6 +114,9 @@ def test_wrong_use_names_the_argument():
         run(step_for(jm, lambda out, y: out.sum() if out.sum() > 0 else out.mean()))
     with pytest.raises(fb.StateError, match="module's own parameters"):
         run(make_train_step(lambda w, b, x: model(x), F.cross_entropy, SGD), jm.params)
+    with pytest.raises(fb.StateError, match="module's own parameters"):
+        run(step_for(jm, lambda out, y: out.sum() + model.bias.square().sum()))
+    run(step_for(jm, lambda out, y: (out - model.bias.detach()).square().sum()))
     with pytest.raises(ValueError, match=r"opt_state.*\['bias'\] has shape \(5,\).*optimizer.init"):
         run(state=SGD.init({"weight": jnp.ones((3, 4)), "bias": jnp.ones(5)}))
     with pytest.raises(ValueError, match=r"weights\['a'\] and weights\['b'\] are tied"):

@@ -22,6 +22,11 @@ def interceptors() -> tuple[Any, ...]:
     return tuple(linen.module._global_interceptor_stack)
 
 
+def metadata_of(variable: nnx.Variable) -> dict[str, Any]:
+    """The very dict that it holds."""
+    return variable._var_metadata
+
+
 def running_linen_modules() -> list[Any]:
     """Those whose methods are running on this thread, innermost first."""
     return [module for module in reversed(linen.module._context.module_stack) if module is not None]
