@@ -209,14 +209,14 @@ class Request:
         finally:
             found.effects.undo()
         parts: Any = outputs.spec
+        returned, changed, *rest = parts.children
         if found.arguments_after is not None:
-            children = parts.children[0], trees.thawed(spec, self.spec), *parts.children[2:]
-            outputs.spec = dataclasses.replace(parts, children=children)
+            changed = trees.thawed(spec, self.spec)
         if outputs.scope.device is not None:
             older = found.reads.seen.keys() | {id(x.value) for x in trees.statics(self.spec)}
-            children = leftovers.made_anew(parts.children[0], older), *outputs.spec.children[1:]
-            outputs.spec = dataclasses.replace(parts, children=children)
-        for part in trees.statics(parts.children[0]):  # An older object that it returns is that very one.
+            returned = leftovers.made_anew(returned, older)
+        outputs.spec = dataclasses.replace(parts, children=(returned, changed, *rest))
+        for part in trees.statics(returned):  # An older object that it returns is that very one.
             found.reads.visit(part.value if id(part.value) in found.reads.seen else None)
         if (self.stops or self.fullgraph) and outputs.shares_by_strides:
             reason = "returns a view from as_strided, whose memory a program can't share"
