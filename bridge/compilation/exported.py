@@ -28,9 +28,9 @@ _READERS = {
 }
 
 
-def _dropped_hook() -> Exception:
-    error = NotImplementedError('torch.export drops gradient hooks. Use mode="jax" or "dynamo".')
-    return eager.would_run(error, "has a gradient hook, which torch.export drops,")
+def _dropped(what: str) -> Exception:
+    error = NotImplementedError(f'torch.export drops {what}. Use mode="jax" or "dynamo".')
+    return eager.would_run(error, f"has {what}, which torch.export drops,")
 
 
 def _inner_derivative() -> Exception:
@@ -87,18 +87,14 @@ class _Closure(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not torch.compiler.is_dynamo_compiling():
             if func is torch.Tensor.register_hook:
-                raise _dropped_hook()
+                raise _dropped("a gradient hook")
             if any(
-                torch_modes.is_users(x) and torch_modes.is_dispatch_mode(x) for x in torch_modes.other_modes()
+                map(torch_modes.is_dispatch_mode, filter(torch_modes.is_users, torch_modes.other_modes()))
             ):
-                error = NotImplementedError(
-                    'torch.export bypasses a dispatch mode. Use mode="jax" or "dynamo".'
-                )
-                raise eager.would_run(error, "has a dispatch mode, which torch.export bypasses,")
+                raise _dropped("a dispatch mode")
             plain_only.check(func, args, kwargs or {}, is_users=(is_users := lines.is_users_call(2)))
             if func == torch_tensor.get_grad and is_users:
-                error = NotImplementedError('torch.export is shown examples. Use mode="jax" or "dynamo".')
-                raise eager.would_run(error, "reads .grad, which torch.export's examples lack,")
+                raise _dropped("a use of .grad")
             if func is torch.autograd.grad:
                 raise _inner_derivative()
             if self._leaves_device(func, [*args, *(kwargs or {}).values()]):
@@ -143,7 +139,7 @@ class _Flat(torch.nn.Module):
 def _check_gradients(outputs: list[torch.Tensor]) -> None:
     for node in grad_attribute.upstream([x.grad_fn for x in outputs if x.grad_fn is not None], ()):
         if type(node).__name__ == "BackwardHookFunctionBackward" or torch_autograd.count_hooks(node):
-            raise _dropped_hook()
+            raise _dropped("a gradient hook")
         if torch_autograd.has_users_backward(node):
             error = NotImplementedError(
                 f"torch.export drops {type(node).__name__}, the backward of a custom autograd.Function, so "
@@ -181,10 +177,7 @@ def through_export(fn: graphs.Function) -> graphs.Function:
             return fn(*args, **kwargs)
         inputs, spec = trees.flatten((args, kwargs), trees.is_tensor)
         for cls in filter(subclasses.origin_of, map(type, inputs)):
-            error = NotImplementedError(
-                f'torch.export drops the class {cls.__name__}. Use mode="jax" or "dynamo".'
-            )
-            raise eager.would_run(error, f"has a {cls.__name__}, whose class torch.export drops,")
+            raise _dropped(f"a weight of the class {cls.__name__}")
         closure, found = _Closure(inputs), list[Any]()
         examples = tuple(map(_example, inputs))
         # A trace switches torch.compile off, and export needs it for control flow.

@@ -19,11 +19,15 @@ def _memory_of(tensor: torch.Tensor) -> Hashable:
     return tensor._view.storage if isinstance(tensor, Tensor) else torch_tensor.storage_key(tensor)
 
 
-def _overlap(*tensors: torch.Tensor, surely: bool = False) -> bool:
-    """Of two tensors with one storage. Those with gaps may lie between each other's elements."""
+def _span(tensor: torch.Tensor) -> range:
+    """Its bytes in its storage."""
     with torch_modes.no_torch_functions():
-        first, second = map(layout_of, tensors)
-    return first.overlaps(second) and not (surely and None in (first.memory_order(), second.memory_order()))
+        layout = layout_of(tensor)
+    return range(layout.offset * layout.dtype.itemsize, layout.end() * layout.dtype.itemsize)
+
+
+def _overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
 
 
 def _view_like(alias: torch.Tensor, name: str, own: torch.Tensor, stand_in: Tensor) -> Tensor:
@@ -53,7 +57,7 @@ def followed(own: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor])
         near = [name for name in names.get(_memory_of(tensor), ()) if name not in kept]
         for name in (x for x in near if own[x] is tensor):
             return bridged(given[name])
-        for name in (x for x in near if _overlap(own[x], tensor)):
+        for name in (x for x in near if _overlap(_span(own[x]), _span(tensor))):
             with torch_modes.no_torch_functions():
                 return _view_like(tensor, name, own[name], bridged(given[name]))
         return outer and outer(tensor)
@@ -67,13 +71,16 @@ def followed(own: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor])
 
 def refuse_shared(own: Mapping[str, torch.Tensor], changing: Collection[str]) -> None:
     """Each of the module's tensors has an array to itself, so none sees that another is written or trained."""
-    by_memory = collections.defaultdict(list)
-    for name, tensor in own.items() if changing else ():
-        by_memory[_memory_of(tensor)].append(name)
-    for name in changing:
-        for other in by_memory[_memory_of(own[name])]:
-            if own[other] is not own[name] and _overlap(own[name], own[other], surely=True):
-                raise errors.StateError(
-                    f"{name} shares its memory with {other}, and JAX would change only one of them. To tie weights, "
-                    "use one tensor in both places, and take any view of it inside forward. Otherwise clone() one."
-                )
+    last: dict[Hashable, tuple[str, range]] = {}
+    with torch_modes.no_torch_functions():
+        # Those with gaps may lie between each other's elements.
+        dense = [name for name, x in own.items() if changing and layout_of(x).memory_order() is not None]
+    for span, name in sorted(((_span(own[name]), name) for name in dense), key=lambda x: x[0].start):
+        other, before = last.get(memory := _memory_of(own[name]), (name, range(0)))
+        if span.stop > before.stop:
+            last[memory] = name, span
+        if _overlap(before, span) and own[other] is not own[name] and (name in changing or other in changing):
+            raise errors.StateError(
+                f"{other} shares its memory with {name}, and JAX would change only one of them. To tie weights, "
+                "use one tensor in both places, and take any view of it inside forward. Otherwise clone() one."
+            )

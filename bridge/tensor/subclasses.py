@@ -36,9 +36,9 @@ def refuse_foreign(cls: type) -> None:
 @functools.cache
 def on_jax(base: type, cls: type) -> type:
     """The class for a parameter of class `cls` that is a `base` too, so that it keeps its methods."""
-    if issubclass(cls, base) or cls is torch.nn.Parameter:
-        return cls if origin_of(cls) else base
     refuse_foreign(cls)
+    if issubclass(cls, base) or cls is torch.nn.Parameter or not is_like_a_parameter(cls):
+        return cls if origin_of(cls) else base
     return type(cls.__name__, (base, cls), {"__module__": base.__module__, _ORIGIN: cls})
 
 

@@ -32,17 +32,20 @@ def _running_modules() -> Iterator[torch.nn.Module]:
 
 def _settings_of(module: torch.nn.Module) -> set[str]:
     """The attributes that its methods read, and that `forward` does not assign."""
-    methods = (x for cls in type(module).__mro__ if cls is not torch.nn.Module for x in vars(cls).values())
-    codes = {
-        x.__name__: inspect.unwrap(x).__code__ for x in reversed(list(filter(inspect.isfunction, methods)))
+    classes = (cls for cls in reversed(type(module).__mro__) if cls is not torch.nn.Module)
+    methods = {
+        name: inspect.unwrap(x) for cls in classes for name, x in vars(cls).items() if inspect.isfunction(x)
     }
+    codes = {name: x.__code__ for name, x in methods.items() if inspect.isfunction(x)}
     uses, pending = set[tuple[str, str]](), ["forward"]
     for name in pending:
         for line in lines.all_lines(codes.pop(name)) if name in codes else ():
             uses |= line.uses
             pending += line.names
     changed = {name for name, use in uses if use not in ("load", "item")}
-    return ({name for name, _ in uses} - changed | {"training"}) & vars(module).keys()
+    return ({name for name, _ in uses} - changed | {"training"}) & (
+        vars(module).keys() - torch_modules.MODULE_INTERNALS
+    )
 
 
 def watch_callers() -> None:
