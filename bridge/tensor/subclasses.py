@@ -42,6 +42,11 @@ def on_jax(base: type, cls: type) -> type:
     return type(cls.__name__, (base, cls), {"__module__": base.__module__, _ORIGIN: cls})
 
 
+def off_jax(cls: type) -> type:
+    """The class for a plain twin of a parameter of class `cls`."""
+    return origin_of(cls) or (cls if issubclass(cls, torch.nn.Parameter) else torch.nn.Parameter)
+
+
 def origin_of(cls: type) -> type | None:
     """The inverse of `on_jax`, for a class that it has made."""
     return vars(cls).get(_ORIGIN)

@@ -365,10 +365,14 @@ def user_attributes(tensor: torch.Tensor) -> dict[str, Any]:
 def copy_kind(tensor: torch.Tensor, twin: torch.Tensor) -> None:
     """Gives `twin` the user's attributes and class of `tensor`, and makes it a parameter if that is one."""
     vars(twin).update(user_attributes(tensor))
-    if isinstance(tensor, torch.nn.Parameter):
-        torch_tensor.mark_parameter(twin)
-        if isinstance(twin, Tensor):
-            twin.__class__ = subclasses.on_jax(Tensor, type(tensor))
+    if not isinstance(tensor, torch.nn.Parameter):
+        return
+    if type(twin) in (torch.Tensor, torch.nn.Parameter):
+        twin.__class__ = subclasses.off_jax(type(tensor))
+        return
+    torch_tensor.mark_parameter(twin)
+    if isinstance(twin, Tensor):
+        twin.__class__ = subclasses.on_jax(Tensor, type(tensor))
 
 
 def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
@@ -380,8 +384,7 @@ def _bridge_twin(tensor: torch.Tensor, twin: Tensor) -> Tensor:
 def _plain_twin(tensor: Tensor, plain: torch.Tensor) -> torch.Tensor:
     with torch_modes.plain_torch():
         twin = torch.nn.Parameter(plain, False) if isinstance(tensor, torch.nn.Parameter) else plain.detach()
-        vars(twin).update(user_attributes(tensor))
-        twin.__class__ = subclasses.origin_of(type(tensor)) or type(twin)
+        copy_kind(tensor, twin)
         return twin.requires_grad_(tensor.requires_grad)
 
 

@@ -16,11 +16,12 @@ from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.dispatch.state import namespaces
+from flaxbridge.dispatch.state.snapshots import tensor_attributes
 from flaxbridge.interop.pure import call_purely
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, copy_kind
 
 Tensors = dict[str, Any]
 _BOOKKEEPING = torch_modules.MODULE_INTERNALS | torch_modules.DERIVED_ATTRIBUTES
@@ -51,6 +52,7 @@ class ScannedModule(torch.nn.Module):
             raise ValueError("`module_list` must hold one torch module or more, and nothing else.")
         states = [ModuleState(layer) for layer in layers]
         _check_alike(states)
+        _check_same_extras(states)
         self.length, self.checkpoint_policy, self.training = (
             len(layers),
             checkpoint_policy,
@@ -99,6 +101,8 @@ class ScannedModule(torch.nn.Module):
         }
         for i in range(self.length):
             own = {name: parts[i] for name, parts in slices.items()}
+            for name, part in own.items():
+                copy_kind(stacked[name], part)
             with state.replaced(own) as changes:
                 hidden = self.layer(hidden, *args, **kwargs)
             for name, tensor in (own | changes.tensors).items():
@@ -208,6 +212,30 @@ def _check_alike(states: list[ModuleState]) -> None:
                 )
 
 
+def _check_same_extras(states: list[ModuleState]) -> None:
+    """The stack gets the first layer's hooks, and the classes and attributes of that layer's tensors."""
+
+    def extras(state: ModuleState) -> dict[str, Any]:
+        found: dict[str, Any] = {
+            f"the hooks of {prefix or 'the layer'}": [
+                list(x.values()) for x in torch_modules.hook_slots(module)
+            ]
+            for prefix, module in state.modules.items()
+        }
+        for name, x in state.tensors().items():
+            found[f"the class or attributes of {name}"] = type(x), tensor_attributes(x)
+        places = {id(module): prefix for prefix, module in state.modules.items()}
+        return {name: _description(x, places) for name, x in found.items()}
+
+    first = extras(states[0])
+    for i, other in enumerate(map(extras, states)):
+        for name in (x for x in first if first[x] != other[x]):
+            raise ValueError(
+                f"The layers of `module_list` must be alike, but {name} differ between layers 0 and {i}. Scan "
+                "each run of like layers."
+            )
+
+
 def _varying_attributes(states: list[ModuleState]) -> dict[str, dict[str, list[Any]]]:
     """By submodule, the attributes that differ between the layers, with each layer's value."""
     found: dict[str, dict[str, list[Any]]] = {}
@@ -257,9 +285,10 @@ def _stacked(name: str, states: list[ModuleState]) -> torch.Tensor:
 
 
 def _like(model: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return (
-        torch.nn.Parameter(tensor, model.requires_grad) if isinstance(model, torch.nn.Parameter) else tensor
-    )
+    if isinstance(model, torch.nn.Parameter):
+        tensor = torch.nn.Parameter(tensor, model.requires_grad)
+    copy_kind(model, tensor)
+    return tensor
 
 
 def _copy_with(state: ModuleState, tensors: Tensors) -> torch.nn.Module:

@@ -81,3 +81,19 @@ def test_layers_that_differ_are_refused():
         fb.JittableModule(ScannedModule([Block(gain=1.0), Block(gain=2.0)]))(x)
     with pytest.raises(TypeError, match=r"first argument.*\(2, 4\).*\(2, 5\)"):
         fb.compile(ScannedModule([nn.Linear(4, 5)]), fb.CompileOptions(fullgraph=True))(x)
+
+
+def test_hooks_and_attributes_of_weights_are_kept_or_refused():
+    def layers(*gains):
+        found = [nn.Linear(2, 2) for _ in gains]
+        for layer, (in_hook, on_weight) in zip(found, gains, strict=True):
+            layer.weight.gain = on_weight
+            layer.register_forward_hook(lambda m, args, y, k=in_hook: y * k * getattr(m.weight, "gain", 1))
+        return found
+
+    stack, x = fb.train.ScannedModule(alike := layers((2, 3), (2, 3))), torch.randn(2)
+    assert_same([stack(x), fb.compile(stack)(x)], [nn.Sequential(*alike)(x)] * 2)
+    with pytest.raises(ValueError, match="the hooks of the layer differ"):
+        fb.train.ScannedModule(layers((2, 3), (4, 3)))
+    with pytest.raises(ValueError, match="attributes of weight differ"):
+        fb.train.ScannedModule(layers((2, 3), (2, 4)))
