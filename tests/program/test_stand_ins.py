@@ -256,3 +256,36 @@ def test_a_write_through_data_before_the_use_is_traced(gradient):
         return h * h
 
     assert_same(gradient(Net(straight_through)), gradient_by_backward(Net(straight_through)))
+
+
+@pytest.mark.parametrize("size", [None, 4])
+@pytest.mark.parametrize("route", ["jax", "jit", "step"])
+def test_an_lru_cache_keeps_nothing_of_a_trace(route, size):
+    table = functools.lru_cache(size)(lambda length, device: torch.arange(length, device=device) * 2.0)
+    twice = functools.lru_cache(size)(lambda x: x * 2)
+    net = Net(lambda net, x: twice(net.fc(x)) + table(2, "cpu"))
+    found = (COMPILED | TRACED)[route](net)(X)
+    assert type(net(X)) is torch.Tensor
+    assert_same(found, net(X))
+
+
+def test_an_lru_cache_that_freezes_a_weight():
+    def history(route):
+        first = functools.cache(lambda net: net.fc.weight.detach().clone())
+        run = route(net := Net(lambda net, x: x @ first(net)))
+        before = run(X)
+        nn.init.ones_(net.fc.weight)
+        return before, run(X)
+
+    assert_same(history(fb.compile), history(lambda net: net))
+    with pytest.raises(fb.StateError, match="in the cache of"):
+        history(TRACED["jit"])
+
+
+def test_set_up_that_adds_a_hook_under_the_users_jit():
+    def setting_up(net, x):
+        if not hasattr(net, "is_set_up"):
+            net.is_set_up, _ = True, net.fc.register_forward_hook(lambda *_: None)
+        return (1 - net.fc(x) + 1e-6).abs() + (1 - x + 1e-6)
+
+    assert_same(gradient_by_jax_call(Net(setting_up)), gradient_by_backward(Net(setting_up)))

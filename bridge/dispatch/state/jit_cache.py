@@ -47,7 +47,7 @@ _SURROUNDINGS, _NO_NUMBER = (-1, ""), -2
 _UNCONCERNED = tuple(
     f"flaxbridge.{x}" for x in ("base.", "kernels.", "ops.", "program.", "tensor.", "dispatch.determinism")
 )
-_UNCONCERNED += (jax_core.ARRAY_METHODS,)
+_UNCONCERNED += "flaxbridge.dispatch.constants", jax_core.ARRAY_METHODS
 # Made at import, since making one empties JAX's caches.
 _CONTEXT: Any = jax.make_user_context(0)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import gc
 import itertools
 import sys
 import types
@@ -12,10 +13,12 @@ from typing import Any
 
 import torch
 
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import jax_core, torch_modules
 from flaxbridge.dispatch.state import lines, outside, places
 from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.search import Search
+from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context, next_serial
 from flaxbridge.tensor.tensor import is_traced
 
@@ -26,6 +29,17 @@ def _is_older_tensor(x: Any) -> bool:
     return issubclass(cls := type(x), torch.Tensor) and not (
         is_traced(x) or cls.__module__.startswith("torch._")
     )
+
+
+def _emptied(cache: Any) -> bool:
+    """Takes a trace's tensors out of an `lru_cache`. True if torch would have found one that is no constant again."""
+    table = next(x for x in gc.get_referents(cache) if type(x) is dict)
+    results = [x for x in gc.get_referents(cache) if not callable(x) and x is not table] + [*table.values()]
+    if not (traced := [x for x in trees.flatten(results, trees.is_tensor)[0] if is_traced(x)]):
+        return False
+    has_traced_key = any(map(is_traced, trees.flatten([list(x) for x in table if isinstance(x, tuple)])[0]))
+    cache.cache_clear()
+    return not has_traced_key and any(isinstance(x._view.storage.value, values.Tracer) for x in traced)
 
 
 class NeedsPython(BaseException):
@@ -74,8 +88,17 @@ class Reads(Search):
             self.visit(hooks, label="a global hook")
         if self.stops and self.reason is not None:
             raise NeedsPython
-        with lines.reported_to(self):
-            yield
+        try:
+            with lines.reported_to(self):
+                yield
+        finally:
+            frozen = [label for cache, label in self.caches if _emptied(cache)]
+        if frozen:
+            error = errors.StateError(
+                f"The traced code leaves a tensor that depends on its inputs or weights in the cache of {frozen[0]}, "
+                "where later calls would find it. Keep that tensor in a buffer, or compute it at each call."
+            )
+            raise eager.would_run(error, f"keeps a tensor in the cache of {frozen[0]}")
 
     @property
     def reason(self) -> str | None:

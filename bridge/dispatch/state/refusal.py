@@ -63,6 +63,24 @@ def _is_note(change: Change) -> bool:
     return change.how == "extend" and not trees.flatten(change.value)[0]
 
 
+def _steps_of(x: Any, known: dict[int, Hashable]) -> Hashable:
+    """Of a jaxpr or a parameter. A jaxpr's own text also shows which inner ones JAX's caches have shared."""
+    if isinstance(x, tuple | list):
+        return tuple(_steps_of(part, known) for part in x)
+    if not hasattr(x, "eqns"):
+        return re.sub(r"0x\w+", "", str(x))
+    if id(x) not in known:
+        jaxpr = getattr(x, "jaxpr", x)
+        made = itertools.chain(jaxpr.constvars, jaxpr.invars, *(step.outvars for step in jaxpr.eqns))
+        names = {id(var): f"{i}: {var.aval}" for i, var in enumerate(made)}
+        rows = [(step.primitive.name, step.invars, [*step.params.items()]) for step in jaxpr.eqns]
+        known[id(x)] = tuple(
+            (name, *[names.get(id(var)) or repr(var.val) for var in given], _steps_of(params, known))
+            for name, given, params in (*rows, ("", jaxpr.outvars, ()))
+        )
+    return known[id(x)]
+
+
 def outline(closed: Any) -> Hashable:
     """Equal for two traces that compute the same."""
     jaxpr, is_used = jax_core.without_unused_inputs(closed.jaxpr)
@@ -71,7 +89,7 @@ def outline(closed: Any) -> Hashable:
         for x in itertools.compress(closed.consts, is_used)
         if not (isinstance(x, jax.core.Tracer) or dtypes.is_key(x))
     ]
-    return re.sub(r"0x\w+", "", str(jaxpr)), tuple(np.asarray(x).tobytes() for x in used)
+    return _steps_of(jaxpr, {}), tuple(np.asarray(x).tobytes() for x in used)
 
 
 def without_effects(run: Callable[[], T], *roots: Any, arguments: Any = ()) -> T:

@@ -99,6 +99,8 @@ class Search:
         """The ids of the modules' dicts of hooks."""
         self.owned: set[int] = set()
         """The ids of the modules whose parameters and buffers are arguments."""
+        self.caches: list[tuple[Any, str]] = []
+        """Those of `lru_cache`, with their labels."""
         self._pending: dict[str, list[tuple[Any, Place | None, str]]] = collections.defaultdict(list)
         self._globals: dict[int, Place] = {}
         self._queue = collections.deque[Any]()
@@ -348,6 +350,7 @@ class Search:
             tables = [part for part in held if type(part) is dict and hasattr(cls, "cache_clear")]
             if tables and lines.is_library(getattr(x, "__module__", None)):
                 return
+            self.caches += [(x, label)] * bool(tables)
             if tables and not lines.is_installed(getattr(x, "__wrapped__", None)):
                 self._add(x, places.RESULTS, x, f"the cache of {label}")
             for part in held:
