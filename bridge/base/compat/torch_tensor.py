@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import operator
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -77,8 +78,22 @@ def unowned(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage).view(tensor.shape)
 
 
+_detached: dict[int, int] = {}
+
+
+def _version_once_detached(table: dict[str, Any]) -> int:
+    """Python 3.13.0 tells nobody of a new attribute value that lies inside its object. `popitem` moves them out."""
+    if type(table) is dict and _detached.get(id(table)) != _C._dynamo.guards.dict_version(table):
+        table["<flaxbridge>"] = None
+        table.popitem()
+    _detached[id(table)] = found = _C._dynamo.guards.dict_version(table)
+    return found
+
+
 # A number that changes whenever a dict's entries do.
-dict_version: Any = _C._dynamo.guards.dict_version
+dict_version: Any = (
+    _version_once_detached if sys.version_info[:3] == (3, 13, 0) else _C._dynamo.guards.dict_version
+)
 PARAMETER_FLAG = "_is_param"
 
 

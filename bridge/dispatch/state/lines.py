@@ -110,15 +110,14 @@ def _use_of(step: dis.Instruction, rest: list[dis.Instruction]) -> Use:
 
 def _note_operands_of_is(line: Line, before: list[dis.Instruction]) -> None:
     left = next((i for i in reversed(range(len(before))) if before[i].opname != "LOAD_ATTR"), 0) - 1
-    ends = before[-1:] + before[left : left + 1] * (left >= 0)
+    is_plain = left >= 0 and "LOAD_" in before[left + 1].opname  # Otherwise the left side ends farther back.
+    ends = before[-1:] + before[left : left + 1] * is_plain
     if any(x.opname == "LOAD_CONST" for x in ends) or "type" in line.globals:
         return
-    if is_computed := not all("LOAD_" in x.opname for x in ends):
+    if is_computed := not (is_plain and "LOAD_" in ends[-1].opname):
         ends = [x for x in before if "LOAD_FAST" in x.opname]
     line.identifies_a_result |= is_computed
-    for step in ends:  # From Python 3.13, one instruction may load two variables.
-        names = step.argval if type(step.argval) is tuple else [step.argval]
-        line.identified |= {(name, step.opname == "LOAD_ATTR") for name in names}
+    line.identified |= {(x.argval, x.opname == "LOAD_ATTR") for x in ends if type(x.argval) is str}
 
 
 def _analyse(steps: list[dis.Instruction]) -> Line:
@@ -162,8 +161,12 @@ def _analyse(steps: list[dis.Instruction]) -> Line:
 def _lines_of(code: CodeType) -> dict[int | None, Line]:
     steps: dict[int | None, list[dis.Instruction]] = {}
     for step in dis.get_instructions(code):
-        if step.opname not in ("EXTENDED_ARG", "SWAP"):
-            steps.setdefault(step.positions and step.positions.lineno, []).append(step)
+        found = steps.setdefault(step.positions and step.positions.lineno, [])
+        if step.opname.count("LOAD_FAST") == 2 or step.opname == "STORE_FAST_LOAD_FAST":  # From Python 3.13.
+            names = step.argval[step.opname.startswith("STORE") :]
+            found += [step._replace(opname="LOAD_FAST", argval=name) for name in names]
+        elif step.opname not in ("EXTENDED_ARG", "SWAP"):
+            found.append(step)
     return {number: _analyse(found) for number, found in steps.items()}
 
 
