@@ -207,7 +207,8 @@ class Request:
             self._check_leftovers(found, trees.flatten((result, after, kept))[0])
             outputs.collect((result, found.arguments_after and (args, kwargs), kept))
         finally:
-            found.effects.undo()
+            if hasattr(found, "effects"):  # Ctrl-C may have come before they were found.
+                found.effects.undo()
         parts: Any = outputs.spec
         returned, changed, *rest = parts.children
         if found.arguments_after is not None:

@@ -250,6 +250,23 @@ def test_a_distributions_validation_that_is_switched_on_later(monkeypatch):
         fast(torch.ones(()))
 
 
+def test_an_object_in_c_counts_only_once_a_line_names_it():
+    class Holder:
+        inner = None
+
+    (holder := Holder()).inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0}, "a"))
+
+    def reflecting(x):
+        return x * len(vars(Holder)) * len(vars(holder))
+
+    def using(x):
+        x = reflecting(x)
+        return x * holder.inner.get_vocab_size()
+
+    assert fb.explain(reflecting, torch.ones(())).python is None
+    assert "state is in C" in fb.explain(using, torch.ones(())).python
+
+
 def test_inference_mode_and_the_default_device():
     fast = fb.compile(lambda x: x * torch.is_inference_mode_enabled())
     with torch.no_grad():

@@ -102,6 +102,9 @@ class Search:
         self.caches: list[tuple[Any, str]] = []
         """Those of `lru_cache`, with their labels."""
         self._pending: dict[str, list[tuple[Any, Place | None, str]]] = collections.defaultdict(list)
+        self._guesses: set[str] = set()
+        self._unnamed: dict[Any, outside.Act] = {}
+        """What using an attribute would amount to, until a line names it."""
         self._globals: dict[int, Place] = {}
         self._queue = collections.deque[Any]()
         self._by_name: dict[str, set[int]] = collections.defaultdict(set)
@@ -173,7 +176,11 @@ class Search:
             self._globals[id(table)] = self._add(table, places.NAMESPACE, table, "the global {}", set())
         return self._globals[id(table)]
 
-    def _add_names(self, names: set[str]) -> None:
+    def _add_names(self, names: set[str], *, are_guesses: bool = False) -> None:
+        """Guesses are names that reflection may use, though no line has."""
+        self._guesses = self._guesses | (names - self.names) if are_guesses else self._guesses - names
+        for name in () if are_guesses else names & self._unnamed.keys():
+            self.meets(self._unnamed.pop(name))
         for name in names - self.names:
             self.names.add(name)
             for value, place, label in self._pending.pop(name, ()):
@@ -221,7 +228,7 @@ class Search:
         if type(x) is types.ModuleType and not lines.is_library(x.__name__):
             self._use_globals(vars(x), _data_names(vars(x)))
         elif issubclass(type(x), type) and not lines.is_library(x.__module__):
-            self._add_names(_data_names(places.namespace(x)))
+            self._add_names(_data_names(places.namespace(x)), are_guesses=True)
         self._open_wholly(key)
 
     def _explore(self, x: Any, place: Place | None, key: Any, label: str) -> None:
@@ -249,7 +256,7 @@ class Search:
         elif issubclass(cls, enum.Enum):
             if not lines.is_installed(cls):
                 self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
-        elif not self._open_special(x, cls, place, label):
+        elif not self._open_special(x, cls, place, key, label):
             self._open_object(x, cls, label)
 
     def _open_class(self, cls: Any) -> None:
@@ -268,7 +275,7 @@ class Search:
             for base in cls.__bases__:
                 self.visit(base)
 
-    def _open_special(self, x: Any, cls: type, place: Place | None, label: str) -> bool:
+    def _open_special(self, x: Any, cls: type, place: Place | None, key: Any, label: str) -> bool:
         if _home(x) and not lines.is_library(_home(x)):
             self._open(x, places.PARTS, label, by_name=True)
             self._open(x, places.ATTRIBUTES, f"{x.__name__}.{{}}", by_name=True)
@@ -289,7 +296,9 @@ class Search:
         elif act := outside.act_on(x, label, lines.is_library):
             is_unnamed = place is not None and place.names is None and place.kind is places.ATTRIBUTES
             # A class's own machinery, such as pydantic's validator, is no state of the user's.
-            if not (is_unnamed or label.rpartition(".")[2].startswith("__")):
+            if is_unnamed or (place is not None and place.kind is places.ATTRIBUTES and key in self._guesses):
+                self._unnamed[key] = act
+            elif not label.rpartition(".")[2].startswith("__"):
                 self.meets(act)
         elif kind := next((places.STATES[c] for c in cls.__mro__ if c in places.STATES), None):
             self._open(x, kind, label)
