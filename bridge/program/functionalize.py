@@ -117,7 +117,7 @@ class ModuleState:
 
     def _check_identities(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for reads in lines.listeners()[-1:]:
-            known = set().union(*reads.identified())
+            known = set().union(*reads.identities.found(reads, reads.uses))
             for name, own in self.tensors().items():
                 if id(own) in known and tensors.get(name, own) is not own:
                     error = errors.StateError(

@@ -41,8 +41,8 @@ def of_arguments(arguments: Sequence[Any], names: Collection[str]) -> Iterator[s
 
 def of_identities(arguments: Sequence[Any], reads: Reads) -> Iterator[str]:
     """Any older tensor counts, since a later call may be given that very one."""
-    tensors, numbers = reads.identified()
-    if tensors or reads.identifies_an_argument or not numbers.isdisjoint(map(id, arguments)):
+    tensors, numbers = reads.identities.found(reads, reads.uses)
+    if tensors or reads.identities.of_an_argument or not numbers.isdisjoint(map(id, arguments)):
         yield "recognises a tensor by `is`, by id() or as a key"
 
 

@@ -193,7 +193,8 @@ def test_a_comparison_of_types_takes_torchs_branch(route):
     def comparing(net, x):
         y = net.fc(x) * (2 if type(x) is torch.Tensor else 1)
         y = y + (type(net.fc.weight) in (nn.Parameter,)) + (type([x]) is torch.Tensor)
-        return y * isinstance(list, type)
+        assert isinstance(y, torch.Tensor) and y.ndim == 2, net.__class__.__name__
+        return y * (isinstance(list, type) and torch.Tensor is not list)
 
     assert_same(ROUTES[route](Net(comparing))(X), Net(comparing)(X))
     assert "type" not in globals()

@@ -14,7 +14,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import jit_cache, lines
+from flaxbridge.dispatch.state import bytecode, jit_cache
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import is_traced
 
@@ -39,7 +39,7 @@ def _settings_of(module: torch.nn.Module) -> set[str]:
     codes = {name: x.__code__ for name, x in methods.items() if inspect.isfunction(x)}
     uses, pending = set[tuple[str, str]](), ["forward"]
     for name in pending:
-        for line in lines.all_lines(codes.pop(name)) if name in codes else ():
+        for line in bytecode.all_lines(codes.pop(name)) if name in codes else ():
             uses |= line.uses
             pending += line.names
     changed = {name for name, use in uses if use not in ("load", "item")}

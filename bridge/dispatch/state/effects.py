@@ -18,7 +18,7 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.compat import jax_core, torch_modules
 from flaxbridge.dispatch.state import jit_cache, places
-from flaxbridge.dispatch.state.lines import Line
+from flaxbridge.dispatch.state.bytecode import Line
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.tensor import values

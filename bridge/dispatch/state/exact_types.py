@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
 import torch
 
 from flaxbridge.base import eager, errors
+from flaxbridge.dispatch.state.bytecode import Line
 from flaxbridge.tensor import subclasses
 
 
@@ -30,12 +30,14 @@ def _is_ours(x: Any) -> bool:
     return home.partition(".")[0] == "flaxbridge"
 
 
-def as_in_torch(frame: FrameType, names: Collection[str], undo: contextlib.ExitStack) -> None:
-    """For the line about to run, which uses these `names`. Python has no hook for `type`, so a global shadows it."""
+def as_in_torch(frame: FrameType, line: Line, undo: contextlib.ExitStack) -> None:
+    """For the line about to run. Python has no hook for `type`, so a global shadows it."""
     visible = {**frame.f_globals, **frame.f_locals}
-    if visible.get("type", _type) is not _type or any(_is_ours(visible.get(name)) for name in names):
+    if visible.get("type", _type) is not _type or any(
+        _is_ours(visible.get(name)) for name in line.globals | line.names
+    ):
         return
-    if "__class__" in names:
+    if line.compares_class == "__class__":
         error = errors.StateError(
             f"The traced code compares __class__ with torch's{errors.users_line(frame)}\nA traced tensor has a "
             "subclass of it. Use isinstance."

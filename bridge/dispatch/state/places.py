@@ -22,6 +22,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from flaxbridge.dispatch.state import lru_caches
+
 ABSENT: Any = type("Absent", (), {})
 """The value under a key that a place lacks."""
 _VALUES = (
@@ -116,12 +118,6 @@ def _parts(x: Any) -> dict[str, Any]:
     return {"func": x.__func__, "self": x.__self__}
 
 
-def _oldest_result(cached: Any) -> dict[str, Any]:
-    """It stays until the cache is cleared. A full cache drops results by itself, so its own don't count."""
-    info, table = cached.cache_info(), next(x for x in gc.get_referents(cached) if type(x) is dict)
-    return {"": None if info.currsize == info.maxsize != 1 else next(iter(table.values()), None)}
-
-
 def _state(read: Callable[[Any], Any], write: Callable[[Any, Any], Any]) -> Kind:
     return Kind(lambda x: {"": pickle.dumps(read(x))}, fill=lambda x, new: write(x, pickle.loads(new[""])))
 
@@ -164,7 +160,7 @@ ANSWER = Kind(lambda ask: {"": ask()})
 """Of a function that tells a library's setting."""
 REGISTRY = Kind(lambda fn: {"": str(fn.registry)})
 """Of a `singledispatch` function."""
-RESULTS = Kind(_oldest_result)
+RESULTS = Kind(lambda cache: {"": lru_caches.oldest_result(cache)})
 """Of an `lru_cache`."""
 STATES: dict[Any, Kind] = {
     random.Random: _state(random.Random.getstate, random.Random.setstate),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import gc
 import itertools
 import sys
 import types
@@ -13,33 +12,14 @@ from typing import Any
 
 import torch
 
-from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import lines, outside, places
+from flaxbridge.dispatch.state import bytecode, lines, lru_caches, outside, places
+from flaxbridge.dispatch.state.identities import Identities
 from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.search import Search
-from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context, next_serial
-from flaxbridge.tensor.tensor import is_traced
 
 _SEEDING = {"manual_seed", "manual_seed_all", "seed_all"}
-
-
-def _is_older_tensor(x: Any) -> bool:
-    return issubclass(cls := type(x), torch.Tensor) and not (
-        is_traced(x) or cls.__module__.startswith("torch._")
-    )
-
-
-def _emptied(cache: Any) -> bool:
-    """Takes a trace's tensors out of an `lru_cache`. True if torch would have found one that is no constant again."""
-    table = next(x for x in gc.get_referents(cache) if type(x) is dict)
-    results = [x for x in gc.get_referents(cache) if not callable(x) and x is not table] + [*table.values()]
-    if not (traced := [x for x in trees.flatten(results, trees.is_tensor)[0] if is_traced(x)]):
-        return False
-    has_traced_key = any(map(is_traced, trees.flatten([list(x) for x in table if isinstance(x, tuple)])[0]))
-    cache.cache_clear()
-    return not has_traced_key and any(isinstance(x._view.storage.value, values.Tracer) for x in traced)
 
 
 class NeedsPython(BaseException):
@@ -54,7 +34,7 @@ class Reads(Search):
         """With `stops`, `NeedsPython` is raised. With `exact`, `note` is told what is read of modules."""
         super().__init__(exact=exact)
         self.stops, self.seeds, self.serial = stops, False, next_serial()
-        self.uses: dict[str, set[lines.Use]] = collections.defaultdict(set)
+        self.uses: dict[str, set[bytecode.Use]] = collections.defaultdict(set)
         self.assigned: set[tuple[Place, str]] = set()
         """The attributes of modules that were assigned before they were read."""
         self.restored: set[tuple[Place, str]] = set()
@@ -67,16 +47,13 @@ class Reads(Search):
         """The storages that were made or written inside a checkpoint."""
         self.traces: list[Any] = list(jax_core.staging_traces())
         """Those whose code runs once in a call, unlike a loop's body, a branch or a backward pass."""
-        self.inner: set[lines.Line] = set()
+        self.inner: set[bytecode.Line] = set()
         """The lines that ran in any other."""
-        self.identifies_an_argument = False
-        """It compares one by `is` with something that the search can't name."""
-        self._identified: dict[int, Any] = {}
-        self._identified_attributes: set[str] = set()
-        self._ran: set[tuple[lines.Line, int]] = set()
+        self.identities = Identities()
+        self._ran: set[tuple[bytecode.Line, int]] = set()
         self._whole: set[int] = set()
         self._made: dict[int, Any] = {}
-        self._line = lines.Line()
+        self._line = bytecode.Line()
 
     @contextlib.contextmanager
     def watching(self, *roots: Any) -> Iterator[None]:
@@ -88,17 +65,8 @@ class Reads(Search):
             self.visit(hooks, label="a global hook")
         if self.stops and self.reason is not None:
             raise NeedsPython
-        try:
-            with lines.reported_to(self):
-                yield
-        finally:
-            frozen = [label for cache, label in self.caches if _emptied(cache)]
-        if frozen:
-            error = errors.StateError(
-                f"The traced code leaves a tensor that depends on its inputs or weights in the cache of {frozen[0]}, "
-                "where later calls would find it. Keep that tensor in a buffer, or compute it at each call."
-            )
-            raise eager.would_run(error, f"keeps a tensor in the cache of {frozen[0]}")
+        with lru_caches.left_clean(self.caches), lines.reported_to(self):
+            yield
 
     @property
     def reason(self) -> str | None:
@@ -110,20 +78,14 @@ class Reads(Search):
         if self.stops and self in lines.listeners():
             raise NeedsPython
 
-    def before_line(self, line: lines.Line, frame: types.FrameType) -> None:
+    def before_line(self, line: bytecode.Line, frame: types.FrameType) -> None:
         self._line, region = line, None if self.stops else context.region
         if any(
             x not in self.traces and not (region and x is region.trace) for x in jax_core.staging_traces()
         ):
             self.inner.add(line)
         self._use_line(line, frame.f_globals)
-        for name, is_attribute in line.identified:
-            if is_attribute:
-                self._identified_attributes.add(name)
-            elif _is_older_tensor(x := frame.f_locals.get(name, frame.f_globals.get(name))):
-                self._identified[id(x)] = x
-            elif line.identifies_a_result and context.scope and id(x) in context.scope.arguments:
-                self.identifies_an_argument = True
+        self.identities.before_line(line, frame)
         if line.names & {"cond", "while_loop"} and torch.compiler.is_exporting():
             self._use_unrun(frame)
         if line.reflective:
@@ -132,12 +94,12 @@ class Reads(Search):
             )
             keys = set(map(id, frame.f_locals.values())) & self.seen.keys()
             for name in (*frame.f_code.co_names, *frame.f_code.co_freevars):
-                keys |= self._by_name.get(name, set())
+                keys |= self.by_name.get(name, set())
             for key in keys - self._whole:
                 self._whole.add(key)
                 self._reflect_on(key)
 
-    def _use_line(self, line: lines.Line, table: dict[str, Any]) -> None:
+    def _use_line(self, line: bytecode.Line, table: dict[str, Any]) -> None:
         if (key := (line, id(table))) not in self._ran:
             self._ran.add(key)
             for name, use in line.uses:
@@ -156,30 +118,11 @@ class Reads(Search):
         pending, done = [(frame.f_code, frame.f_globals)], set[int]()
         while pending:
             code, table = pending.pop()
-            for line in lines.all_lines(code):
+            for line in bytecode.all_lines(code):
                 self._use_line(line, table)
             found: Any = (self.seen.get(key) for key in self.places.keys() - done)
             pending += [(x.__code__, x.__globals__) for x in found if type(x) is types.FunctionType]
             done |= self.places.keys()
-
-    def identified(self) -> tuple[set[int], set[int]]:
-        """The ids of older tensors that the code compares with `is` or has as keys, and numbers that may be ids."""
-        found, numbers = [*self._identified.values()], set[int]()
-        for name in self._identified_attributes:
-            for key in self._by_name.get(name, ()):
-                # A module's own dicts hold stand-ins by now.
-                holders = (x for x, used in self.edges[key].values() if x is not None and used == name)
-                found += [self.seen[key]] * any(x.kind is not places.ITEMS for x in holders)
-        for key, group in self.places.items():
-            containers = [x for x in group if x.kind in (places.ITEMS, places.MEMBERS, places.SEQUENCE)]
-            if containers and any(
-                name in self.uses for _, name in self.edges[key].values() if type(name) is str
-            ):
-                for place in containers:
-                    found += place.before
-                    held = itertools.chain(*place.before.items()) if "id" in self.uses else ()
-                    numbers.update(x for x in held if type(x) is int)
-        return set(map(id, filter(_is_older_tensor, found))), numbers
 
     def only_uses(self, place: Place, use: str, inner: tuple[Place, ...] = ()) -> bool:
         """Whether the code reached the container only by names that it used in no other way."""

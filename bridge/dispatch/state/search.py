@@ -107,7 +107,7 @@ class Search:
         """What using an attribute would amount to, until a line names it."""
         self._globals: dict[int, Place] = {}
         self._queue = collections.deque[Any]()
-        self._by_name: dict[str, set[int]] = collections.defaultdict(set)
+        self.by_name: dict[str, set[int]] = collections.defaultdict(set)
 
     def meets(self, act: outside.Act, frame: types.FrameType | None = None) -> None:
         """The code does what no program could repeat, on the line of `frame` or else on the running one."""
@@ -125,7 +125,7 @@ class Search:
             return
         self.edges[id(x)][place, id(key)] = place, key
         if type(key) is str:
-            self._by_name[key].add(id(x))
+            self.by_name[key].add(id(x))
         if id(x) not in self.seen:
             self.seen[id(x)] = x
             self._queue.append((x, place, key, label or (place.name(key) if place else f"a {cls.__name__}")))
