@@ -24,4 +24,5 @@ checkpoint.port_to_flax()  # type: ignore[call-arg]
 kernels.attention()  # type: ignore[call-arg]
 nn.FlaxNNModule()  # type: ignore[call-arg]
 END
+printf '[mypy]\n[mypy-optax.*]\nignore_missing_imports = true\n' >mypy.ini  # optax has no py.typed.
 env/bin/mypy --warn-unused-ignores readme_*.py misuse.py
