@@ -215,7 +215,7 @@ def test_weights_that_are_tied_only_by_their_memory_do_not_drift_apart(gradient)
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_scripted_layers_weights_move_to_jax_and_back(env):
-    net = torch.jit.script(nn.Linear(2, 2))
+    net = torch.jit._script.script(nn.Linear(2, 2))
     with env:
         assert all(isinstance(x, fb.Tensor) for x in net.to("jax").parameters())
         assert all(type(x) is nn.Parameter for x in net.cpu().parameters())
