@@ -76,10 +76,10 @@ class Original:
         return nnx_nodes(self.module, nnx.Pytree | nnx.Variable)
 
     def _watch(self) -> None:
-        dicts = [vars(x) for x in self.present_nodes().values() if isinstance(x, nnx.Pytree)]
+        nodes = self.present_nodes().values()
+        dicts = [vars(x) for x in nodes if isinstance(x, nnx.Pytree)]
         self.containers = dicts + [x for d in dicts for x in d.values() if type(x) in (list, dict)]
-        variables = (x for x in self.present_nodes().values() if isinstance(x, nnx.Variable))
-        self.containers += map(flax_modules.metadata_of, variables)
+        self.containers += [flax_modules.metadata_of(x) for x in nodes if isinstance(x, nnx.Variable)]
         self._snapshot = Snapshot(self.containers)
 
     def poll(self) -> int:

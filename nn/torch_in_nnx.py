@@ -219,8 +219,8 @@ class TorchToNNX(flax_modules.PreparedForSplit, Layer):
 
         An `nnx.LoRA` around a child is merged into the copy of its weight. Any other replaced child raises.
         """
-        module = self._torch.load(self._plain_arrays(), self._stored())
-        ties.note_stored(None, ModuleState(module), self._stored())
+        module = self._torch.load(self._plain_arrays(), stored := self._stored())
+        ties.note_stored(None, ModuleState(module), stored)
         return module
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -17,6 +17,13 @@ from flaxbridge.tensor.tensor import Tensor, bridged, from_view, layout_of
 def _memory_of(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors with one storage."""
     return tensor._view.storage if isinstance(tensor, Tensor) else torch_tensor.storage_key(tensor)
+
+
+def _by_memory(own: Mapping[str, torch.Tensor], names: Iterable[str]) -> dict[Hashable, list[str]]:
+    found = collections.defaultdict(list)
+    for name in names:
+        found[_memory_of(own[name])].append(name)
+    return found
 
 
 def _span(tensor: torch.Tensor) -> range:
@@ -48,9 +55,7 @@ def followed(own: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor])
     if (scope := context.scope) is None:
         yield
         return
-    names: dict[Hashable, list[str]] = collections.defaultdict(list)
-    for name in given:
-        names[_memory_of(own[name])].append(name)
+    names = _by_memory(own, given)
     kept = {name for name, x in given.items() if _memory_of(x) in names}
 
     def find(tensor: torch.Tensor) -> Tensor | None:
@@ -71,16 +76,22 @@ def followed(own: Mapping[str, torch.Tensor], given: Mapping[str, torch.Tensor])
 
 def refuse_shared(own: Mapping[str, torch.Tensor], changing: Collection[str]) -> None:
     """Each of the module's tensors has an array to itself, so none sees that another is written or trained."""
-    last: dict[Hashable, tuple[str, range]] = {}
+    for names in _by_memory(own, own if changing else ()).values():
+        if len(names) > 1:
+            _refuse_overlaps({name: own[name] for name in names}, changing)
+
+
+def _refuse_overlaps(own: Mapping[str, torch.Tensor], changing: Collection[str]) -> None:
+    """Of tensors with one storage."""
     with torch_modes.no_torch_functions():
         # Those with gaps may lie between each other's elements.
-        dense = [name for name, x in own.items() if changing and layout_of(x).memory_order() is not None]
-    for span, name in sorted(((_span(own[name]), name) for name in dense), key=lambda x: x[0].start):
-        other, before = last.get(memory := _memory_of(own[name]), (name, range(0)))
-        if span.stop > before.stop:
-            last[memory] = name, span
+        spans = {name: _span(x) for name, x in own.items() if layout_of(x).memory_order() is not None}
+    other, before = "", range(0)
+    for name, span in sorted(spans.items(), key=lambda x: x[1].start):
         if _overlap(before, span) and own[other] is not own[name] and (name in changing or other in changing):
             raise errors.StateError(
                 f"{other} shares its memory with {name}, and JAX would change only one of them. To tie weights, "
                 "use one tensor in both places, and take any view of it inside forward. Otherwise clone() one."
             )
+        if span.stop > before.stop:
+            other, before = name, span
