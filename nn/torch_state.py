@@ -164,7 +164,7 @@ class TorchModel:
 
         def run(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
             outcomes.append(outcome := Outcome())
-            original = Attributes(state)
+            original, uses = Attributes(state), context.uses_of_keys
             given, spec = trees.flatten((args, kwargs), trees.is_tensor)
             inputs = [Input(x) for x in given if isinstance(x, Tensor)]
             try:
@@ -179,7 +179,7 @@ class TorchModel:
                 original.restore(original.changed())
                 raise
             result = trees.map_leaves(lambda x: x, result, trees.is_tensor)  # It may be an attribute.
-            outcome.drew = bool(context.keys and context.keys.positions)
+            outcome.drew = bool(context.keys) and context.uses_of_keys != uses
             _note_stored(outcome, before, reads, bool(stored))
             original.restore(ours | set(outcome.stored))
             after, after_spec = trees.flatten((args, kwargs), trees.is_tensor)

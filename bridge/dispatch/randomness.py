@@ -129,7 +129,6 @@ def upcoming_seed(device: torch.device | None) -> Any:
 
 
 def next_key(generator: torch.Generator | None = None) -> jax.Array:
-    stream = context.keys
     if generator is not None and not torch_tensor.is_default_generator(generator):
         if jax_core.staging_trace() is not None:
             error = errors.StateError(
@@ -148,8 +147,18 @@ def next_key(generator: torch.Generator | None = None) -> jax.Array:
             "    with env.override_property(prng=key): ...\n\n"
             "For inference without dropout, call module.eval()."
         )
+    context.uses_of_keys += 1
+    return _take_key()
+
+
+def spare_key() -> jax.Array | None:
+    """For an inner trace, whose code may not draw at all."""
+    return _take_key() if can_draw() else None
+
+
+def _take_key() -> jax.Array:
     seed, context.draws = draw_seed(), context.draws + 1
-    return key_from_seed(seed) if stream is None else _named(stream, seed)
+    return key_from_seed(seed) if context.keys is None else _named(context.keys, seed)
 
 
 def _named(stream: KeyStream, seed: np.ndarray) -> jax.Array:

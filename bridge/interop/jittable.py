@@ -228,6 +228,8 @@ class JittableModule(torch.nn.Module):
         for name, tensor in changes.tensors.items():
             if name in given:
                 (params if name in params else buffers)[name] = tensor
+                for scope in context.scopes():
+                    scope.assigned.add(name)
             elif context.tracing():
                 raise errors.outside_write()
             else:

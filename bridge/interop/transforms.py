@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from flaxbridge.base import errors, trees
 from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
-from flaxbridge.program import trace
+from flaxbridge.program import argument_changes, trace
 from flaxbridge.program.compiled import Compiled, Input
 from flaxbridge.program.methods import children_of
 from flaxbridge.tensor import checks, meshes
@@ -129,8 +129,19 @@ def j2t_autograd(fn: Function, call_jax: Function = calls.call_jax) -> Function:
     return _named_like(fn, wrapper)
 
 
+def _write_assigned(old: Any, new: Any, names: set[str]) -> None:
+    """A buffer that a module has assigned goes into the tensor that was given, which may be the module's own."""
+
+    def has_one(x: Any) -> bool:
+        return isinstance(x, dict) and not names.isdisjoint(x)
+
+    for before, after in zip(trees.flatten(old, has_one)[0], trees.flatten(new, has_one)[0], strict=True):
+        for name in names & before.keys():
+            after[name] = before[name].copy_(after[name])
+
+
 def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Options = None) -> Function:
-    """`jax.value_and_grad` for a torch function. Tensors that it writes in place, such as buffers, are updated.
+    """`jax.value_and_grad` for a torch function. What it writes to, such as buffers, is updated.
 
     Its results are outside torch's own graph, though JAX's transformations see through them.
 
@@ -153,7 +164,7 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
         originals, found = [*moving, *fixed], []
 
         def pure(arrays: list[jax.Array]) -> Any:
-            with checks.collecting() as ledger, calls.torch_scope():
+            with checks.collecting() as ledger, calls.torch_scope() as scope:
                 pairs = zip(arrays, moving, strict=True)
                 traced: list[Any] = [Tensor.wrap(array).requires_grad_(x.requires_grad) for array, x in pairs]
                 traced += trees.map_once(lambda x: Tensor.wrap(array_of(x)), fixed)
@@ -165,15 +176,10 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
                     chosen[positions.index(i)] if i in positions else next(rest) for i in range(len(args))
                 ]
                 result = torch_function(*positional, **keywords)
-                # A buffer may also have been replaced in its dict.
-                now = trees.flatten((chosen, others, keywords), trees.is_tensor)[0]
-                if len(now) != len(traced):
-                    raise errors.StateError(
-                        "A function under jax_value_and_grad adds to or removes from an argument."
-                    )
-                written = [i for i, x in enumerate(inputs) if x.was_written() or now[i] is not x.tensor]
-                outputs, output_spec = trees.flatten((result, [now[i] for i in written]), trees.is_tensor)
-                found.append((output_spec, [x.dtype for x in outputs], written))
+                written = {i: x.tensor for i, x in enumerate(inputs) if x.was_written()}
+                after = argument_changes.with_places((positional, keywords), traced)
+                outputs, output_spec = trees.flatten((result, written, after), trees.is_tensor)
+                found.append((output_spec, [x.dtype for x in outputs], scope.assigned))
                 return array_of(result[0] if has_aux else result), (
                     list(map(array_of, outputs)),
                     ledger.take(),
@@ -184,12 +190,17 @@ def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Opti
         (_, (outputs, outcome)), arrays = jax.value_and_grad(pure, has_aux=True, **options)(
             [array_of(x) for x in moving]
         )
-        output_spec, kinds, written = found[0]
+        output_spec, kinds, assigned = found[0]
         outputs, arrays = checks.report(outcome, (outputs, arrays))
-        result, updates = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
+        result, written, after = trees.unflatten(output_spec, map(Tensor.wrap, outputs, kinds))
+        new_args, new_kwargs = argument_changes.filled(after, originals)
         with torch.no_grad():
-            for i, update in zip(written, updates, strict=True):
+            for i, update in written.items():
                 originals[i].copy_(update)
+            _write_assigned((args, kwargs), (new_args, new_kwargs), assigned)
+        # As under `jax.grad`, the function has copies of the containers that are differentiated.
+        changed = [args[i] if i in positions else x for i, x in enumerate(new_args)]
+        argument_changes.apply((list(args), kwargs), (changed, new_kwargs))
         wrapped = (Tensor.wrap(array.conj()) for array in arrays)
         gradients = trees.unflatten(moving_spec, wrapped)
         return result, gradients[0] if isinstance(argnums, int) else gradients
@@ -241,7 +252,7 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
 
     def wrapper(*args: Any) -> Any:
         args = trees.map_leaves(calls.wrap_argument, args, calls.is_argument)
-        key = randomness.next_key() if randomness.can_draw() else None
+        key = randomness.spare_key()
         return calls.call_ours(functools.partial(sharded, key, torch.is_grad_enabled()), *args)
 
     return _named_like(torch_function, wrapper)

@@ -94,7 +94,7 @@ class Program:
         with torch_modes.no_torch_functions():
             operands = inputs + ([randomness.next_seed(device)] if self.staged.draws else [])
             if self.writes and not torch_autograd.in_func_transform():
-                _check_unshared({i for i, _ in self.writes}, inputs)
+                check_unshared({i for i, _ in self.writes}, inputs)
             if not transformed:
                 outputs = self.launch(inputs, device)(operands, known)
         if transformed:
@@ -143,7 +143,7 @@ class Program:
                     x._view.storage.value = array
 
 
-def _check_unshared(written: set[int], inputs: list[Any]) -> None:
+def check_unshared(written: set[int], inputs: list[Any]) -> None:
     groups: dict[Any, list[int]] = {}
     for i, x in enumerate(inputs):
         if isinstance(x, torch.Tensor):

@@ -44,6 +44,8 @@ class Scope:
     """The ids of the traced tensors that stand for arguments whose `.grad` the caller can see."""
     device: torch.device | None = None
     """Where a compiled call's tensors are, if its results are to be on torch's devices."""
+    on_host: set[Any] = dataclasses.field(default_factory=set)
+    """The storages that torch would have on the CPU, though that device is a GPU."""
     moves: list[str] = dataclasses.field(default_factory=list)
     """Each move of a tensor off that device. The jaxpr has it as the name of the moved value."""
     tracked_from_start: set[int] = dataclasses.field(default_factory=set)
@@ -52,6 +54,10 @@ class Scope:
     """Those of torch's graph that the user's code has looked at, with the number of hooks that they had then."""
     dead_ends: set[Any] = dataclasses.field(default_factory=set)
     """The nodes to which a custom `backward` gives None."""
+    knows_gradients: bool = False
+    """Only those of its tensors that require grad will get a gradient. Under JAX or `torch.func`, any may."""
+    assigned: set[str] = dataclasses.field(default_factory=set)
+    """The names under which `functional_call` has put new tensors into the dicts that it was given."""
     takes_gradients: bool = False
     """The code called `jax_value_and_grad`."""
 
@@ -94,6 +100,8 @@ class Context(threading.local):
         """How many backward methods of custom functions are being traced, one inside the other."""
         self.draws = 0
         """How many keys this thread has taken from torch's generator."""
+        self.uses_of_keys = 0
+        """How many of those were for random numbers, and not only handed to an inner trace."""
         self.autocast_device: str | None = None
         """The kind of device whose autocast the running trace follows."""
         self.rare_shapes = False

@@ -145,7 +145,7 @@ def accumulated(
         batch, batch_spec = trees.flatten((args, label), trees.is_tensor)
         size, found = _batch_size(batch, parts), list[Any]()
         totals = Totals(size, parts)
-        is_pure = _trace_whole(loss_of, (weights, buffers, args, label), totals)
+        is_pure, change_batch = _trace_whole(loss_of, (weights, buffers), (args, label), totals)
         stacks = {
             i: _stacked(array_of(x), parts, mesh) for i, x in enumerate(batch) if x.shape[:1] == (size,)
         }
@@ -178,6 +178,7 @@ def accumulated(
         with torch.no_grad():
             for i, array in written.items():
                 state[i].copy_(Tensor.wrap(array))
+        change_batch()
         spec, gradient_spec, kinds = found[0]
         gradients = [(Tensor.wrap(x) / parts).to(kind) for x, kind in zip(sums, kinds, strict=True)]
         return trees.unflatten(spec, map(Tensor.wrap, reported)), trees.unflatten(gradient_spec, gradients)
@@ -185,16 +186,30 @@ def accumulated(
     return whole
 
 
-def _trace_whole(loss_of: Callable[..., Any], arguments: Any, totals: Totals) -> bool:
-    """Whether the code leaves Python's state alone from now on. It may set things up once, as Hugging Face does."""
-    given = *trees.map_leaves(torch.clone, arguments, trees.is_tensor), totals.on_whole, None
-    call: Any = Compiled(loss_of).prepare(given, {})
-    if call.program.guard.effects.changes:
+def _trace_whole(
+    loss_of: Callable[..., Any], state: Any, batch: Any, totals: Totals
+) -> tuple[bool, Callable[[], None]]:
+    """Whether the code leaves Python's state alone from now on. It may set things up once, as Hugging Face does.
+
+    The function makes the code's changes to the batch, of which the parts have only copies.
+    """
+
+    def prepared(batch: Any) -> tuple[Any, Any]:
+        given = *trees.map_leaves(torch.clone, state, trees.is_tensor), *batch, totals.on_whole, None
+        return Compiled(loss_of).prepare(given, {}), given
+
+    def run(call: Any, given: Any) -> None:
         with checks.collecting() as ledger:
-            call.run(given, {})  # Nothing reads its results, so XLA drops it.
+            call.run(given, {})  # Nothing reads its loss, so XLA drops that.
             ledger.take()
-        call = Compiled(loss_of).prepare(given, {})
-    return not call.program.guard.effects.changes
+
+    call, given = prepared(batch)
+    if call.program.guard.effects.changes:
+        run(*prepared(trees.map_leaves(torch.clone, batch, trees.is_tensor)))
+        call, given = prepared(batch)
+    own = set(map(id, trees.flatten(batch)[0]))
+    changes = call.program.changes_arguments or any(id(call.inputs[i]) in own for i, _ in call.program.writes)
+    return not call.program.guard.effects.changes, lambda: run(call, given) if changes else None
 
 
 def _run(part: _Part, totals: Totals, start: list[Any], rows: Any) -> tuple[Any, Any, dict[int, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.base import arrays, dtypes, trees, wide
-from flaxbridge.base.compat import jax_core
+from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.dispatch import writes
+from flaxbridge.program import argument_changes
+from flaxbridge.program.program import check_unshared
 from flaxbridge.tensor import meshes, subclasses
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor
@@ -26,6 +29,7 @@ class Arguments:
 
     def __init__(self, weights: Any, opt_state: Any, buffers: Any, args: Any, label: Any) -> None:
         self.weights, self.opt_state, self.buffers = weights, opt_state, buffers
+        self._batch = args, label
         self.structure: Any
         self.leaves, self.structure = jax.tree.flatten((weights, opt_state))
         self.weight_count, self.carried_count = self.structure.children()[0].num_leaves, len(self.leaves)
@@ -169,8 +173,26 @@ class Arguments:
             return frozenset()
         return frozenset(i for i, x in enumerate(self._buffer_leaves()) if not trees.is_tensor(x))
 
-    def write_buffers(self, written: dict[int, jax.Array]) -> None:
-        leaves, replaced = self._buffer_leaves(), False
+    def repeats(self) -> tuple[int, ...]:
+        first: dict[int, int] = {}
+        others = enumerate(self.leaves[self.carried_count :])
+        return tuple(first.setdefault(id(x), i) if trees.is_tensor(x) else i for i, x in others)
+
+    def takes_writes(self, i: int) -> bool:
+        """Of a leaf of the buffers or the batch. An array in a batch is a value, as for any JAX function."""
+        return self._owners[i] == "buffers" or trees.is_tensor(self.leaves[self.carried_count + i])
+
+    def check_unshared(self, written: Collection[int]) -> None:
+        batch = [
+            (i, x) for i, x in enumerate(self.leaves[self.carried_count :]) if self._owners[i] != "buffers"
+        ]
+        distinct = list({id(x): (i, x) for i, x in batch}.values())
+        with torch_modes.no_torch_functions():
+            check_unshared({n for n, (i, _) in enumerate(distinct) if i in written}, [x for _, x in distinct])
+
+    def write(self, written: dict[int, jax.Array], batch: Any) -> None:
+        """What the code wrote to the buffers and the batch. `batch` has the containers, if it changed them."""
+        leaves, replaced = self.leaves[self.carried_count :], False
         for i, array in written.items():
             if not trees.is_tensor(leaves[i]):
                 leaves[i], replaced = meshes.kept_split(leaves[i], array), True
@@ -178,6 +200,10 @@ class Arguments:
                 overwrite(leaves[i], array)
         if replaced:
             trees.update_in_place(self.buffers, trees.unflatten(self._specs[0], leaves))
+        if batch is not None:
+            like = next(iter(leaves[self._owners.count("buffers") :]), self.leaves[0])
+            batch = trees.map_leaves(lambda x: in_kind(x, like, None), batch, trees.is_array)
+            argument_changes.apply(self._batch, argument_changes.filled(batch, leaves))
 
     def carried(self, new: list[jax.Array], structure: Any) -> tuple[Any, Any]:
         """The new weights and optimizer state, each leaf of the kind that was given."""

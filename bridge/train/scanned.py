@@ -115,7 +115,7 @@ class ScannedModule(torch.nn.Module):
     def _scan(self, state: ModuleState, hidden: Any, args: Any, kwargs: Any) -> Any:
         carried, spec = trees.flatten(hidden, trees.is_tensor)
         constants, constant_spec = trees.flatten((args, kwargs), trees.is_tensor)
-        keys = jax.random.split(randomness.next_key(), self.length) if randomness.can_draw() else None
+        keys = None if (key := randomness.spare_key()) is None else jax.random.split(key, self.length)
 
         def one_layer(shared: Tensors, constants: Any, carry: Any, own: Any) -> tuple[Any, Any]:
             (key, tensors), others = own, list(map(Tensor.wrap, constants))

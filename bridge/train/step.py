@@ -22,7 +22,7 @@ from flaxbridge.dispatch import calls, randomness
 from flaxbridge.dispatch.gradients import autograd
 from flaxbridge.interop import transforms
 from flaxbridge.interop.weight_hooks import run_hooks
-from flaxbridge.program import trace
+from flaxbridge.program import argument_changes, trace
 from flaxbridge.program.compiled import Compiled, Input
 from flaxbridge.program.launch import training_options
 from flaxbridge.tensor import checks, meshes, pending
@@ -55,7 +55,8 @@ def make_train_step(
     """A compiled `step(weights, buffers, opt_state, args, label, *, rng=None) -> (loss, weights, opt_state)`.
 
     The step takes tensors or arrays, and gives back the same kind. `weights` and `opt_state` are donated:
-    tensors on the "jax" device take the new values, and arrays are deleted. `buffers` is updated in place.
+    tensors on the "jax" device take the new values, and arrays are deleted. `buffers` is updated in place,
+    and so are the tensors and containers of a batch that the code changes.
     Without `rng`, each step draws a new key from torch's generator. As in torch, a weight that is frozen, or
     that the loss doesn't use, is left alone. After Ctrl-C the arguments hold the values of one whole step.
     `step.lower(...)` takes the same arguments, changes nothing, and gives JAX's `Lowered` of the program.
@@ -118,6 +119,8 @@ class _Form:
     structure: Any
     """Of the weights and the optimizer state."""
     batch: tuple[int, Any]
+    repeats: tuple[int, ...]
+    """For each leaf of the buffers and the batch, the position of the first that is the same tensor."""
 
     @property
     def mesh(self) -> Any:
@@ -205,6 +208,7 @@ class _Step:
                 given.fixed_buffers(),
                 given.structure,
                 given.batch(),
+                given.repeats(),
             )
             frozen = self._freezing.frozen(weights, given.leaves[:count])
             hooks = self._freezing.hooks(weights, given.leaves[:count])
@@ -225,10 +229,10 @@ class _Step:
             if call.lowers:
                 call.results = self._lowered(operands)
                 return
-            loss, new, structure, written, (code, causes) = self._compiled(*operands)
+            loss, new, structure, written, batch, (code, causes) = self._compiled(*operands)
             call.hold.harmless, self._compiling, is_new = bool, False, self._compiling
         with torch_modes.no_torch_functions():
-            given.write_buffers(written)
+            given.write(written, batch)
             loss = trees.map_leaves(lambda x: in_kind(x, given.leaves[0], None), loss, trees.is_array)
             call.results = loss, *given.carried(new, structure)
         # Only now, when the caller's arguments can be given the values that the step has passed through.
@@ -254,7 +258,7 @@ class _Step:
         form: _Form,
         frozen: frozenset[int],
         hooks: participation.Hooks,
-    ) -> tuple[Any, list[jax.Array], Any, dict[int, jax.Array], Any]:
+    ) -> tuple[Any, list[jax.Array], Any, dict[int, jax.Array], Any, Any]:
         call, self._compiling = self._calls[threading.get_ident()], True
         call.allow_signals()
         given, (weights, opt_state) = call.given, form.structure.unflatten([*weights, *opt_state])
@@ -269,8 +273,12 @@ class _Step:
             calls.wrap_argument(x, dtype or own.get(id(x))) if calls.is_argument(x) else x
             for x, dtype in zip(before, form.other_dtypes, strict=True)
         ]
+        others = [others[i] for i in form.repeats]
         buffers, args, label = trees.unflatten(spec, others)
-        watched = {i: Input(x) for i, x in enumerate(trees.flatten(buffers)[0]) if isinstance(x, Tensor)}
+        watched = {
+            i: Input(x) for i, x in enumerate(others) if isinstance(x, Tensor) and given.takes_writes(i)
+        }
+        batch_before = trees.flatten(argument_changes.with_places((args, label), others))[1]
 
         # As a program of its own, the loss is rewritten before it is differentiated.
         remat = functools.partial(jax.checkpoint, policy=self._remat_policy)
@@ -307,6 +315,7 @@ class _Step:
             for i, x in watched.items()
             if x.was_written()
         }
+        given.check_unshared(written.keys())
         if form.fixed_buffers & written.keys():
             raise errors.StateError(
                 "The model writes to `buffers`, whose arrays the step can't replace. Pass them in a dict."
@@ -323,6 +332,12 @@ class _Step:
             earlier.add(states.untouched_weights(given.carried_arrays()[1], paths, skipped))
         convert = array_of if form.weight_dtypes[0] else lambda x: checks.narrowed(array_of(x))
         metrics = trees.map_leaves(convert, metrics, trees.is_tensor)
+        batch = argument_changes.with_places((args, label), others)
+        batch = (
+            None
+            if trees.flatten(batch)[1] == batch_before
+            else trees.map_leaves(convert, batch, trees.is_tensor)
+        )
         outcome = None if given.traced or context.ledger is None else context.ledger.take()
         code = outcome and outcome.code
         operands, tree = jax.tree.flatten((new, gradients, loss, opt_state, code))
@@ -344,6 +359,7 @@ class _Step:
             form([jnp.copy(x) for x in leaves]),
             structure,
             written,
+            batch,
             (code, outcome and outcome.causes),
         )
 

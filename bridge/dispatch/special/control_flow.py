@@ -64,7 +64,7 @@ def _on_each_shard(code: jax.Array) -> jax.Array:
 
 
 def _key() -> jax.Array | None:
-    return randomness.next_key() if context.keys is not None and randomness.can_draw() else None
+    return None if context.keys is None else randomness.spare_key()
 
 
 def cond(
