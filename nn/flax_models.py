@@ -299,8 +299,10 @@ class LinenModel:
         self, arrays: Sequence[Any], key: jax.Array, settings: Settings, args: Any, kwargs: Any
     ) -> tuple[Any, list[Any], FlaxModel]:
         variables, kwargs = self.leaves.fill(arrays), dict(kwargs)
+        is_frozen = kwargs.get("mutable") is False
         given, asked = kwargs.pop("rngs", None), kwargs.pop("mutable", False)
-        may_grow, kept = settings.method not in (None, "__call__"), list(self.mutable)
+        may_grow = settings.method not in (None, "__call__") and not is_frozen
+        kept = [] if is_frozen else list(self.mutable)
 
         # A sum that the caller asks for is that of this call, without the earlier ones.
         fresh = {path for path in self.sown if path[0] in variables and scope.in_filter(asked, path[0])}

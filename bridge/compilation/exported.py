@@ -13,11 +13,13 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base import eager, errors, trees
-from flaxbridge.base.compat import torch_autograd, torch_modes, torch_tensor
+from flaxbridge.base.compat import torch_autograd, torch_modes, torch_ops, torch_tensor
 from flaxbridge.compilation import graphs
+from flaxbridge.dispatch import operators
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
 from flaxbridge.dispatch.special import plain_only
 from flaxbridge.dispatch.state import lines
+from flaxbridge.dispatch.state.numpy_memory import is_borrowed
 from flaxbridge.tensor import subclasses
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, bridged, copy_kind, layout_of, to_host
@@ -111,6 +113,30 @@ class _Closure(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Borrowed(torch_modes.DispatchMode):
+    """Finds the tensors that the code makes of NumPy's memory, of which export takes a copy when it ends."""
+
+    def __init__(self, closure: _Closure) -> None:
+        super().__init__()
+        self.closure = closure
+        self.found: dict[Any, tuple[Any, bytes]] = {}
+        self.written: list[Any] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func is torch.ops.aten.lift_fresh_copy.default:
+            with torch_modes.plain_torch():
+                if type(plain := self.closure.original(args[0])) is torch.Tensor and is_borrowed(plain):
+                    self.found[result.untyped_storage()] = (array := plain.numpy()), array.tobytes()
+        elif self.found and torch_ops.is_overload(func):
+            self.written += [x.untyped_storage() for x in operators.written_tensors(func, args, kwargs or {})]
+        return result
+
+    def check(self) -> None:
+        if any(key in self.written or x.tobytes() != contents for key, (x, contents) in self.found.items()):
+            raise _dropped("a write to memory that a tensor shares with NumPy")
+
+
 class _Flat(torch.nn.Module):
     """A call as export wants it: tensors in, new tensors out. Its containers are ours to rebuild."""
 
@@ -124,8 +150,9 @@ class _Flat(torch.nn.Module):
         for fake, given in zip(inputs, closure.inputs, strict=True):
             copy_kind(given, fake)
         args, kwargs = trees.unflatten(spec, inputs)
-        with closure:
+        with closure, _Borrowed(closure) as borrowed:
             result = fn(*args, **kwargs)
+        borrowed.check()
         outputs, output_spec = trees.flatten((result, (args, kwargs)), trees.is_tensor)
         outputs = [closure.swap(x) for x in outputs]
         _check_gradients(outputs)

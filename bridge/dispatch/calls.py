@@ -17,7 +17,7 @@ from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd, grad_attribute
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
-from flaxbridge.dispatch.state import jit_cache, refusal
+from flaxbridge.dispatch.state import by_hand, jit_cache, refusal
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, for_jax
@@ -59,6 +59,7 @@ def wrap_argument(array: Any, dtype: torch.dtype | None = None) -> Tensor:
     With x64 off, int32 is JAX's only way to carry torch's usual integer, so it arrives as int64, which
     torch wants of labels and indices.
     """
+    by_hand.start()
     if not isinstance(array, jax.Array):
         array = context.environment.place(arrays.from_numpy(dtypes.as_jax_reads(array)))
     return Tensor.wrap(array, dtype or (torch.int64 if array.dtype == jnp.int32 else None))

@@ -14,12 +14,13 @@ from flaxbridge.base import arrays, errors, wide
 from flaxbridge.base.compat import torch_modes, torch_tensor
 from flaxbridge.dispatch import calls, operators, signatures
 from flaxbridge.dispatch.signatures import Args, Kwargs
-from flaxbridge.dispatch.state import lines
+from flaxbridge.dispatch.state import lines, numpy_memory
+from flaxbridge.tensor import host
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER
-from flaxbridge.tensor.tensor import Tensor, assign_data, from_plain, on_jax_device
+from flaxbridge.tensor.tensor import Tensor, assign_data, on_jax_device
 
-BACK = "moved back"
+BACK, _CPU = "moved back", torch.device("cpu")
 
 
 def call_natively(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -82,8 +83,13 @@ def _to(func: Any, args: Args, kwargs: Kwargs) -> Any:
             # A trace has one device, so only the dtype and the other options are left to apply.
             dtype = next((x for x in (*rest, kwargs.get("dtype")) if isinstance(x, torch.dtype)), None)
             options = {k: v for k, v in kwargs.items() if k in ("copy", "memory_format")}
+            was_on_host = host.holds(tensor)
+            stays = was_on_host and (device == _CPU if other is None else host.holds(other))
+            options |= {"copy": True} if was_on_host and not stays else {}
             with torch_modes.dispatch_mode_on(operators.MODE):
                 result = torch.Tensor.to(tensor, MARKER, dtype if other is None else other.dtype, **options)
+            if was_on_host:
+                return result if stays else host.left(result)
             return _moved(result, torch.device(device)) if other is None else result
         if device != MARKER and isinstance(tensor, Tensor):
             tensor = _Leave.apply(tensor, device)
@@ -162,7 +168,9 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
         kwargs |= {"dtype": kwargs.get("dtype") or like.dtype, "device": kwargs.get("device") or like.device}
     data = args[0] if args else kwargs.pop("data" if "data" in kwargs else "obj")
     device = translate(kwargs.pop("device", None))
-    if device is None:
+    if device is None and isinstance(data, Tensor) and host.holds(data):
+        device = _CPU
+    elif device is None:
         device = data.device if isinstance(data, torch.Tensor) else torch_modes.default_device()
     on_jax = device == MARKER or (context.tracing() and str(device) != "meta")
     if isinstance(data, list | tuple) and _holds_bridge_tensor(data):
@@ -170,13 +178,16 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if not on_jax and not isinstance(data, Tensor):
         return call_natively(func, (data,), kwargs | {"device": device})
     requires_grad, copy = kwargs.pop("requires_grad", False), kwargs.pop("copy", None)
+    target = MARKER if on_jax else device or "cpu"
     if not isinstance(data, torch.Tensor):
         with torch_modes.plain_torch():
-            data = from_plain(func(data, dtype=kwargs.get("dtype")))
+            data = numpy_memory.lifted(plain := func(data, dtype=kwargs.get("dtype")))
+            host.note(data, plain.device if device is None else torch.device(device))
     elif func is torch.tensor:
         data, copy = data.detach(), True
     options = {"dtype": kwargs.get("dtype"), "copy": bool(copy)}
-    result = _to(func, (data, MARKER if on_jax else device or "cpu"), options)
+    target = _CPU if host.holds(data) and (device is None or torch.device(device) == _CPU) else target
+    result = _to(func, (data, target), options)
     return result.requires_grad_() if requires_grad else result
 
 
@@ -209,7 +220,7 @@ def _as_reported(read: Callable[[torch.device], Any], func: Any, args: Args, kwa
     """The user's code sees a compiled call's tensors where they are. Torch's own must see the marker."""
     home = context.call_device()
     if isinstance(args[0], Tensor) and home not in (None, MARKER) and lines.is_users_call():
-        return read(home)
+        return read(_CPU if host.holds(args[0]) else home)
     return call_natively(func, args, kwargs)
 
 

@@ -13,12 +13,13 @@ from flaxbridge.base import arrays, errors
 from flaxbridge.base.compat import torch_modes, torch_ops, torch_tensor
 from flaxbridge.dispatch import debugging, foreign, lowering, signatures, torch_kernels, writes
 from flaxbridge.dispatch.signatures import Args, Kwargs
+from flaxbridge.dispatch.state import numpy_memory
 from flaxbridge.ops.table import COMPOSITES, Rule, aten, rule_for
-from flaxbridge.tensor import subclasses, values
+from flaxbridge.tensor import host, subclasses, values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.layout import MARKER, Layout
 from flaxbridge.tensor.storage import Overreach, Step
-from flaxbridge.tensor.tensor import Tensor, bridged, from_plain, from_value, layout_of, to_host, value_of
+from flaxbridge.tensor.tensor import Tensor, bridged, from_value, layout_of, to_host, value_of
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 
@@ -64,7 +65,10 @@ def run_operator(op: Any, args: Args, kwargs: Kwargs) -> Any:
                 return _leave(op, args, kwargs)
         if context.environment.config.wants_debugging() and not context.running:
             return debugging.watch(_run, op, args, kwargs)
-        return _run(op, args, kwargs)
+        result = _run(op, args, kwargs)
+        if context.scope is not None and not context.running:
+            host.note(result, device, signatures.tensors_in(args, kwargs))
+        return result
 
 
 def _run(op: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -138,7 +142,7 @@ def _plain_handler(op: Any, rule: Rule) -> Handler:
 def _missing(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if context.tracing() or op.namespace in ("aten", "prims"):
         raise errors.MissingOperatorError(op)
-    return foreign.run(op, args, kwargs, _written_tensors(op, args, kwargs))
+    return foreign.run(op, args, kwargs, written_tensors(op, args, kwargs))
 
 
 def only_in_torch(func: Any) -> Any:
@@ -153,7 +157,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     if context.running.count(op) >= _MAX_SELF_CALLS:
         raise errors.MissingOperatorError(op)
     schema, blocked = torch_ops.schema(op), context.blocks_gradient()
-    written = [t for t in _written_tensors(op, args, kwargs) if blocked]
+    written = [t for t in written_tensors(op, args, kwargs) if blocked]
     before = [value_of(tensor) for tensor in written]
     context.running.append(op)
     try:
@@ -191,7 +195,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     return fresh(result)
 
 
-def _written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     schema = torch_ops.schema(op)
     positional = tuple(value for a, value in zip(schema.positional, args, strict=False) if a.written)
     return list(signatures.tensors_in(positional, {name: kwargs[name] for name in schema.outs}))
@@ -266,7 +270,7 @@ def _from_layout(op: Any, args: Args, kwargs: Kwargs) -> Any:
 
 def _lift(op: Any, args: Args, kwargs: Kwargs) -> Tensor:
     """A tensor that torch has just made from Python data."""
-    return args[0] if isinstance(args[0], Tensor) else from_plain(args[0])
+    return args[0] if isinstance(args[0], Tensor) else numpy_memory.lifted(args[0])
 
 
 _STRUCTURAL: dict[Any, Handler] = {

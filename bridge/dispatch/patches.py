@@ -206,6 +206,7 @@ _WRAPPERS: dict[tuple[Any, str], Callable[..., Any]] = {
     (torch.nn.TransformerEncoder, "forward"): _encoder_forward,
     (torch.nn.SyncBatchNorm, "forward"): _sync_batch_norm_forward,
     (torch.autograd.graph.saved_tensors_hooks, "__enter__"): _enter_saved_tensor_hooks,
+    (torch.autograd.function.FunctionCtx, "set_materialize_grads"): custom_gradients.set_materialize_grads,
     (module_tracker, "register_multi_grad_hook"): _track_gradients,
     (BackwardHook, "setup_input_hook"): module_hooks.on_inputs,
     (BackwardHook, "setup_output_hook"): module_hooks.on_outputs,

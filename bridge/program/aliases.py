@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
+from flaxbridge.tensor import host, values
 from flaxbridge.tensor.layout import Layout
 from flaxbridge.tensor.storage import Detach, Step, View
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, to_host, value_of
 
 
 @dataclasses.dataclass(eq=False)
@@ -101,6 +102,17 @@ def as_laid_out(result: Any) -> tuple[torch.Tensor, Alias] | None:
     steps: list[Any] = [lambda x: x.permute(back), *[lambda x: x.expand(shape)] * any(repeated)]
     # A view that was made under `no_grad` could not take part in a later write that has a gradient.
     return base, Alias(id(base), steps + [torch.detach] * (not result.requires_grad))
+
+
+def on_the_host(result: Any) -> tuple[torch.Tensor, Alias] | None:
+    """Like `as_laid_out`, for a result that torch has on the CPU. A constant needs no wait for the GPU."""
+    if not (isinstance(result, Tensor) and host.holds(result)):
+        return None
+    base = result.clone()
+    if isinstance(value_of(result), values.Tracer):
+        return base, Alias(id(base), [torch.Tensor.cpu])
+    constant = to_host(result)
+    return base, Alias(id(base), [lambda _: constant.clone()])
 
 
 def rebased(views: dict[int, Alias], result: Any, alias: Alias) -> dict[int, Alias]:

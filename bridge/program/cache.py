@@ -14,7 +14,7 @@ import jax
 import torch
 
 from flaxbridge.base import errors, trees
-from flaxbridge.base.compat import jax_core
+from flaxbridge.base.compat import jax_core, torch_autograd
 from flaxbridge.dispatch import autocast, lowering
 from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.dispatch.state.snapshots import signature
@@ -29,6 +29,7 @@ _SETTINGS = (
     *("the device", "grad mode", "autocast", "the default dtype", "the matmul precision"),
     *("the convolution precision", "the mesh", "use_flash_attention", "an overridden operator"),
     *("check_traced_values", "a setting of JAX's", "the random key's type", "a mode or setting of torch's"),
+    "torch.func",
 )
 
 
@@ -43,7 +44,7 @@ def settings(device: torch.device | None, *, is_guarded: bool = False) -> tuple[
         *(lowering.precision_of("matmul"), lowering.precision_of("convolution")),
         *(env.mesh, env.use_flash_attention, tuple(env.overrides.items()), env.config.check_traced_values),
         *(jit_cache.jax_settings() if is_guarded else jax_core.trace_settings(), keys and keys.key.dtype),
-        jit_cache.torch_surroundings(),
+        *(jit_cache.torch_surroundings(), is_guarded and torch_autograd.needs_transformable_function()),
     )
 
 

@@ -30,7 +30,11 @@ class Call(NamedTuple):
 
     def run(self, args: Any, kwargs: Any) -> Any:
         guard: Any = self.program.guard
+        if not self.program.assumptions:  # A warning that raises must not cost the caller a donated argument.
+            self.warn()
         result, changed, kept, tracked = self.program.run(self.inputs, self.device, self.operands)
+        if self.program.assumptions:
+            self.warn()
         if tracked is not None and not context.tracing():
             retained.watch(tracked, guard.feeds)
         if changed is not None:
@@ -38,6 +42,10 @@ class Call(NamedTuple):
         if kept is not None:
             guard.effects.replay(kept)
         return result
+
+    def warn(self) -> None:
+        for warning in self.program.guard.warnings:  # type: ignore[union-attr]
+            warning.give()
 
 
 class PythonCall(NamedTuple):

@@ -15,7 +15,7 @@ from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import grad_attribute
-from flaxbridge.dispatch.state import namespaces, places, refusal
+from flaxbridge.dispatch.state import namespaces, places, refusal, warned
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
 from flaxbridge.dispatch.state.snapshots import identical
@@ -155,11 +155,13 @@ class Request:
         grad, operands, found = torch.is_grad_enabled(), [*self.inputs, *lifted], Traced(self.guard(), lifted)
 
         reader = Reader(operands, self.device, self.varying)
+        is_transformed = context.tracing() or torch_autograd.needs_transformable_function()
         reading = reader.serving() if self.stops else contextlib.nullcontext()
 
         def flat(key: jax.Array, *arrays: jax.Array) -> list[jax.Array]:
             with calls.torch_scope(key=key, grad=grad) as scope:
                 scope.device = (self.device or MARKER) if self.stops or self.fullgraph else None
+                scope.knows_gradients = scope.device is not None and not is_transformed
                 traced = [_stand_in(array, like) for array, like in zip(arrays, operands, strict=True)]
                 scope.tracked_from_start.clear()  # So far, only `_stand_in` has.
                 scope.substitutes.update(zip(map(id, lifted), traced[len(self.inputs) :], strict=True))
@@ -245,6 +247,7 @@ class Request:
         found.reads = reads = guard.reads(self.spec, stops=self.stops)
         try:
             with (
+                warned.noted_in(guard.warnings),
                 reads.watching(self.fn, *(x for x in self.inputs if _has_attributes(x))),
                 namespaces.noting(reads.note, assignments=True),
             ):
@@ -343,7 +346,8 @@ class _Outputs:
         self.shares_by_strides = not self.keeps_arrays and aliases.has_unrepeatable(outputs, self.traced)
         for leaf in needed:
             if id(leaf) not in self.position and id(leaf) not in views:
-                if self.scope.device not in (None, MARKER) and (found := aliases.as_laid_out(leaf)):
+                is_plain = self.scope.device not in (None, MARKER)
+                if is_plain and (found := aliases.on_the_host(leaf) or aliases.as_laid_out(leaf)):
                     views, leaf = aliases.rebased(views, leaf, found[1]), found[0]
                 self.position[id(leaf)] = len(self.traced) + self._add(leaf, True)
         made = (x for x in outputs if id(x) in views or self.position[id(x)] >= len(self.traced))

@@ -22,6 +22,7 @@ from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, Touched, identical, signature, watch_tensors
+from flaxbridge.dispatch.state.warned import Warned
 from flaxbridge.tensor.tensor import Tensor, is_traced, layout_of
 
 
@@ -98,6 +99,7 @@ class Guard:
         """The parameters and buffers of `root` are arguments of the program."""
         self._root = None if root is None else weakref.ref(root)
         self.effects: Effects | None = None
+        self.warnings: list[Warned] = []
         self.side_effect: str | None = None
         """What the code does that rules out running the program for another call."""
         self.moving: set[str] = set()

@@ -30,6 +30,7 @@ class Storage:
         "has_rare_shape",
         "host_memory",
         "layout",
+        "mirrors",
         "read_only",
         "repeats",
         "trace",
@@ -45,6 +46,8 @@ class Storage:
         self.has_rare_shape = False
         """Operators that read it are not worth compiling, and take torch's kernels."""
         self.host_memory: weakref.ref[Any] | None = None
+        self.mirrors: tuple[Any, ...] = ()
+        """The NumPy arrays that would share a traced tensor's memory in torch."""
         self.repeats: tuple[tuple[int, int], ...] = ()
         """The stride and size of each dimension along which the first value only repeats itself."""
         self.trace = None
@@ -177,6 +180,8 @@ class View:
     def read(self) -> Value:
         self.was_read = True
         storage = self.storage
+        for mirror in storage.mirrors:
+            mirror.before_read(storage)
         if self.parent is None:
             return storage.value
         version = storage.version
@@ -198,6 +203,9 @@ class View:
         """The storage stays split over devices as it is, unless `relocate` lets it follow `new`."""
         storage = self.storage
         storage.check_writable()
+        for mirror in storage.mirrors:
+            mirror.before_write()
+        storage.mirrors = ()
         if context.blocks_gradient():
             new = values.under_no_grad(new, self.read())
         view = self

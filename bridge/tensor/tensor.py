@@ -50,6 +50,7 @@ class Tensor(torch.Tensor):
                 f"flaxbridge.Tensor wraps a jax.Array, not {type(elem).__name__}. "
                 'Move a torch tensor with env.to_xla(tensor), or with .to("jax") inside `with env:`.'
             )
+        _dispatch().state.by_hand.start()
         return cls.wrap(elem).requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def __init__(self, elem: Array, env: Any = None, requires_grad: bool = False) -> None:
@@ -149,6 +150,7 @@ class Tensor(torch.Tensor):
         array = arrays.to_numpy(to_host(self))
         if not force:
             array.flags.writeable = False
+            _dispatch().state.numpy_memory.note_copy(self, array)
         return array
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

@@ -9,6 +9,7 @@ import transformers as hf
 import flaxbridge as fb
 from flaxbridge.base import trees
 from flaxbridge.generation import cache, stepping
+from tests.compare import trace_number
 from tests.generation.test_request import build, check, prompts
 from tests.models.catalogue import DECODER, TOKENS, VOCABULARY, prompts_with_images
 
@@ -57,8 +58,14 @@ def steps(monkeypatch):
 
 @pytest.fixture
 def traces(monkeypatch):
-    found, forward = [], stepping._forward
-    monkeypatch.setattr(stepping, "_forward", lambda *args: found.append(None) or forward(*args))
+    found, forward = {}, stepping._forward
+
+    def counting(*args):
+        number = trace_number()
+        found[number] = None
+        return forward(*args)
+
+    monkeypatch.setattr(stepping, "_forward", counting)
     return found
 
 

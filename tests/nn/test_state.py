@@ -370,3 +370,16 @@ def test_sync_batch_norm_uses_the_whole_batch(momentum, check_vma):
     weighted_sum(expected := net(x)).backward()
     assert_same([y, layer.to_torch(updated).state_dict()], [expected, net.state_dict()])
     assert_same({f"{i}.{name}": g for i in grads for name, g in grads[i].items()}, gradients_of(net))
+
+
+def test_a_linen_call_with_nothing_mutable_changes_no_buffer():
+    class Counter(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            count = self.variable("state", "count", jnp.zeros, ())
+            if self.is_mutable_collection("state") and not self.is_initializing():
+                count.value += 1
+            return x + count.value
+
+    module = fb.FlaxNNModule(fb.default_env(), Counter(), (x := torch.zeros(()),))
+    assert [module(x), module(x, mutable=False), module(x)] == [1, 1, 2]

@@ -1,5 +1,6 @@
 """`TorchToNNX` against plain torch."""
 
+import contextlib
 import copy
 
 import jax
@@ -14,6 +15,7 @@ from flaxbridge.checkpoint import port_to_flax, port_to_torch
 from flaxbridge.nn import TorchToNNX
 from tests.compare import assert_same, gradients_of
 from tests.nn.models import ENV, TorchNet, wrapped
+from tests.small_modules import Function
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 call = nnx.jit(lambda layer, x: layer(x))
@@ -120,3 +122,20 @@ def test_wrong_use_says_what_is_wrong():
         TorchToNNX(nn.Linear(1, 1), rngs=0)
     with pytest.raises(ValueError, match=r"member 'rngs'.*Rename"):
         TorchToNNX(nn.ModuleDict({"rngs": nn.Linear(1, 1)}))
+
+
+def test_a_weights_hook_gets_the_sum_over_its_calls():
+    net, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
+    net.weight.register_hook(lambda gradient: gradient.clamp(max=1.5))
+    gradient = nnx.jit(nnx.grad(lambda layer: (layer(x.numpy()) + layer(x.numpy())).sum()))(TorchToNNX(net))
+    (net(x) + net(x)).sum().backward()
+    assert_same(gradient.weight[...], net.weight.grad)
+
+
+@pytest.mark.parametrize("draws", [False, True])
+def test_control_flow_needs_a_stream_only_if_it_draws(draws):
+    def branch(x):
+        return torch.cond(x.sum() > 0, lambda x: x * 2, torch.rand_like if draws else torch.neg, (x,))
+
+    with pytest.raises(ValueError, match="has no stream") if draws else contextlib.nullcontext():
+        assert nnx.jit(lambda layer, x: layer(x))(TorchToNNX(Function(branch)), jnp.ones(1)) == 2

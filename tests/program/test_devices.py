@@ -57,6 +57,33 @@ def test_the_code_sees_its_tensors_where_they_are(device):
     assert fb.explain(fast, x).python is None
 
 
+MADE_ON_THE_CPU = {
+    "factories": lambda x: (torch.arange(3), torch.tensor([1.0, 2.0]) * 2, torch.zeros(2, 3).T, x * 2),
+    "a placeholder": lambda x: (x.sum() + torch.tensor(1.0), torch.tensor(0.0), torch.ones(2).cpu()),
+    "moved": lambda x: (y := torch.arange(3), y.to(x.device), y.to(x), y.type_as(x), y.to(x.device).sum()),
+    "asked": lambda x: (y := torch.ones(3), y.to(x.device) if y.device != x.device else y, y.new_tensor([1])),
+    "an index": lambda x: (x[torch.tensor([0, 2])], x.new_tensor([1]), torch.tensor(1, device=x.device)),
+    "written": lambda x: (torch.zeros(3).copy_(x.detach()), torch.ones_like(x).mul_(torch.tensor(2))),
+    "drawn": lambda x: (
+        torch.rand(3) * 0,
+        torch.as_tensor(torch.ones(2)),
+        torch.ones(2).to("cpu", torch.int8),
+    ),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICES[1]])
+@pytest.mark.parametrize("name", MADE_ON_THE_CPU)
+def test_what_a_factory_makes_is_on_the_cpu(name, device):
+    fn, x = MADE_ON_THE_CPU[name], torch.ones(3, device=device, requires_grad=True)
+    fast = fb.compile(fn, fb.CompileOptions(fullgraph=True))
+    for _ in range(2):
+        found, expected = fast(x), fn(x)
+        assert devices_of(found) == devices_of(expected)
+        assert_same(found, expected)
+        found[0].detach().add_(1)
+
+
 def test_fullgraph_refuses_a_result_on_another_device(env):
     with pytest.raises(fb.StateError, match="moves a tensor to cpu"):
         fb.compile(CASES["a result"][0], fb.CompileOptions(fullgraph=True))(torch.ones(3, device="jax"))

@@ -347,3 +347,10 @@ def linearize_by(primitive: Any, jvp: Any) -> None:
 
     ad.primitive_jvps[twin := core.Primitive(primitive.name)] = jvp
     ad.primitive_linearizations[primitive] = functools.partial(ad.fallback_linearize_rule, twin)
+
+
+def notes_of_outermost_call() -> dict[Any, Any]:
+    """A dict that lasts until this thread's outermost call of JAX returns, since its frame holds it."""
+    frames = [frame for frame, _ in traceback.walk_stack(None)]
+    call = next((x for x in reversed(frames) if str(x.f_globals.get("__name__")).startswith("jax.")), None)
+    return {} if call is None else call.f_locals.setdefault("<flaxbridge notes>", {})

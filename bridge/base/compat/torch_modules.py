@@ -47,7 +47,7 @@ def causal_bias_type() -> Any:
 
 
 # Runs the hooks and `forward` of its `self`.
-CALL_CODE = torch.nn.Module._call_impl.__code__
+CALL = torch.nn.Module._call_impl
 # Set by `module.compile()`, and called in place of the hooks and `forward`.
 COMPILED_CALL = "_compiled_call_impl"
 SLOT_NAMES = "_parameters", "_buffers"

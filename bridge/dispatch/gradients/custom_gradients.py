@@ -14,6 +14,8 @@ from typing import Any, NoReturn
 import jax
 import jax.numpy as jnp
 import torch
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.interpreters import ad
 from torch.utils.checkpoint import CheckpointFunction
 
 from flaxbridge.base import dtypes, eager, errors
@@ -32,8 +34,13 @@ from flaxbridge.tensor.tensor import Tensor, array_of, bridged, from_view, value
 
 # A backward may apply a custom function, its own included, so tracing them all would never end.
 _MAX_ORDER = 3
+# Up to so many results, a backward that takes None is traced for each set of them.
+_MAX_OPTIONAL = 4
+_TAKES_NONE = "_flaxbridge_takes_none"
 
-Rule = Callable[[list[Tensor]], Sequence[Any]]
+Rule = Callable[[list[Any]], Sequence[Any]]
+Case = tuple[int, ...]
+"""The results that have a gradient."""
 
 
 def is_traced(x: Any) -> bool:
@@ -68,7 +75,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if cls is CheckpointFunction:
         return checkpointing.recomputed(args[0], *args[2:])
     given = [*args, *kwargs.values()]
-    positions = [i for i, x in enumerate(given) if is_traced(x)]
+    is_known = context.scope is not None and context.scope.knows_gradients
+    positions = [i for i, x in enumerate(given) if is_traced(x) and (x.requires_grad or not is_known)]
     if not positions:
         return _apply_natively(cls, args, kwargs)
     # Copies that require grad, so that torch builds the node and its backward ends at them.
@@ -84,7 +92,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = result if isinstance(result, tuple) else (result,)
     written = [i for i in positions if proxies[i]._view.storage.version]
     if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
-        attach(inputs, outputs, functools.partial(_by_torch, outputs, edges))
+        attach(inputs, outputs, functools.partial(_by_torch, outputs, edges), _cases_for(outputs))
     for i in written:
         dirty = any(x is proxies[i] for x in results)
         with torch.set_grad_enabled(dirty):
@@ -93,9 +101,29 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     return results if isinstance(result, tuple) else results[0]
 
 
-def _by_torch(outputs: list[Tensor], edges: list[Any], gradients: list[Tensor]) -> Sequence[Any]:
-    found = torch.autograd.grad(outputs, edges, gradients, True, torch.is_grad_enabled(), allow_unused=True)
-    for scope in context.scopes():
+def set_materialize_grads(original: Any, ctx: Any, value: bool) -> None:
+    """Torch does not tell this setting back."""
+    original(ctx, value)
+    setattr(ctx, _TAKES_NONE, not value)
+
+
+def _cases_for(outputs: list[Tensor]) -> list[Case]:
+    """Besides that of all, those for which a `backward` that takes None for a missing gradient is traced."""
+    if len(outputs) == 1 or context.backward_depth or not getattr(outputs[0].grad_fn, _TAKES_NONE, False):
+        return []
+    if context.call_device() is not None:  # Only the caller knows which of the call's results it will use.
+        raise for_python("applies a function with several results and set_materialize_grads(False)")
+    sizes = range(1, len(outputs)) if len(outputs) <= _MAX_OPTIONAL else [1]
+    return [case for size in sizes for case in itertools.combinations(range(len(outputs)), size)]
+
+
+def _by_torch(outputs: list[Tensor], edges: list[Any], gradients: list[Tensor | None]) -> Sequence[Any]:
+    used: Any = [
+        (x, gradient) for x, gradient in zip(outputs, gradients, strict=True) if gradient is not None
+    ]
+    ends, given = zip(*used, strict=True)
+    found = torch.autograd.grad(ends, edges, given, True, torch.is_grad_enabled(), allow_unused=True)
+    for scope in context.scopes() if len(used) == len(outputs) else ():
         scope.dead_ends.update(edge.node for edge, x in zip(edges, found, strict=True) if x is None)
     return found
 
@@ -142,10 +170,12 @@ def _fitted(gradient: jax.Array, x: jax.Array, cotangents: Sequence[jax.Array]) 
 class Backward:
     """`backward`, from the gradients of `outputs` to those of `inputs`, traced now to run later."""
 
-    def __init__(self, inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
-        kinds = [output.dtype for output in outputs]
-
-        is_ours = getattr(checks.current(), "is_ours", False)
+    def __init__(
+        self, inputs: list[jax.Array], outputs: list[Tensor], backward: Rule, case: Case | None = None
+    ) -> None:
+        """With a `case`, the other gradients are None. It may never run, so its checks stay in the backward pass."""
+        kinds = [x.dtype if case is None or i in case else None for i, x in enumerate(outputs)]
+        is_ours = case is None and getattr(checks.current(), "is_ours", False)
 
         def traced(*cotangents: jax.Array) -> tuple[list[jax.Array | None], Outcome | None]:
             with (
@@ -154,7 +184,10 @@ class Backward:
                 torch.autocast("cpu", enabled=False),
             ):
                 gradients = backward(
-                    [Tensor.wrap(c.conj(), dtype) for c, dtype in zip(cotangents, kinds, strict=True)]
+                    [
+                        dtype and Tensor.wrap(c.conj(), dtype)
+                        for c, dtype in zip(cotangents, kinds, strict=True)
+                    ]
                 )
                 outcome = ledger.take()
             pairs = zip(inputs, gradients, strict=True)
@@ -227,23 +260,38 @@ class Backward:
         return gradients if self._is_checked else checks.report(outcome, gradients)
 
 
-def attach(inputs: list[jax.Array], outputs: list[Tensor], backward: Rule) -> None:
+def attach(
+    inputs: list[jax.Array], outputs: list[Tensor], backward: Rule, cases: Sequence[Case] = ()
+) -> None:
     """Has JAX take the gradient of `outputs` with respect to `inputs` from `backward`."""
     primals = [values.stop_gradient(array_of(output)) for output in outputs]
     for output, primal in zip(outputs, primals, strict=True):
         output._view.take_gradient_from(primal)
-    program = Backward(inputs, outputs, backward)
+    whole = tuple(range(len(outputs)))
+    programs = {case or whole: Backward(inputs, outputs, backward, case) for case in (None, *cases)}
+    saved, structure = jax.tree.flatten({case: x.saved for case, x in programs.items()})
     # A saved result must be the differentiable one.
-    links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in program.saved]
+    links = [next((i for i, primal in enumerate(primals) if primal is x), None) for x in saved]
 
     @jax.custom_vjp
     def attached(inputs: Any, primals: Any, saved: Any) -> Any:
         return primals
 
-    def forward(inputs: Any, primals: Any, saved: Any) -> Any:
+    def forward(*operands: Any) -> Any:
+        inputs, primals, saved = custom_vjp_primal_tree_values(operands) if cases else operands
         results = attached(inputs, primals, saved)
         return results, [x if link is None else results[link] for x, link in zip(saved, links, strict=True)]
 
-    attached.defvjp(forward, lambda saved, cotangents: (program(saved, cotangents), None, None))
-    for output, array in zip(outputs, attached(inputs, primals, program.saved), strict=True):
+    def pull_back(saved: Any, cotangents: Any) -> Any:
+        case = tuple(i for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero))
+        if case and case not in programs:
+            raise NotImplementedError(
+                f"A custom autograd.Function with set_materialize_grads(False) has {len(whole)} results, of which "
+                f"{len(case)} get a gradient. Mark the others with mark_non_differentiable, or let torch give zeros."
+            )
+        given = [x if i in case else ad.zeros_like_aval(x.aval) for i, x in enumerate(cotangents)]
+        return programs[case](jax.tree.unflatten(structure, saved)[case], given) if case else None, None, None
+
+    attached.defvjp(forward, pull_back, symbolic_zeros=bool(cases))
+    for output, array in zip(outputs, attached(inputs, primals, saved), strict=True):
         output._view.take_gradient_from(jnp.asarray(array))

@@ -1,6 +1,7 @@
 """Watches the modules that a jitted function calls by itself, on tensors that it has made of its arrays.
 
-No call of ours surrounds that code, so its operators are the first sign of it.
+No call of ours surrounds that code. So from the first sign of it until its trace ends, calls of modules are wrapped.
+If that sign is an operator inside a module, the module is found on the stack.
 """
 
 from __future__ import annotations
@@ -8,13 +9,18 @@ from __future__ import annotations
 import inspect
 import itertools
 import traceback
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from flaxbridge.base import patching
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import bytecode, jit_cache
+from flaxbridge.dispatch.state import bytecode, jit_cache, lines, places, refusal
+from flaxbridge.dispatch.state.effects import Effects
+from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import is_traced
 
@@ -26,7 +32,7 @@ def _running_modules() -> Iterator[torch.nn.Module]:
     for frame, _ in traceback.walk_stack(None):
         if str(frame.f_globals.get("__name__")).startswith("jax."):
             return
-        if frame.f_code is torch_modules.CALL_CODE:
+        if frame.f_code is torch_modules.CALL.__code__:
             yield frame.f_locals["self"]
 
 
@@ -48,11 +54,48 @@ def _settings_of(module: torch.nn.Module) -> set[str]:
     )
 
 
+def _unwatched_trace() -> Any:
+    return jax_core.staging_trace() if context.scope is None and context.baked is None else None
+
+
+def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_dynamo_compiling() or lines.listeners() or _unwatched_trace() is None:
+        return torch_modules.CALL(module, *args, **kwargs)
+    reads = Reads()
+    reads.handles_effects = False
+    with reads.watching(module), jit_cache.watching(module):
+        result = torch_modules.CALL(module, *args, **kwargs)
+    # The jitted function can use what the call keeps, and may have made the objects that the call changes.
+    changes = Effects(reads).changes
+    for change in changes:
+        kind = change.place.kind
+        is_counter = kind in (places.NAMESPACE, places.CLASS) and "increment" in reads.uses[change.key]
+        if kind in places.GENERATORS or (is_counter and type(change.value) in (int, float)):
+            raise refusal.frozen(f"changes {change.label}")
+    jit_cache.watch_surroundings(reads, [(x.place, x.key) for x in changes])
+    return result
+
+
+_WRAPPED = patching.Shared(
+    lambda undo: undo.enter_context(patching.replaced(torch.nn.Module, torch_modules.CALL.__name__, _call))
+)
+
+
+def start() -> set[int] | None:
+    """To be called when a tensor is made of an array. Gives the ids of the modules that were found on the stack."""
+    if (trace := _unwatched_trace()) is None:
+        return None
+    if trace not in _watched:
+        _watched[trace] = set()
+        _WRAPPED.__enter__()
+        weakref.finalize(trace, _WRAPPED.__exit__)
+    return _watched[trace]
+
+
 def watch_callers() -> None:
     """To be called by an operator in a trace."""
-    if context.scope is not None or context.baked is not None or (trace := jax_core.staging_trace()) is None:
+    if (seen := start()) is None:
         return
-    seen = _watched.setdefault(trace, set())
     for root in [x for x in _running_modules() if id(x) not in seen][-1:]:
         seen.update(map(id, root.modules()))
         tensors = itertools.chain(root.parameters(), root.buffers())

@@ -142,6 +142,21 @@ def lines_of(code: CodeType) -> dict[int | None, Line]:
     return {number: _analyse(found) for number, found in steps.items()}
 
 
+def loaded_later(code: CodeType, offset: int) -> set[str]:
+    """The variables whose values at this offset the code may still use, in a loop's next turn too."""
+    steps = list(dis.get_instructions(code))
+    later = [x for x in steps if x.offset > offset]
+    start = min((x.argval for x in later if "BACKWARD" in x.opname), default=offset)
+    first: dict[str, bool] = {}
+    for step in (*later, *(x for x in steps if start <= x.offset < offset)):
+        accesses = re.findall("(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)", step.opname)
+        names = step.argval if type(step.argval) is tuple else [step.argval]  # Two, from Python 3.13.
+        for access, name in zip(accesses, names, strict=False):
+            if access == "LOAD" or step.offset < offset:  # A later store may be on another branch.
+                first.setdefault(name, access == "LOAD")
+    return {name for name, is_loaded in first.items() if is_loaded}
+
+
 def all_lines(code: CodeType) -> Iterator[Line]:
     """Those of the functions inside it too."""
     yield from lines_of(code).values()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from flaxbridge.dispatch.state import places
-from flaxbridge.dispatch.state.search import follows_attributes
+from flaxbridge.dispatch.state.classes import follows_attributes
 
 _CONTAINERS = list, tuple, set, collections.deque, dict
 _WRAPPERS = types.MethodType, property, staticmethod, classmethod
@@ -50,8 +50,8 @@ class Description:
             self.containers.append(x)
             self.skipped += [x] * (counted is not None and not is_data(x))
             held = _items(x, counted) if issubclass(cls, dict) else list(x)
-        elif cls in _WRAPPERS:
-            held = [part for part in gc.get_referents(x) if type(part) is not dict]
+        elif cls in _WRAPPERS or cls in places.VIEWS:
+            held = [part for part in gc.get_referents(x) if type(part) is not dict or cls in places.VIEWS]
         elif not cls.__weakrefoffset__ and (cls in (types.CellType, bytearray) or follows_attributes(cls)):
             self.is_elusive = True
             kind = (

@@ -29,9 +29,9 @@ from flaxbridge.base import patching, trees
 from flaxbridge.base.compat import jax_core, torch_modes, torch_modules, torch_ops, torch_tensor
 from flaxbridge.dispatch import autocast
 from flaxbridge.dispatch.state import lines, namespaces
+from flaxbridge.dispatch.state.classes import follows_attributes
 from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.reads import Reads
-from flaxbridge.dispatch.state.search import follows_attributes
 from flaxbridge.dispatch.state.snapshots import Snapshot
 from flaxbridge.dispatch.state.surroundings import Surroundings
 from flaxbridge.tensor.context import context

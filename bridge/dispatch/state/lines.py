@@ -84,7 +84,7 @@ def _on_call(frame: FrameType, event: str, arg: Any) -> Any:
         _quiet.add(module)
     elif (act := outside.act_of(frame)) and _is_users(caller := outside.caller_of(frame)):
         for listener in _thread.listeners:
-            listener.meets(act, caller)
+            listener.meets(outside.as_called(act, caller), caller)
     return None
 
 

@@ -12,12 +12,14 @@ import os
 import queue
 import time
 import types
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from flaxbridge.base.errors import Break
+from flaxbridge.dispatch.state import bytecode
 
 UnderJit = Literal["raises", "once", "compared", "traced"]
 
@@ -40,6 +42,9 @@ BUILTINS = {
     id(os.urandom): _ENTROPY,
     id(builtins.input): Act("reads input"),
     id(builtins.print): Act("prints", "traced"),
+    id(warnings.warn): Act(
+        "warns", "traced"
+    ),  # Under another name than `warnings.warn`, which `warned` replaces.
     id(torch.is_inference_mode_enabled): Act("asks for inference mode, which a trace never has,", "traced"),
     id(time.sleep): Act("sleeps", "traced"),
 }
@@ -74,6 +79,16 @@ def act_of(frame: types.FrameType) -> Act | None:
     if code.co_qualname == "Random.__init__" and frame.f_locals["x"] is not None:
         return None
     return known.get(code.co_qualname) or known.get(code.co_name)
+
+
+def as_called(act: Act, caller: Any) -> Act:
+    """NumPy's `RandomState(seed)` starts from the system's random numbers, and then overwrites them."""
+    line, arguments = (
+        bytecode.lines_of(caller.f_code)[caller.f_lineno],
+        caller.f_code.co_code[caller.f_lasti + 1],
+    )
+    is_seeded = act is _ENTROPY and "RandomState" in line.names | line.globals and arguments
+    return act._replace(under_jit="compared") if is_seeded else act
 
 
 def caller_of(frame: types.FrameType) -> types.FrameType | None:

@@ -41,6 +41,7 @@ _VALUES = (
     torch.Size,
 )
 ATOMS = (*_VALUES, type(None), torch.dtype, types.CodeType)
+VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
 
 
 def same(a: Any, b: Any) -> bool:
@@ -156,8 +157,7 @@ FLAG = Kind(lambda x: {"": x.is_set()})
 """Of an event, which is never put back, since another thread may have set it."""
 # One that was never set can't be told from one that was set to None.
 CONTEXT = Kind(lambda x: {"": x.get(None)}, fill=lambda x, new: x.set(new[""]))
-ANSWER = Kind(lambda ask: {"": ask()})
-"""Of a function that tells a library's setting."""
+SETTING = Kind(lambda x: x.ask(), fill=lambda x, new: x.tell(**new))
 REGISTRY = Kind(lambda fn: {"": str(fn.registry)})
 """Of a `singledispatch` function."""
 RESULTS = Kind(lambda cache: {"": lru_caches.oldest_result(cache)})
@@ -175,6 +175,7 @@ STATES: dict[Any, Kind] = {
     contextvars.ContextVar: CONTEXT,
     logging.Logger: Kind(lambda x: {"": max(x.getEffectiveLevel(), x.manager.disable + 1)}),
 }
+GENERATORS = [STATES[cls] for cls in (random.Random, np.random.RandomState, np.random.BitGenerator)]
 OPAQUE = MEMBERS, *STATES.values()
 """What `trees` can't build anew."""
 

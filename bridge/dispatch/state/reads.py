@@ -84,6 +84,7 @@ class Reads(Search):
             x not in self.traces and not (region and x is region.trace) for x in jax_core.staging_traces()
         ):
             self.inner.add(line)
+        self._use_running(frame.f_code)
         self._use_line(line, frame.f_globals)
         self.identities.before_line(line, frame)
         if line.names & {"cond", "while_loop"} and torch.compiler.is_exporting():

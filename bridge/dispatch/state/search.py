@@ -26,24 +26,12 @@ import torch
 
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import lines, outside, places, settings
+from flaxbridge.dispatch.state import classes, lines, outside, places, settings
 from flaxbridge.dispatch.state.places import Kind, Place
 from flaxbridge.tensor.tensor import user_attributes
 
 # Comparing more than this at each call would cost more than compiling saves.
 _MAX_ARRAY_BYTES = 2**26
-# The libraries' classes whose attributes are the user's data.
-_RECORDS: tuple[str, ...] = (
-    "types",
-    "argparse",
-    "collections",
-    "configparser",
-    "unittest.mock",
-    "torch.optim",
-)
-_FLEX_ATTENTION = "torch.nn.attention.flex_attention"
-_RECORDS += ("torch.distributions", "torch.nn.utils", "torch.ao", _FLEX_ATTENTION)
-_RECORDS += ("weakref", "absl.flags", "scipy.sparse")
 _NNX_BOOKKEEPING = "_pytree__", "_trace_state"
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 # Python and torch look these up with no line of the user's naming them.
@@ -52,25 +40,20 @@ _IMPLICIT |= {"__getattr__", "__getitem__", "__enter__", "__exit__", "forward", 
 _IMPLICIT |= {"_value_", "_member_map_"}  # Of enums.
 
 
-def _is_record(cls: type) -> bool:
-    homes = {str(base.__module__) for base in cls.__mro__} - {"collections.abc"}
-    return any(home.startswith(_RECORDS) for home in homes)
-
-
-def follows_attributes(cls: type) -> bool:
-    if any(str(base.__module__).startswith("flax.") for base in cls.__mro__):
-        return False
-    return _is_record(cls) or not lines.is_library(str(cls.__module__))
-
-
 def _is_combined_mask(x: Any) -> bool:
     """Whether it is from `and_masks` or `or_masks`. It holds the user's functions, and each batch has a new one."""
-    return _home(x) == _FLEX_ATTENTION and x.__name__ in ("and_mask", "or_mask")
+    return _home(x) == classes.FLEX_ATTENTION and x.__name__ in ("and_mask", "or_mask")
 
 
 def _home(x: Any) -> str:
     """The module of a Python function, and "" for anything else."""
     return x.__globals__.get("__name__", "<code>") if type(x) is types.FunctionType else ""
+
+
+def _is_setting(name: str, x: Any) -> bool:
+    """Of a library's module, such as `sys.argv`. The user may also have put it there."""
+    is_machinery = name.startswith("_") or name in ("modules", "filters")
+    return type(x) in (list, dict, set, bool, int, float, str) and not is_machinery
 
 
 def _data_names(table: dict[str, Any]) -> set[str]:
@@ -102,6 +85,11 @@ class Search:
         self.caches: list[tuple[Any, str]] = []
         """Those of `lru_cache`, with their labels."""
         self._pending: dict[str, list[tuple[Any, Place | None, str]]] = collections.defaultdict(list)
+        self._functions: dict[int, set[str]] = collections.defaultdict(set)
+        """The pending names that hold a function, by the id of its code."""
+        self._known: set[int] = set()
+        """The ids of the code whose closures the search has found, or the call has made."""
+        self._running: dict[int, types.CodeType] = {}
         self._guesses: set[str] = set()
         self._unnamed: dict[Any, outside.Act] = {}
         """What using an attribute would amount to, until a line names it."""
@@ -168,6 +156,8 @@ class Search:
                 self.visit(place.before[name], place, name)
             elif name in ("print", "open", "input"):
                 self.visit(getattr(builtins, name))
+            elif name in vars(builtins) and not callable(vars(builtins)[name]):
+                self._use_globals(vars(builtins), {name})
         if "globals" in names:
             self._use_globals(table, _data_names(table) - {"globals"})
 
@@ -200,6 +190,20 @@ class Search:
                 self._follow(value, place, name, label)
             else:
                 self._pending[name].append((value, place, label))
+                if place is not None and type(value) is types.FunctionType:
+                    self._functions[id(value.__code__)].add(name)
+
+    def _use_running(self, code: types.CodeType) -> None:
+        """Python and the libraries call methods that no line names, such as `__add__`."""
+        if id(code) in self._running:
+            return
+        self._running[id(code)] = code
+        self._known.update(id(x) for x in code.co_consts if type(x) is types.CodeType)
+        self._add_names({code.co_name, *self._functions.pop(id(code), ())})
+        if id(code) not in self._known and set(code.co_freevars) - {"__class__"}:
+            # A library holds the function where no search looks, and a frame does not tell its function.
+            for x in gc.get_referrers(code):
+                self.visit(x if type(x) is types.FunctionType else None)
 
     def _add(self, x: Any, kind: Kind, owner: Any, label: str, names: Any = None) -> Place:
         self.places[id(x)].append(place := Place(kind, owner, label, names))
@@ -235,8 +239,8 @@ class Search:
         cls = type(x)
         if x is os.getenv or x is np.random or x is np.random.seed:
             self.visit(os.environ if x is os.getenv else np.random.rand, label="NumPy's generator")
-        if (question := settings.question_for(x)) is not None:
-            self._add(question, places.ANSWER, question, "a setting of a library")
+        for setting in (setting for setting in settings.behind(x) if id(setting) not in self.places):
+            self._add(setting, places.SETTING, setting, "a setting of a library")
         if id(x) in outside.BUILTINS:
             self.meets(outside.BUILTINS[id(x)])
         elif issubclass(cls, torch.nn.Module):
@@ -245,9 +249,9 @@ class Search:
             own = lines.is_library(name := vars(x).get("__name__"))
             if name in ("torch", "torch.nn", "torch.nn.functional"):
                 self._add(x, places.LIBRARY, x, f"{name}.{{}}")
-            self._await_names(
-                vars(x), None if own else self._place_of_globals(vars(x)), f"{x.__name__}'s state"
-            )
+            data = {k: v for k, v in vars(x).items() if not own or _is_setting(k, v)}
+            self._await_names(data, self._place_of_globals(vars(x)) if data else None)
+            self._await_names(vars(x) if own else {}, None, f"{x.__name__}'s state")
         elif issubclass(cls, type):
             self._open_class(x)
         elif issubclass(cls, torch.Tensor):
@@ -272,15 +276,18 @@ class Search:
                 self.visit(base)
         elif not lines.is_library(cls.__module__):
             self._open(cls, places.CLASS, f"{cls.__name__}.{{}}", by_name=True)
-            for base in cls.__bases__:
+            for base in (*cls.__bases__, type(cls)):
                 self.visit(base)
 
     def _open_special(self, x: Any, cls: type, place: Place | None, key: Any, label: str) -> bool:
         if _home(x) and not lines.is_library(_home(x)):
+            self._known.add(id(x.__code__))
             self._open(x, places.PARTS, label, by_name=True)
             self._open(x, places.ATTRIBUTES, f"{x.__name__}.{{}}", by_name=True)
-        elif cls is types.MethodType or cls is functools.partial or _is_combined_mask(x):
+        elif cls is types.MethodType or issubclass(cls, functools.partial) or _is_combined_mask(x):
             self._open(x, places.PARTS, label)
+            if not lines.is_library(cls.__module__):
+                return False
         elif cls is types.CellType:
             name = next(iter(self.edges[id(x)].values()))[1]
             self._open(x, places.cell(name), f"the variable {name}")
@@ -315,12 +322,12 @@ class Search:
         for base, kind in kinds:
             if issubclass(cls, base):
                 self._open(x, kind, label)
-        homes, is_record = [str(base.__module__) for base in cls.__mro__], _is_record(cls)
+        homes, is_record = [str(base.__module__) for base in cls.__mro__], classes.is_record(cls)
         if issubclass(cls, threading.local) and not homes[0].startswith("flaxbridge"):
             self._open(x, places.THREAD_LOCAL, f"{label}.{{}}", by_name=True)
         elif self.exact and trees.is_nnx_object(x) and self._is_users(x):
             self._open_nnx(x, label)
-        elif not follows_attributes(cls):
+        elif not classes.follows_attributes(cls):
             self._look_inside(x, cls, label)
         elif cls is not collections.OrderedDict:
             label = f"{label if lines.is_library(homes[0]) else cls.__name__}.{{}}"
@@ -351,8 +358,11 @@ class Search:
             if type(vars(x).get("registry")) is types.MappingProxyType:
                 self._add(x, places.REGISTRY, x, f"what is registered with {x.__name__}")
                 held += x.registry.values()
-        elif cls in (property, staticmethod, classmethod):
-            held = gc.get_referents(x)
+        elif cls in (property, staticmethod, classmethod, functools.cached_property):
+            held = [vars(x)["func"]] if cls is functools.cached_property else gc.get_referents(x)
+        elif cls in places.VIEWS:
+            self.visit(gc.get_referents(x)[0], label=label)
+            return
         elif cls is types.MappingProxyType or hasattr(cls, "cache_clear") or hasattr(cls, "__self__"):
             # A cache's own table changes no result, but what it hands out may.
             held = [x.__self__] if hasattr(cls, "__self__") else gc.get_referents(x)
@@ -376,7 +386,7 @@ class Search:
     def _look_through(self, x: Any, label: str) -> None:
         """Follows an attribute of a library's module, if it leads to state or to the user's code."""
         is_state = id(x) in map(id, (os.environ, os.getenv, sys.stdout, sys.stderr, torch.default_generator))
-        is_state |= settings.question_for(x) is not None
+        is_state |= bool(settings.behind(x))
         is_users = _home(x) and not lines.is_library(_home(x))
         if (
             is_state

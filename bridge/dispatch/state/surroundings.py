@@ -13,7 +13,6 @@ import itertools
 import operator
 import os
 import sys
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -31,7 +30,7 @@ from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
 
 _MUTABLE = list, dict, set, collections.deque, np.ndarray, torch.Tensor, types.SimpleNamespace
-_BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read, places.ANSWER.read
+_BY_THREAD = places.THREAD_LOCAL.read, places.CONTEXT.read, places.SETTING.read
 
 
 @dataclasses.dataclass(eq=False)
@@ -146,7 +145,7 @@ class Surroundings:
     def _ways_to(self, place: Place, reads: Reads) -> Iterator[tuple[Any, Any, Collection[Any]]]:
         """How to reach the place's owner later, how to read it, and the names that count."""
         kind, owner = place.kind, place.owner
-        names = [x for x in place.counted(place.before) if not str(x).startswith("__")]
+        names = [name for name, x in place.counted(place.before).items() if not _is_bookkeeping(name, x)]
         if type(owner) is types.CellType:
             # The function that closes over it may have been made for this one trace.
             if is_data(owner):
@@ -158,8 +157,8 @@ class Surroundings:
         elif kind is places.ITEMS:
             if any(owner is x for x in (vars(os.environ)["_data"], *torch_modules.global_hooks())):
                 yield lambda: owner, _whole, ["contents"]
-        elif kind in (places.CONTEXT, places.ANSWER):
-            yield lambda: owner, kind.read, [""]
+        elif kind in (places.CONTEXT, places.SETTING):
+            yield lambda: owner, kind.read, list(place.before)
         elif not type(owner).__weakrefoffset__:
             return
         elif type(owner) is types.FunctionType and kind is places.PARTS:
@@ -168,9 +167,8 @@ class Surroundings:
         elif kind is places.LIBRARY or (kind is places.CLASS and lines.is_installed(owner)):
             table = kind.read(owner)
             yield lambda: table, _itself, names if kind is places.CLASS else reads.functions_of(place)
-        elif (
-            kind in (places.MEMORY, places.FLAG, places.REGISTRY, places.RESULTS)
-            or type(owner) is functools.partial
+        elif kind in (places.MEMORY, places.FLAG, places.REGISTRY, places.RESULTS) or (
+            kind is places.PARTS and isinstance(owner, functools.partial)
         ):
             yield weakref.ref(owner), kind.read, list(place.before)
         elif kind in (places.CLASS, places.ATTRIBUTES, places.SLOTS, places.THREAD_LOCAL):
@@ -256,6 +254,12 @@ class Surroundings:
         return frozenset(differences)
 
 
+def _is_bookkeeping(name: Any, x: Any) -> bool:
+    """Python's own, or a method that the watcher of modules replaces."""
+    is_method = type(x) is types.FunctionType and name not in ("__setattr__", "__delattr__")
+    return str(name).startswith("__") and not is_method
+
+
 def _keys_of(place: Place, reads: Reads) -> Collection[Any] | None:
     if reads.only_uses(place, "item"):
         return reads.names
@@ -290,10 +294,8 @@ def _changeable_parts(fn: types.FunctionType, names: Collection[str]) -> list[st
 
 
 def _outermost_jax_call() -> object:
-    """A token that its frame holds. Keeping the frame would keep the function and its arguments alive."""
-    frames = [frame for frame, _ in traceback.walk_stack(None)]
-    call = next((x for x in reversed(frames) if str(x.f_globals.get("__name__")).startswith("jax.")), None)
-    return call and call.f_locals.setdefault("<flaxbridge call>", object())
+    """A token for it. Keeping its frame would keep the function and its arguments alive."""
+    return jax_core.notes_of_outermost_call().setdefault("token", object())
 
 
 def _itself(table: dict[str, Any]) -> dict[str, Any]:
