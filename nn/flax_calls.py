@@ -161,7 +161,7 @@ class Calls:
             key = cache.key_for(
                 (spec, settings, types, count := processes(), sharded, around), inputs, device
             )
-        traced: Any = self._cache.find(key)
+        traced: Any = None if self.outside.must_be_seen() else self._cache.find(key)
         if traced is None:
             own, named = names()
             # As in torch, autocast leaves double precision alone.
@@ -185,7 +185,8 @@ class Calls:
                 traced.in_place = "saved"
             if is_main and traced.error is None:
                 self._fitting = fitting or arguments.shapes_of(named)
-            self._cache.add(key, traced, {f"argument {name!r}": x for name, x in named})
+            if not self.outside.must_be_seen():
+                self._cache.add(key, traced, {f"argument {name!r}": x for name, x in named})
         return Call(traced, state, given, device, objects, parts)
 
 

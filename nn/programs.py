@@ -16,6 +16,7 @@ import torch
 from flaxbridge.base import errors, trees, wide
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.gradients import closed_over
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state.jax_code import Outside
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
@@ -170,10 +171,16 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
     with (
         jax_core.with_axes(dict.fromkeys(axes, request.processes)),
         jax.enable_x64(True) if is_wide else contextlib.nullcontext(),
+        closed_over.collecting() as weights,
     ):
         fn = functools.partial(_in_flax_widths, fn, count)
         staged = flax_original.traced(
             request.outside, model, spec, lambda: stage(fn, inputs, model.name, request.device)
+        )
+    if weights and torch.is_grad_enabled():
+        raise errors.StateError(
+            f"{model.name} calls torch code that closes over weights, which would get no gradient. Make that code a "
+            "layer with TorchToNNX or TorchToLinen, or freeze the weights with requires_grad_(False)."
         )
     _refuse_other_collectives(model.name, staged, axes)
     guard = Guard()

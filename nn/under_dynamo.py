@@ -114,8 +114,7 @@ def _state_of(layer: Any) -> Any:
     """All that a call depends on besides its arguments and its tensors."""
     settings, averaging = layer._settings(None)
     # Dynamo guards the first four itself: the device, grad mode, autocast and the default dtype.
-    with torch.autocast("cpu", enabled=False):  # JAX's settings follow it too, until they are hashed.
-        hash(process := (flax_calls.processes(), flax_modules.interceptors(), cache.settings(None)[4:]))
+    process = flax_calls.processes(), flax_modules.interceptors(), cache.settings(None)[4:]
     return layer._programs.likeness(), layer._place, settings, len(averaging), process
 
 

@@ -15,9 +15,9 @@ import torch
 from flaxbridge.base import arrays, dtypes, trees, wide
 from flaxbridge.base.compat import torch_compiler
 from flaxbridge.dispatch import autocast, randomness
-from flaxbridge.dispatch.gradients import autograd, grad_attribute
+from flaxbridge.dispatch.gradients import autograd, closed_over, grad_attribute
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
-from flaxbridge.dispatch.state import by_hand, jit_cache, refusal
+from flaxbridge.dispatch.state import by_hand, jit_cache, late_reads, refusal
 from flaxbridge.tensor import checks
 from flaxbridge.tensor.context import Scope, context
 from flaxbridge.tensor.tensor import Tensor, for_jax
@@ -43,11 +43,14 @@ def torch_scope(env: Environment | None = None, key: Any = None, *, grad: bool =
             # A trace runs once for many calls, so it must leave no mark on torch's generator.
             stack.enter_context(randomness.rewound(if_drawn=True))
             stack.enter_context(randomness.keyed(key))
-        context.scope, context.running = scope, []
+        context.scope, context.running, context.scopes_entered = scope, [], context.scopes_entered + 1
         torch.set_autocast_cache_enabled(False)  # It would carry tensors into the trace and out of it.
         try:
             yield scope
             grad_attribute.check_nodes(scope)
+            late_reads.check(scope.late_reads)
+            if scope.parent is not None:
+                scope.parent.late_reads += scope.late_reads
         finally:
             context.scope, context.running = outer[:2]
             torch.set_autocast_cache_enabled(outer[2])
@@ -137,7 +140,8 @@ def _call_torch(torch_func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             args, kwargs, lambda x: _is_jax_dtype(x) or _is_foreign(x, ("torch",)), torch_view
         )
         args, kwargs = trees.map_leaves(wrap_argument, (args, kwargs), is_argument)
-        return for_jax(torch_func(*args, **kwargs))
+        closed_over.note(result := torch_func(*args, **kwargs))
+        return for_jax(result)
 
 
 @torch_compiler.hidden_from_dynamo
@@ -199,11 +203,12 @@ def call_with_autograd(
     in_double = not is_ours and any(dtypes.is_double(x.dtype) for x in tensors)
     flat = exact if is_ours else functools.partial(wide.call if in_double else call_narrowed, exact)
     # Outside a trace the function may then branch on values, which `wide.call` would hide from it.
-    with jax.enable_x64(True) if in_double and not context.tracing() else contextlib.nullcontext():
+    x64 = jax.enable_x64(True) if in_double and not context.tracing() else contextlib.nullcontext()
+    with x64, closed_over.collecting() as weights:
         results = autograd.apply(
             JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device
         )
-    return trees.unflatten(result_specs[0], results)
+    return trees.unflatten(result_specs[0], closed_over.linked(results, weights))
 
 
 def call_narrowed(fn: Callable[..., list[Any]], *operands: Any) -> list[Any]:

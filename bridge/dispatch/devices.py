@@ -160,25 +160,26 @@ def _new(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return _to(func, (result, MARKER), {}) if isinstance(args[0], Tensor) else result
 
 
+def _home(tensor: torch.Tensor) -> torch.device:
+    return _CPU if host.holds(tensor) else tensor.device
+
+
 def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """`torch.tensor` and its kind, which build on the CPU with the dispatcher switched off."""
     kwargs = dict(kwargs)
     if func is torch.Tensor.new_tensor:
         like, args, func = args[0], args[1:], torch.tensor
-        kwargs |= {"dtype": kwargs.get("dtype") or like.dtype, "device": kwargs.get("device") or like.device}
+        kwargs |= {"dtype": kwargs.get("dtype") or like.dtype, "device": kwargs.get("device") or _home(like)}
     data = args[0] if args else kwargs.pop("data" if "data" in kwargs else "obj")
     device = translate(kwargs.pop("device", None))
-    if device is None and isinstance(data, Tensor) and host.holds(data):
-        device = _CPU
-    elif device is None:
-        device = data.device if isinstance(data, torch.Tensor) else torch_modes.default_device()
+    if device is None:
+        device = _home(data) if isinstance(data, torch.Tensor) else torch_modes.default_device()
     on_jax = device == MARKER or (context.tracing() and str(device) != "meta")
     if isinstance(data, list | tuple) and _holds_bridge_tensor(data):
         data = _stack(data)
     if not on_jax and not isinstance(data, Tensor):
         return call_natively(func, (data,), kwargs | {"device": device})
     requires_grad, copy = kwargs.pop("requires_grad", False), kwargs.pop("copy", None)
-    target = MARKER if on_jax else device or "cpu"
     if not isinstance(data, torch.Tensor):
         with torch_modes.plain_torch():
             data = numpy_memory.lifted(plain := func(data, dtype=kwargs.get("dtype")))
@@ -186,8 +187,8 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     elif func is torch.tensor:
         data, copy = data.detach(), True
     options = {"dtype": kwargs.get("dtype"), "copy": bool(copy)}
-    target = _CPU if host.holds(data) and (device is None or torch.device(device) == _CPU) else target
-    result = _to(func, (data, target), options)
+    stays = host.holds(data) and torch.device(device or _CPU) == _CPU
+    result = _to(func, (data, MARKER if on_jax and not stays else device or _CPU), options)
     return result.requires_grad_() if requires_grad else result
 
 

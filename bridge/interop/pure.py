@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import torch
 
-from flaxbridge.base import dtypes, trees
+from flaxbridge.base import dtypes, errors, trees
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch import calls
-from flaxbridge.dispatch.gradients import grad_attribute
+from flaxbridge.dispatch.gradients import closed_over, grad_attribute
 from flaxbridge.dispatch.state import jit_cache, refusal
 from flaxbridge.interop.weight_hooks import with_hooks_of
 from flaxbridge.program import functionalize, weight_aliases
@@ -67,6 +67,7 @@ def _call(
     trained = [name for name, x in stand_ins.items() if jax_core.differentiating_trace(x._view.storage.value)]
     if trained:
         grad_attribute.check_saved(trees.flatten(result)[0])
+    _refuse_constants(state, trained, closed_over.behind(result))
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
     weight_aliases.refuse_shared(state.tensors(), [*written, *trained])
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
@@ -76,6 +77,21 @@ def _call(
             checks.note_fit(array_of(tensor))
     as_given = {state.first_name[name]: name for group in groups for name in group}
     return trees.map_for_jax(array_of, (result, {as_given.get(name, name): t for name, t in written.items()}))
+
+
+def _refuse_constants(state: ModuleState, trained: list[str], constants: dict[int, torch.Tensor]) -> None:
+    """Raises if one module closes over a weight that another, under the same `jax.grad`, has as an array."""
+    if not trained:
+        return
+    notes = jax_core.notes_of_outermost_call()
+    names, others = notes.setdefault("trained", {}), notes.setdefault("closed over", set())
+    names |= {id(state.entries[name].tensor): f"{type(state.module).__name__}'s {name}" for name in trained}
+    others |= constants.keys() - set(map(id, state.tensors().values()))
+    for key in others & names.keys():
+        raise errors.StateError(
+            f"One torch module trains {names[key]}, while another reaches that weight through a list or a closure, "
+            "and would keep its old values. Make it an attribute of both, or wrap a parent of the two."
+        )
 
 
 def takes(module: torch.nn.Module, method: Method, argument: str) -> bool:

@@ -232,9 +232,8 @@ def jax_shard_map(torch_function: Function, kwargs_for_jax_shard_map: Options = 
             key = jax.random.fold_in(key, jax.lax.axis_index(tuple(axes)))
         with checks.collecting() as ledger, calls.torch_scope(key=key) as scope:
             args = trees.map_leaves(Tensor.wrap, arrays, calls.is_argument)
-            inputs = [Input(x) for x in trees.flatten(args, trees.is_tensor)[0]]
-            result = torch_function(*args)
-            if any(x.was_written() for x in inputs):
+            result, has_changed = argument_changes.watched(functools.partial(torch_function, *args), args)
+            if has_changed:
                 raise errors.StateError(
                     "A function under jax_shard_map writes to an argument. Return the new value."
                 )
@@ -279,4 +278,10 @@ def wrap_jax_jit(
 
 def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, **options: Any) -> Any:
     """`jax.lax.fori_loop` over a torch function `body_fun(i, value)`, which is traced once."""
-    return calls.call_jax(jax.lax.fori_loop, lower, upper, body_fun, init_val, **options)
+
+    def loop(lower: Any, upper: Any, init_val: Any) -> Any:
+        return calls.call_jax(jax.lax.fori_loop, lower, upper, body_fun, init_val, **options)
+
+    # A compiled call takes the weights that the body closes over as inputs, so that they get gradients.
+    is_recorded = torch.is_grad_enabled() and not context.tracing()
+    return (Compiled(loop, only_traced=True) if is_recorded else loop)(lower, upper, init_val)

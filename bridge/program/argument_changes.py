@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from flaxbridge.base import trees
+from flaxbridge.program.capture import Input
+from flaxbridge.tensor.tensor import Tensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +26,18 @@ def filled(tree: Any, originals: Sequence[Any]) -> Any:
     return trees.map_leaves(lambda x: originals[x.index], tree, lambda x: type(x) is _Place)
 
 
+def _outline(arguments: Any) -> tuple[list[Any], Any]:
+    tensors, spec = trees.flatten(arguments, trees.is_tensor)
+    return tensors, (spec, list(map(id, tensors)))
+
+
 def apply(arguments: Any, after: Any) -> None:
-    (old, before), (new, now) = (trees.flatten(x, trees.is_tensor) for x in (arguments, after))
-    if before != now or list(map(id, old)) != list(map(id, new)):
+    if _outline(arguments)[1] != _outline(after)[1]:
         trees.update_in_place(arguments, after)
+
+
+def watched(run: Callable[[], Any], arguments: Any) -> tuple[Any, bool]:
+    """`run()`, and whether it has written to a traced tensor or changed a container among the `arguments`."""
+    tensors, before = _outline(arguments)
+    inputs, result = [Input(x) for x in tensors if isinstance(x, Tensor)], run()
+    return result, any(x.was_written() for x in inputs) or _outline(arguments)[1] != before

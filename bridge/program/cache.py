@@ -14,7 +14,7 @@ import jax
 import torch
 
 from flaxbridge.base import errors, trees
-from flaxbridge.base.compat import jax_core, torch_autograd
+from flaxbridge.base.compat import torch_autograd
 from flaxbridge.dispatch import autocast, lowering
 from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.dispatch.state.snapshots import signature
@@ -33,26 +33,23 @@ _SETTINGS = (
 )
 
 
-def settings(device: torch.device | None, *, is_guarded: bool = False) -> tuple[Hashable, ...]:
-    """All that changes a trace besides its arguments and what its guard watches, as `_SETTINGS` names it.
-
-    Flax code has no guard for the torch modules inside it, so it follows them as the user's own `jax.jit` does.
-    """
+def settings(device: torch.device | None, *, is_torch_code: bool = False) -> tuple[Hashable, ...]:
+    """All that changes a trace besides its arguments and what its guard watches, as `_SETTINGS` names it."""
     env, keys = context.environment, context.keys
     return (
         *(device, torch.is_grad_enabled(), autocast.dtype_on(device), torch.get_default_dtype()),
         *(lowering.precision_of("matmul"), lowering.precision_of("convolution")),
         *(env.mesh, env.use_flash_attention, tuple(env.overrides.items()), env.config.check_traced_values),
-        *(jit_cache.jax_settings() if is_guarded else jax_core.trace_settings(), keys and keys.key.dtype),
-        *(jit_cache.torch_surroundings(), is_guarded and torch_autograd.needs_transformable_function()),
+        *(jit_cache.jax_settings(), keys and keys.key.dtype),
+        *(jit_cache.torch_surroundings(), is_torch_code and torch_autograd.needs_transformable_function()),
     )
 
 
 def key_for(
-    structure: Hashable, inputs: Sequence[Any], device: torch.device | None, *, is_guarded: bool = False
+    structure: Hashable, inputs: Sequence[Any], device: torch.device | None, *, is_torch_code: bool = False
 ) -> Hashable:
     """Torch functions must be switched off."""
-    return structure, tuple(map(signature, inputs)), settings(device, is_guarded=is_guarded)
+    return structure, tuple(map(signature, inputs)), settings(device, is_torch_code=is_torch_code)
 
 
 class _Argument(NamedTuple):

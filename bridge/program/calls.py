@@ -12,6 +12,7 @@ import torch
 from flaxbridge.base import trees
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import torch_kernels
+from flaxbridge.dispatch.state import late_reads
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.program import retained
 from flaxbridge.program.capture import as_tensor
@@ -41,6 +42,8 @@ class Call(NamedTuple):
             trees.update_in_place((args, kwargs), changed)
         if kept is not None:
             guard.effects.replay(kept)
+        if guard.late_reads:
+            late_reads.watch_until_backward(guard.late_reads, self.inputs, (result, changed, kept))
         return result
 
     def warn(self) -> None:

@@ -15,7 +15,7 @@ from flaxbridge.base.compat import torch_autograd
 from flaxbridge.base.errors import Break
 from flaxbridge.dispatch import calls
 from flaxbridge.dispatch.gradients import grad_attribute
-from flaxbridge.dispatch.state import namespaces, places, refusal, warned
+from flaxbridge.dispatch.state import late_reads, namespaces, places, refusal, warned
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import NeedsPython, Reads
 from flaxbridge.dispatch.state.snapshots import identical
@@ -243,7 +243,7 @@ class Request:
             leftovers.refuse(left[0])
 
     def _call(self, found: Traced, args: Any, kwargs: Any) -> Any:
-        guard, result = found.guard, None
+        guard, result, scope, late = found.guard, None, found.outputs.scope, []
         found.reads = reads = guard.reads(self.spec, stops=self.stops)
         try:
             with (
@@ -252,6 +252,8 @@ class Request:
                 namespaces.noting(reads.note, assignments=True),
             ):
                 result = self.fn(*args, **kwargs)
+            late, scope.late_reads = scope.late_reads, []
+            late_reads.check(late)
         except NeedsPython:
             if not (self.stops and reads.reason):
                 raise
@@ -260,6 +262,10 @@ class Request:
         if self.stops and (reason := reads.reason or effects.blocked):
             found.stopped_at = reads.act and reads.act.place
             found.give_up(reason)
+        if scope.device is not None:  # Otherwise the caller is a trace, and nothing comes between the passes.
+            guard.late_reads = late_reads.of_the_caller(late, reads, found.outputs.traced)
+            if self.stops and (reason := late_reads.likely_to_change(guard.late_reads)):
+                found.give_up(reason)
         if reason := effects.blocked or (reads.reason if reads.seeds else None):
             raise refusal.frozen(reason, "In a training step, in generate and under gradient_checkpoint")
         if reason := reads.reason or effects.unrepeatable:

@@ -99,7 +99,7 @@ class Compiled:
                 if not stops:
                     raise
                 return self._in_python("its tensors are on several devices", inputs)
-            key: Any = cache.key_for((spec, pattern), inputs, device, is_guarded=True)
+            key: Any = cache.key_for((spec, pattern), inputs, device, is_torch_code=True)
             # A program made inside another trace may hold that trace's values.
             program: Any = None if nested else self._cache.find(key, missed)
         if missed and breaks.may_assume():

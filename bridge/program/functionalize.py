@@ -13,7 +13,7 @@ import torch
 
 from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_modules
-from flaxbridge.dispatch.state import lines, namespaces
+from flaxbridge.dispatch.state import late_reads, lines, namespaces
 from flaxbridge.tensor.context import context
 
 Method = str | Callable[..., Any]
@@ -93,7 +93,7 @@ class ModuleState:
         self, tensors: Mapping[str, torch.Tensor], training: bool | None = None
     ) -> Iterator[Changes]:
         """A block in which the module holds `tensors`, for this thread. What it assigns is undone and reported."""
-        changes = Changes()
+        changes, late = Changes(), [] if context.scope is None else context.scope.late_reads
         owners = {id(owner): (prefix, owner) for prefix, owner in reversed(self.modules.items())}.values()
         with namespaces.private(owner for _, owner in owners):
             saved = [
@@ -106,6 +106,7 @@ class ModuleState:
                 if training is not None:
                     self.module.train(training)
                 yield changes
+                late_reads.check(late)
                 self._check_identities(tensors)
                 changes.untied = [name for name, entry in self.entries.items() if entry.is_untied()]
             finally:
@@ -114,6 +115,7 @@ class ModuleState:
                     _restore_attributes(prefix, owner, attributes, changes)
                     if training is not None:
                         owner.training = attributes["training"]
+                late_reads.settle(late)
 
     def _check_identities(self, tensors: Mapping[str, torch.Tensor]) -> None:
         for reads in lines.listeners()[-1:]:

@@ -19,6 +19,7 @@ from flaxbridge.base import trees
 from flaxbridge.base.compat import jax_core, torch_modes
 from flaxbridge.dispatch.state import places
 from flaxbridge.dispatch.state.effects import Effects
+from flaxbridge.dispatch.state.late_reads import Read
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, Touched, identical, signature, watch_tensors
@@ -100,6 +101,7 @@ class Guard:
         self._root = None if root is None else weakref.ref(root)
         self.effects: Effects | None = None
         self.warnings: list[Warned] = []
+        self.late_reads: list[Read] = []
         self.side_effect: str | None = None
         """What the code does that rules out running the program for another call."""
         self.moving: set[str] = set()

@@ -73,7 +73,7 @@ class Repeats:
             except trace.SeveralDevices:
                 return None, inputs, None
         device = held.devices[kinds]
-        return (spec, pattern, kinds, cache.settings(device, is_guarded=True)), inputs, device
+        return (spec, pattern, kinds, cache.settings(device, is_torch_code=True)), inputs, device
 
     def find(self, call: Any) -> tuple[Call | PythonCall, ModuleState, dict[str, torch.Tensor]] | None:
         """The call ready to run, with the module's state and tensors, if all is as for an earlier one."""

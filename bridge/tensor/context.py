@@ -54,6 +54,8 @@ class Scope:
     """Those of torch's graph that the user's code has looked at, with the number of hooks that they had then."""
     dead_ends: set[Any] = dataclasses.field(default_factory=set)
     """The nodes to which a custom `backward` gives None."""
+    late_reads: list[Any] = dataclasses.field(default_factory=list)
+    """What its gradient hooks and custom `backward` methods have read of Python's state."""
     knows_gradients: bool = False
     """Only those of its tensors that require grad will get a gradient. Under JAX or `torch.func`, any may."""
     assigned: set[str] = dataclasses.field(default_factory=set)
@@ -88,8 +90,11 @@ class Context(threading.local):
         self.overriding: list[Any] = []
         """The torch functions whose user-given definitions are running."""
         self.scope: Scope | None = None
+        self.scopes_entered = 0
         self.baked: dict[int, torch.Tensor] | None = None
         """The older tensors whose values a program of the user's own takes in, by id."""
+        self.closed_over: dict[int, torch.Tensor] | None = None
+        """The weights that the torch code inside a call of a JAX function has closed over, by id."""
         self.keys: KeyStream | None = None
         self.properties: dict[tuple[int, str], Any] = {}
         self.running: list[Any] = []

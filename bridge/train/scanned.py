@@ -12,12 +12,14 @@ from typing import Any
 import jax
 import torch
 
-from flaxbridge.base import errors, trees
+from flaxbridge.base import eager, errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls, randomness
+from flaxbridge.dispatch.gradients import closed_over
 from flaxbridge.dispatch.state import namespaces
 from flaxbridge.dispatch.state.snapshots import tensor_attributes
 from flaxbridge.interop.pure import call_purely
+from flaxbridge.program import argument_changes
 from flaxbridge.program.functionalize import ModuleState
 from flaxbridge.tensor import checks, meshes
 from flaxbridge.tensor.context import context
@@ -122,7 +124,17 @@ class ScannedModule(torch.nn.Module):
 
             def call(module: torch.nn.Module) -> list[torch.Tensor]:
                 args, kwargs = trees.unflatten(constant_spec, others)
-                result = module(trees.unflatten(spec, map(Tensor.wrap, carry)), *args, **kwargs)
+                run = functools.partial(
+                    module, trees.unflatten(spec, map(Tensor.wrap, carry)), *args, **kwargs
+                )
+                result, has_changed = argument_changes.watched(run, (args, kwargs))
+                if has_changed:
+                    error = errors.StateError(
+                        "A scanned layer changes an argument that all the layers share, which the next would not "
+                        "see. Pass it on in the first argument and the result."
+                    )
+                    raise eager.would_run(error, "scans layers that change a shared argument")
+                closed_over.note(result)
                 return _checked(result, spec, carry)
 
             given = shared | tensors

@@ -658,3 +658,27 @@ def test_python_state_that_a_flax_call_would_freeze_is_refused():
 
     with pytest.raises(fb.StateError, match="would be frozen"):
         fb.FlaxNNModule(ENV, TorchToNNX(Counting()))(torch.ones(()))
+
+
+class AroundTorch(linen.Module):
+    net: torch.nn.Module
+
+    @linen.compact
+    def __call__(self, x):
+        return TorchToLinen(self.net)(x)
+
+
+AROUND_TORCH = {
+    "nnx": lambda net: fb.FlaxNNModule(ENV, TorchToNNX(net)),
+    "linen": lambda net: fb.FlaxNNModule(ENV, AroundTorch(net), (torch.ones(1),)),
+    "function": lambda net: fb.nn.JaxModule(lambda _, x: fb.interop.call_torch(net, x), {}),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", AROUND_TORCH)
+def test_torch_inside_flax_inside_torch_follows_every_change(name, compiled):
+    module, x = AROUND_TORCH[name](net := torch.nn.LeakyReLU(1.0)), -torch.ones(1)
+    call = fb.compile(torch.nn.Sequential(module)) if compiled else module
+    for net.negative_slope in (1.0, 2.0, 3.0, 1.0):
+        assert_same(call(x), net(x))

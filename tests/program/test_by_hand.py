@@ -1,6 +1,5 @@
 """A module that a jitted function calls by itself, on tensors that it has made of its arrays."""
 
-import gc
 import random
 
 import jax
@@ -29,7 +28,7 @@ def test_what_it_reads_is_followed(wrap):
     run = jitted(Function(lambda x: x * scale[0]), wrap)
     first, scale[0] = run(ONES)[0], 3
     assert (first, run(ONES)[0]) == (2, 3)
-    gc.collect()
+    torch.nn.Identity()(ONES)
     assert torch.nn.Module._call_impl.__module__ == torch.nn.Module.__module__
 
 

@@ -184,9 +184,9 @@ def test_a_finaliser_runs_at_each_call(route):
 SETTINGS = {
     "the default dtype": (torch.get_default_dtype, lambda x: torch.set_default_dtype(x), torch.float64),
     "a flag": (
-        lambda: torch.backends.cudnn.benchmark,
-        lambda x: setattr(torch.backends.cudnn, "benchmark", x),
-        True,
+        lambda: torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
+        lambda x: setattr(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction", x),
+        False,
     ),
     "a kernel": (
         torch.backends.cuda.math_sdp_enabled,

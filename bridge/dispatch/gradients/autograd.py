@@ -294,22 +294,26 @@ def _derivative(ctx: Any, function: JaxFunction, directions: list[Any], present:
     return tuple(next(results) if here else None for here in present)
 
 
-def link(results: list[Tensor], sources: Sequence[torch.Tensor]) -> list[Tensor]:
-    """Records in torch's graph that traced results depend on `sources`, where only JAX has the derivative."""
+def link(results: list[Any], sources: Sequence[torch.Tensor], error: str | None = None) -> list[Tensor]:
+    """Records in torch's graph that results depend on `sources`, where only JAX has the derivative."""
     if not (torch.is_grad_enabled() and any(source.requires_grad for source in sources)):
         return results
-    return list(torch_autograd.native_function_apply(_Link, results, *sources))
+    return list(torch_autograd.native_function_apply(_Link, results, error, *sources))
 
 
 class _Link(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, results: list[Tensor], *sources: torch.Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, results: list[Tensor], error: str | None, *sources: torch.Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.error = error
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
         raise NotImplementedError(
-            "torch.autograd.grad can't go through traced control flow from inside a trace. Differentiate "
+            ctx.error
+            or "torch.autograd.grad can't go through traced control flow from inside a trace. Differentiate "
             "the whole compiled call instead."
         )
 

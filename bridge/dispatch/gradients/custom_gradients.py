@@ -26,6 +26,7 @@ from flaxbridge.dispatch.gradients import autograd, checkpointing
 from flaxbridge.dispatch.gradients.grad_attribute import for_python, is_older
 from flaxbridge.dispatch.signatures import Args, Kwargs, tensors_in
 from flaxbridge.dispatch.special import selection
+from flaxbridge.dispatch.state import late_reads
 from flaxbridge.kernels.attention.derivatives import varying_like
 from flaxbridge.ops.promotion import widen
 from flaxbridge.tensor import checks, meshes, values
@@ -92,7 +93,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     results = result if isinstance(result, tuple) else (result,)
     written = [i for i in positions if proxies[i]._view.storage.version]
     if outputs := list({id(x): x for x in results if isinstance(x, Tensor) and x.requires_grad}.values()):
-        attach(inputs, outputs, functools.partial(_by_torch, outputs, edges), _cases_for(outputs))
+        with late_reads.watching(cls, getattr(outputs[0].grad_fn, "__dict__", None)):
+            attach(inputs, outputs, functools.partial(_by_torch, outputs, edges), _cases_for(outputs))
     for i in written:
         dirty = any(x is proxies[i] for x in results)
         with torch.set_grad_enabled(dirty):
@@ -148,7 +150,8 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return [gradients[0] if changed is None else changed]
 
     if is_traced(tensor):
-        attach([array_of(tensor)], [tensor], backward)
+        with late_reads.watching(handle.hooks_dict_ref()):
+            attach([array_of(tensor)], [tensor], backward)
     tensor._view.was_read = False
     return handle
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from flaxbridge.base import eager, errors
 from flaxbridge.base.compat import jax_core
 from flaxbridge.dispatch.gradients import custom_gradients
+from flaxbridge.dispatch.state import late_reads
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of
 
@@ -87,6 +88,11 @@ def on_outputs(original: Any, call: Any, result: Any) -> Any:
     result = original(call, result)
     if not (context.is_differentiated() and hasattr(call, "inputs")):
         return result
+    with late_reads.watching(call.module, *call.user_hooks, *call.user_pre_hooks):
+        return _with_hooks(call, result)
+
+
+def _with_hooks(call: Any, result: Any) -> Any:
     inputs, outputs = call.inputs, _Node(result if isinstance(result, tuple) else (result,))
     count = len(inputs.tensors)
     if call.user_hooks and outputs.tensors:

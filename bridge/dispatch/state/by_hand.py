@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import threading
 import traceback
 import weakref
 from collections.abc import Iterator
@@ -25,6 +26,8 @@ from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import is_traced
 
 _watched = WeakIdKeyDictionary()
+_ends: dict[int, list[Any]] = {}
+"""By thread, what stops the wrapping for each of its traces."""
 
 
 def _running_modules() -> Iterator[torch.nn.Module]:
@@ -59,7 +62,12 @@ def _unwatched_trace() -> Any:
 
 
 def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling() or lines.listeners() or _unwatched_trace() is None:
+    if torch.compiler.is_dynamo_compiling():
+        return torch_modules.CALL(module, *args, **kwargs)
+    if not context.tracing():  # A traceback may keep a trace alive long after its end.
+        for end in _ends.pop(threading.get_ident(), ()):
+            end()
+    if lines.listeners() or _unwatched_trace() is None:
         return torch_modules.CALL(module, *args, **kwargs)
     reads = Reads()
     reads.handles_effects = False
@@ -88,7 +96,8 @@ def start() -> set[int] | None:
     if trace not in _watched:
         _watched[trace] = set()
         _WRAPPED.__enter__()
-        weakref.finalize(trace, _WRAPPED.__exit__)
+        ends = [x for x in _ends.get(threading.get_ident(), ()) if x.alive]
+        _ends[threading.get_ident()] = [*ends, weakref.finalize(trace, _WRAPPED.__exit__)]
     return _watched[trace]
 
 

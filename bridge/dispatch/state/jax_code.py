@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from flaxbridge.base import trees
+from flaxbridge.dispatch.state import jit_cache
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.surroundings import Surroundings
+from flaxbridge.tensor.context import context
 
 T = TypeVar("T")
 
@@ -19,24 +21,34 @@ class Outside:
         held: dict[int, Any] = {}  # So that no later object gets the same id.
         self._held, self._read = held, Surroundings(lambda x: id(held.setdefault(id(x), x)))
         self._version, self._lock = 0, threading.RLock()
+        self._first: int | None = None
+        """Once the code has called torch code: the number of `jit_cache` at that time."""
+
+    def must_be_seen(self) -> bool:
+        """Whether the code calls torch code, which whoever is tracing torch code now has to watch as it runs."""
+        return self._first is not None and context.scope is not None
 
     def poll(self) -> int:
-        """A number that grows when one of them changes."""
+        """A number that is another when one of them changes, or a torch module that the code calls."""
         with self._lock:
             if self._read and self._read.change():
                 self._version += 1
                 self._held.clear()
-            return self._version
+            # The modules' number comes back when they are changed back, and the old programs with it.
+            return self._version + (0 if self._first is None else (jit_cache.number() - self._first) * 2**32)
 
     def watched(self, roots: Iterable[Any], arguments: trees.Spec, run: Callable[[], T]) -> tuple[T, Effects]:
         """`run()`, which traces the code that the `roots` lead to, and what it changed."""
         reads = Reads()
         reads.handles_effects = False
         reads.visit_arguments(arguments)
+        scopes = context.scopes_entered
         with reads.watching(*roots):
             result = run()
         effects = Effects(reads)
         with self._lock:
             self._read.add(reads, [(x.place, x.key) for x in effects.changes])
+            if self._first is None and context.scopes_entered != scopes:
+                self._first = jit_cache.number()
             self.poll()
         return result, effects

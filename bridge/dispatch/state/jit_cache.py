@@ -118,6 +118,11 @@ def jax_settings() -> Hashable:
         return jax_core.trace_settings()
 
 
+def number() -> int:
+    """For the way in which all that is watched differs from how it was first seen."""
+    return _WATCHER.number() if _WATCHER.numbers else 0
+
+
 def in_sight() -> contextlib.AbstractContextManager[Any]:
     """A block in which the user's jitted functions run their code again, if a guard must see what they read."""
     guarded = next((x for x in lines.listeners() if x.exact), None)
