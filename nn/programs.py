@@ -123,7 +123,7 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
         places, written, added = {slot.path: i for i, slot in enumerate(model.slots)}, {}, {}
         for slot, x in zip(grown.slots, after, strict=True):
             old = operands[places[slot.path]] if slot.path in places else None
-            if x is old or (is_replaced(slot.path) and old is not None):
+            if jax_core.passed_through(x) is old or (is_replaced(slot.path) and old is not None):
                 continue
             if old is not None and settings.method in (None, "__call__") and x.shape != old.shape:
                 raise errors.StateError(

@@ -15,6 +15,7 @@ from flax import nnx
 from flaxbridge.base import errors, trees
 from flaxbridge.base.compat import torch_modules
 from flaxbridge.dispatch import calls
+from flaxbridge.dispatch.gradients import closed_over
 from flaxbridge.dispatch.state import namespaces
 from flaxbridge.dispatch.state.snapshots import identical
 from flaxbridge.tensor import meshes
@@ -76,7 +77,11 @@ class _Proxy(torch.nn.Module):
             cell.value = trees.map_leaves(array_of, value, trees.is_tensor)
         if arguments is not None:  # Such as a cache of keys and values.
             trees.update_in_place((args, kwargs), arguments)
-        return result
+        # As those of a torch layer with weights, its results require grad.
+        trains = any(isinstance(x, nnx.Param) for x in _variables(self._layer).values())
+        leaves, spec = trees.flatten(result, trees.is_tensor)
+        weights = {0: torch.zeros((), requires_grad=True)} if trains else {}
+        return trees.unflatten(spec, closed_over.linked(leaves, weights))
 
 
 def _variables(layer: Any) -> dict[Any, nnx.Variable]:

@@ -18,9 +18,9 @@ from flaxbridge.dispatch import autocast, randomness
 from flaxbridge.dispatch.gradients import autograd, closed_over, grad_attribute
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.dispatch.state import by_hand, jit_cache, late_reads, refusal
-from flaxbridge.tensor import checks
+from flaxbridge.tensor import checks, values
 from flaxbridge.tensor.context import Scope, context
-from flaxbridge.tensor.tensor import Tensor, for_jax
+from flaxbridge.tensor.tensor import Tensor, array_of, for_jax
 
 if TYPE_CHECKING:
     from flaxbridge.dispatch.environment import Environment
@@ -208,7 +208,13 @@ def call_with_autograd(
         results = autograd.apply(
             JaxFunction(flat, twice_differentiable=twice_differentiable), tensors, device
         )
+    if context.blocks_gradient():  # The function may close over arrays that JAX differentiates.
+        results = [_unrecorded(x) if isinstance(x, Tensor) else x for x in results]
     return trees.unflatten(result_specs[0], closed_over.linked(results, weights))
+
+
+def _unrecorded(x: Tensor) -> Tensor:
+    return Tensor.wrap(values.under_no_grad(array_of(x)), x.dtype)
 
 
 def call_narrowed(fn: Callable[..., list[Any]], *operands: Any) -> list[Any]:

@@ -12,6 +12,7 @@ import torch
 from jax.sharding import PartitionSpec as P
 
 from flaxbridge.base import errors, trees
+from flaxbridge.base.compat import torch_compiler
 from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.program import argument_changes, trace
@@ -120,6 +121,7 @@ def j2t_autograd(fn: Function, call_jax: Function = calls.call_jax) -> Function:
         j2t_autograd(jax.nn.softplus)(x).sum().backward()
     """
 
+    @torch_compiler.hidden_from_dynamo
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         if call_jax is not calls.call_jax:
             return call_jax(fn, *args, **kwargs)

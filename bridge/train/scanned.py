@@ -13,7 +13,7 @@ import jax
 import torch
 
 from flaxbridge.base import eager, errors, trees
-from flaxbridge.base.compat import torch_modules
+from flaxbridge.base.compat import torch_compiler, torch_modules
 from flaxbridge.dispatch import calls, randomness
 from flaxbridge.dispatch.gradients import closed_over
 from flaxbridge.dispatch.state import namespaces
@@ -86,6 +86,7 @@ class ScannedModule(torch.nn.Module):
                 vars(layers[i].get_submodule(prefix)).update({k: v[i] for k, v in attributes.items()})
         return layers
 
+    @torch_compiler.hidden_from_dynamo
     def forward(self, hidden: Any, /, *args: Any, **kwargs: Any) -> Any:
         state = ModuleState(self.layer)
         with self._without_varying_attributes(state):

@@ -12,6 +12,7 @@ from torch import nn
 import flaxbridge as fb
 from flaxbridge.interop import call_jax, fori_loop, wrap_jax_jit
 from tests.compare import assert_same
+from tests.small_modules import Function
 
 X = torch.ones(3, 2)
 # Each with plain torch's way to the same result.
@@ -104,3 +105,18 @@ def test_a_wrapped_module_that_closes_over_anothers_weight(order):
     layers = [fb.nn.TorchToNNX(x) for x in (embedding, Layer(lambda _: embedding.bias))][::order]
     with pytest.raises(fb.StateError, match="trains Linear's bias"):
         nnx.grad(lambda layers: layers[1](layers[0](jnp.ones(2))).sum())(layers)
+
+
+def test_no_grad_stops_the_gradient_of_an_array_that_jax_code_closes_over():
+    def loss(scale):
+        return (
+            fb.interop.call_torch(torch.no_grad()(lambda x: call_jax(lambda x: x * scale, x)), scale) + scale
+        )
+
+    assert jax.grad(loss)(jnp.ones(())) == 1
+
+
+def test_dynamo_leaves_scanned_layers_and_jax_functions_alone():
+    stack = fb.train.ScannedModule([Layer(lambda _: 2)])
+    model = nn.Sequential(stack, Function(fb.interop.j2t_autograd(jnp.sin)))
+    assert_same(torch.compile(model, backend="eager")(X), model(X))

@@ -22,6 +22,7 @@ import flaxbridge as fb
 from flaxbridge.nn import TorchToLinen, TorchToNNX
 from tests.compare import assert_same
 from tests.nn.models import ENV, NnxNet, function_module, wrapped
+from tests.small_modules import Function
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 KEY = jax.random.key(0)
@@ -682,3 +683,24 @@ def test_torch_inside_flax_inside_torch_follows_every_change(name, compiled):
     call = fb.compile(torch.nn.Sequential(module)) if compiled else module
     for net.negative_slope in (1.0, 2.0, 3.0, 1.0):
         assert_same(call(x), net(x))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torch_code_in_a_function_that_was_jitted_before(compiled):
+    net, x = torch.nn.LeakyReLU(1.0), -torch.ones(1)
+    (jitted := jax.jit(fb.interop.jax_view(net)))(x.numpy())
+    module = fb.nn.JaxModule(lambda _, x: jitted(x), {})
+    call = fb.compile(torch.nn.Sequential(module)) if compiled else module
+    for net.negative_slope in (1.0, 2.0, 3.0):
+        assert_same(call(x), net(x))
+
+
+def test_a_compiled_child_and_a_jit_inside_an_eager_call_are_followed():
+    net, other, x = torch.nn.LeakyReLU(1.0), torch.nn.LeakyReLU(1.0), -torch.ones(1)
+    inner = fb.interop.j2t_autograd(jax.jit(fb.interop.jax_view(other)))
+    call = fb.interop.jax_view(torch.nn.Sequential(fb.compile(net), Function(inner)))
+    call(x.numpy())
+    jitted = jax.jit(call)
+    for changed in (net, other, net, other):
+        assert_same(jitted(x.numpy()), other(net(x)))
+        changed.negative_slope += 1

@@ -17,6 +17,7 @@ from tests.checkpoint.test_pretrained import TEXT
 from tests.compare import assert_same
 from tests.nn.test_following import Backbone
 from tests.nn.test_state import Coder
+from tests.program.test_extensions import Net
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 call = nnx.jit(lambda layer, x: layer(x))
@@ -251,3 +252,17 @@ def test_layers_that_a_scan_builds_differ_if_their_keys_do():
 
     assert_drawn_apart(stack(nnx.Rngs), 3**-0.5)
     assert_same(stack(lambda key: nnx.Rngs(0, dropout=key))[1], net.weight)
+
+
+def test_a_replacement_follows_torchs_grad_mode_and_takes_a_hook():
+    def code(net, x):
+        with torch.no_grad():
+            fixed = net.fc(x)
+        (y := net.fc(x)).register_hook(lambda gradient: gradient * 3)
+        return y * fixed
+
+    layer, x = TorchToNNX(net := Net(code)), X[:, :2]
+    layer.fc = nnx.Linear(2, 2, use_bias=False, rngs=nnx.Rngs(0))
+    layer.fc.kernel[...] = fb.to_jax(net.fc.weight).T
+    gradients = nnx.jit(nnx.grad(lambda layer: layer(x.numpy()).sum()))(layer)
+    assert_same(gradients.fc.kernel[...].T, torch.autograd.grad(net(x).sum(), net.fc.weight)[0])

@@ -1,6 +1,7 @@
 """Fifty steps in the other framework end where fifty native steps do."""
 
 import copy
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -140,3 +141,27 @@ def test_wrappers_nest_with_modes_dropout_and_torchs_transforms(full_precision):
     assert_same(
         *(torch.func.vmap(torch.func.grad(lambda x, m=m: m(x[None]).sum()))(x) for m in (module, native))
     )
+
+
+class Rematerialised(nnx.Module):
+    def __init__(self):
+        keys = jax.random.split(jax.random.key(0), 3)
+        self.first = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+        self.stack = nnx.vmap(lambda key: nnx.Linear(2, 2, rngs=nnx.Rngs(key)))(keys)
+
+    def __call__(self, x):
+        x = nnx.jit(lambda layer, x: layer(x))(self.first, x)
+        return nnx.scan(nnx.remat(lambda x, layer: layer(x)), out_axes=nnx.Carry)(x, self.stack)
+
+
+def test_weights_that_a_transformation_hands_back_are_not_written():
+    module, x = fb.FlaxNNModule(fb.default_env(), Rematerialised()), torch.ones(1, 2)
+    (loss := module(x).sum()).backward()
+    assert not any(weight._version for weight in module.parameters())
+    jm, sgd = fb.JittableModule(module), optax.sgd(1.0)
+    assert_same(jm.jax_call(*jm.jax_state(), x.numpy())[0].sum(), loss)
+    step = fb.train.make_train_step(
+        functools.partial(jm.functional_call, "forward"), lambda y, _: y.sum(), sgd
+    )
+    weights = step(jm.params, jm.buffers, sgd.init(fb.to_jax(jm.params)), x, None)[1]
+    assert_same(weights, {name: weight - weight.grad for name, weight in module.named_parameters()})

@@ -17,6 +17,7 @@ import jax
 from jax._src import config, core, dispatch, xla_bridge
 from jax._src.interpreters import batching, partial_eval
 from jax._src.lib import _jax, xla_client
+from jax.extend.core import primitives
 
 # Raised by a comparison of symbolic sizes that has no one answer. `jax.errors` lacks it in jax 0.10.0.
 Inconclusive = core.InconclusiveDimensionOperation
@@ -55,6 +56,33 @@ def varies_in_scan(x: Any) -> bool:
     if not frame or frame.debug_info.traced_for != "scan":
         return False
     return any(tracer.val is var for tracer in _origins([x]) for var in frame.invars)
+
+
+def passed_through(x: Any) -> Any:
+    """The earliest tracer of which `x` is only what a `jit`, `remat` or `scan` has handed back."""
+    while (step := getattr(x, "parent", None)) is not None:
+        if (i := _operand_behind(step, x.val)) is None:
+            break
+        x = step.in_tracers[i]
+    return x
+
+
+def _operand_behind(step: Any, result: Any) -> int | None:
+    if step.primitive not in (primitives.jit_p, primitives.remat_p, primitives.scan_p):
+        return None
+    body = getattr(step.params["jaxpr"], "jaxpr", step.params["jaxpr"])
+    var = body.outvars[position := step.outvars.index(result)]
+    for inner in reversed(body.eqns):
+        if any(var is x for x in inner.outvars):
+            if (i := _operand_behind(inner, var)) is None:
+                return None
+            var = inner.invars[i]
+    i = next((i for i, x in enumerate(body.invars) if x is var), None)
+    if i is None or step.primitive is not primitives.scan_p:
+        return i
+    # Slices that are stacked again. JAX itself sees a carry that stays as it is.
+    operands = getattr(step, "in_tracers", None) or step.invars
+    return i if operands[i].aval.shape == result.aval.shape != body.outvars[position].aval.shape else None
 
 
 def _origins(tracers: list[Any]) -> list[Any]:

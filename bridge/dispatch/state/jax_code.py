@@ -43,7 +43,7 @@ class Outside:
         reads.handles_effects = False
         reads.visit_arguments(arguments)
         scopes = context.scopes_entered
-        with reads.watching(*roots):
+        with jit_cache.in_sight(reads), reads.watching(*roots):
             result = run()
         effects = Effects(reads)
         with self._lock:

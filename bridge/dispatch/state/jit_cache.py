@@ -88,8 +88,9 @@ def _value(namespace: dict[str, Any], name: str) -> Any:
 @contextlib.contextmanager
 def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Iterator[None]:
     """A block that calls `root`. If JAX is recording a program, it holds while what the block read does."""
-    # Inside other torch code, whoever traces that watches the modules.
-    if jax_core.staging_trace() is None or len(list(context.scopes())) > 1:
+    # Inside other torch code that is being traced, whoever does that watches the modules.
+    is_watched = context.baked is not None or any(x.exact for x in lines.listeners())
+    if jax_core.staging_trace() is None or (is_watched and len(list(context.scopes())) > 1):
         yield
         return
     _WATCHER.start()
@@ -103,6 +104,7 @@ def watching(root: Module | None = None, ignored: Collection[str] = ()) -> Itera
     seen: set[Module] = set()
     tops = [module for module, _ in reads.values()] + ([] if root is None else [root])
     used = {id(module): module for top in tops for _, module in top.named_modules(seen)}
+    used |= {key: module for key, (module, _) in reads.items()}  # A compiled module is equal to its model.
     _WATCHER.add([(m, reads.get(key, (m, set()))[1] - {*ignored}) for key, m in used.items()], baked)
 
 
@@ -123,9 +125,12 @@ def number() -> int:
     return _WATCHER.number() if _WATCHER.numbers else 0
 
 
-def in_sight() -> contextlib.AbstractContextManager[Any]:
-    """A block in which the user's jitted functions run their code again, if a guard must see what they read."""
-    guarded = next((x for x in lines.listeners() if x.exact), None)
+def in_sight(reads: Reads | None = None) -> contextlib.AbstractContextManager[Any]:
+    """A block in which the user's jitted functions run their code again, if a guard must see what they read.
+
+    So must `reads`, if any of them may hold torch code.
+    """
+    guarded = next((x for x in lines.listeners() if x.exact), reads if _WATCHER.numbers else None)
     return contextlib.nullcontext() if guarded is None else _CONTEXT(_NO_NUMBER - 1 - guarded.serial)
 
 
