@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from jax.extend.core import ClosedJaxpr
 
-from flaxbridge.base import wide
+from flaxbridge.base import dtypes, wide
 from flaxbridge.dispatch import randomness
 from flaxbridge.dispatch.gradients.jax_function import JaxFunction
 from flaxbridge.program import trace
@@ -26,13 +26,17 @@ from flaxbridge.tensor.tensor import abstract
 _MAX_SHAPES = 16
 
 
+def _bytes(x: Any) -> bytes:
+    return np.asarray(jax.random.key_data(x) if dtypes.is_key(x) else x).tobytes()
+
+
 def _describe(value: Any) -> Hashable:
     if isinstance(value, tuple | list):
         return tuple(map(_describe, value))
     # The constants of inner programs are not in their text.
     steps = equations(value) if hasattr(value, "eqns") else ()
     programs = value, *(x for step in steps for x in jax.tree.leaves(step.params))
-    return str(value), *(np.asarray(x).tobytes() for inner in programs for x in getattr(inner, "consts", ()))
+    return str(value), *(_bytes(x) for inner in programs for x in getattr(inner, "consts", ()))
 
 
 def _settings_of(equation: Any) -> list[Any]:
@@ -58,7 +62,7 @@ def _without_checkpoints(closed: Any, *inputs: Any) -> list[Any]:
 
 
 def _equal(a: Any, b: Any) -> bool:
-    return a is b or np.asarray(a).tobytes() == np.asarray(b).tobytes()
+    return a is b or _bytes(a) == _bytes(b)
 
 
 @dataclasses.dataclass(eq=False)
@@ -119,7 +123,8 @@ class Executables:
         fixed = sorted(graph.constants.keys() - shape.varying)
         differing = [i for i in fixed if not _equal(shape.graph.constants[i], graph.constants[i])]
         shape.varying += differing
-        numbers: list[Any] = [np.asarray(x := graph.constants[i], jax.typeof(x).dtype) for i in shape.varying]
+        numbers: list[Any] = [graph.constants[i] for i in shape.varying]
+        numbers = [x if dtypes.is_key(x) else np.asarray(x, jax.typeof(x).dtype) for x in numbers]
         numbers = [wide.put(x) if wide.is_wide(x) else x for x in numbers]
         compiles, inputs = bool(differing) or shape.program is None, operands + numbers
         if compiles or self._differentiable:

@@ -22,6 +22,7 @@ import flaxbridge as fb
 from flaxbridge.nn import TorchToLinen, TorchToNNX
 from tests.compare import assert_same
 from tests.nn.models import ENV, NnxNet, function_module, wrapped
+from tests.program.test_extensions import TRACED
 from tests.small_modules import Function
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -704,3 +705,18 @@ def test_a_compiled_child_and_a_jit_inside_an_eager_call_are_followed():
     for changed in (net, other, net, other):
         assert_same(jitted(x.numpy()), other(net(x)))
         changed.negative_slope += 1
+
+
+@pytest.mark.parametrize("route", TRACED)
+def test_what_flax_code_reads_is_followed_inside_any_trace(route):
+    class Scaling(nnx.Module):
+        def __init__(self):
+            self.weight, self.dropout = nnx.Param(jnp.ones(())), nnx.Dropout(0.0, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.dropout(x) * self.weight * scale[0]
+
+    scale = [1.0]
+    call = TRACED[route](nn.Sequential(fb.FlaxNNModule(ENV, Scaling())))
+    for scale[0] in (1.0, 2.0, 3.0, 4.0):
+        assert call(torch.ones(())) == scale[0]

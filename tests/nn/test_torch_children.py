@@ -63,7 +63,7 @@ def test_replaced_children_train_and_a_tie_survives():
     layer = TorchToNNX(copy.deepcopy(net))
     layer[0], layer[1] = nnx.Linear(3, 3, rngs=nnx.Rngs(0)), nnx.relu
     layer[2] = nnx.LoRA(3, 2, 3, base_module=layer[2], b_initializer=nnx.initializers.ones, rngs=nnx.Rngs(0))
-    kernel, a = (fb.to_torch(w[...]).requires_grad_() for w in (layer[0].kernel, layer[2].lora_a))
+    kernel, a = (fb.to_torch(w[...]).cpu().requires_grad_() for w in (layer[0].kernel, layer[2].lora_a))
     (expected := net[2](hidden := (X @ kernel).relu()) + hidden @ a @ torch.ones(2, 3)).sum().backward()
     grads = nnx.jit(nnx.grad(lambda m: m(x).sum()))(layer)
     found = grads["0"]["kernel"], grads["2"]["lora_a"], grads["2"]["base_module"]["weight"]

@@ -110,3 +110,13 @@ def test_a_modules_own_tensors_under_jax():
     assert_same(
         found(jm.jax_state()[0])["fc.weight"], gradient(lambda: (Net(code), tuple), lambda net: net)[0]
     )
+
+
+@pytest.mark.parametrize("route", ["flax", "compiled"])
+def test_what_a_jax_derivative_reads_is_followed(route):
+    identity, scale = jax.custom_vjp(lambda x: x), [1.0]
+    identity.defvjp(lambda x: (x, None), lambda _, gradient: (gradient * scale[0],))
+    call = fb.nn.JaxModule(lambda _, x: identity(x), {})
+    call = call if route == "flax" else fb.compile(lambda x: fb.interop.call_jax(identity, x))
+    for scale[0] in (1.0, 2.0, 3.0):
+        assert torch.autograd.grad(call(x := torch.ones((), requires_grad=True)), x)[0] == scale[0]

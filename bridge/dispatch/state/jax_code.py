@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from flaxbridge.base import trees
-from flaxbridge.dispatch.state import jit_cache
+from flaxbridge.dispatch.state import jit_cache, lines
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.surroundings import Surroundings
@@ -25,8 +25,12 @@ class Outside:
         """Once the code has called torch code: the number of `jit_cache` at that time."""
 
     def must_be_seen(self) -> bool:
-        """Whether the code calls torch code, which whoever is tracing torch code now has to watch as it runs."""
-        return self._first is not None and context.scope is not None
+        """Whether the code has to run, so that whoever is tracing torch code around it learns what it reads.
+
+        A guard asks `poll`, which knows all but what torch code inside reads. The user's `jax.jit` does not ask.
+        """
+        under_jit = any(x.handles_effects and not x.exact for x in lines.listeners())
+        return under_jit or (self._first is not None and context.scope is not None)
 
     def poll(self) -> int:
         """A number that is another when one of them changes, or a torch module that the code calls."""
@@ -47,7 +51,7 @@ class Outside:
             result = run()
         effects = Effects(reads)
         with self._lock:
-            self._read.add(reads, [(x.place, x.key) for x in effects.changes])
+            self._read.add(reads, [(x.place, x.key) for x in effects.changes], is_whole=True)
             if self._first is None and context.scopes_entered != scopes:
                 self._first = jit_cache.number()
             self.poll()

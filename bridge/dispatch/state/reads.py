@@ -10,6 +10,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import torch
 
 from flaxbridge.base.compat import jax_core, torch_modules
@@ -19,6 +20,7 @@ from flaxbridge.dispatch.state.places import Place
 from flaxbridge.dispatch.state.search import Search
 from flaxbridge.tensor.context import context, next_serial
 
+_WITH_RULES = jax.custom_vjp, jax.custom_jvp
 _SEEDING = {"manual_seed", "manual_seed_all", "seed_all"}
 
 
@@ -124,6 +126,17 @@ class Reads(Search):
             found: Any = (self.seen.get(key) for key in self.places.keys() - done)
             pending += [(x.__code__, x.__globals__) for x in found if type(x) is types.FunctionType]
             done |= self.places.keys()
+
+    def _look_inside(self, x: Any, cls: type, label: str) -> None:
+        """JAX runs a custom derivative's rules after the trace, so all their lines count."""
+        super()._look_inside(x, cls, label)
+        rules = [vars(x).get(name) for name in ("fwd", "bwd", "jvp")] if cls in _WITH_RULES else []
+        for rule in (x for x in rules if type(x) is types.FunctionType and not lines.is_installed(x)):
+            for line in bytecode.all_lines(rule.__code__):
+                self._use_globals(rule.__globals__, line.globals - {"print"})
+                self._add_names(line.names)
+                for name, use in line.uses:
+                    self.uses[name].add(use)
 
     def only_uses(self, place: Place, use: str, inner: tuple[Place, ...] = ()) -> bool:
         """Whether the code reached the container only by names that it used in no other way."""

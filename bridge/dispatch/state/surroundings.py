@@ -106,8 +106,11 @@ class Surroundings:
     def __bool__(self) -> bool:
         return bool(self._entries or self._by_thread or self.tensors)
 
-    def add(self, reads: Reads, changed: Collection[tuple[Place, Any]]) -> None:
-        """Watches what a trace has read, apart from the places and keys that it `changed` itself."""
+    def add(self, reads: Reads, changed: Collection[tuple[Place, Any]], *, is_whole: bool = False) -> None:
+        """Watches what a trace has read, apart from the places and keys that it `changed` itself.
+
+        Unless the trace `is_whole`, it is part of the user's jitted function, which may change more.
+        """
         own, call = {(id(place.owner), key) for place, key in changed}, _outermost_jax_call()
         self._fresh, self._call, self._written = self._fresh if call is self._call else [], call, None
         self._names |= reads.names
@@ -126,6 +129,8 @@ class Surroundings:
                     entry.present = set(contents)
                 for name in (x for x in names if (id(place.owner), x) not in own):
                     self._read(entry, name, contents, keys)
+        if is_whole:
+            self._fresh = []
 
     def _read(self, entry: _Entry, name: Any, contents: dict[Any, Any], keys: Keys) -> None:
         if name not in entry.first:
