@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base.compat import torch_autograd, torch_compiler, torch_flex, torch_modules
+from flaxbridge.export import python_state
 from flaxbridge.export.program import Program
 
 
@@ -33,7 +34,7 @@ def export(module: torch.nn.Module, *args: Any, **kwargs: Any) -> tuple[Program,
         torch_compiler.noting_custom_functions(watch.note),
         torch_flex.CAPTURED_WITH_GRADIENTS,
     ):
-        exported = torch.export.export(module, *args, **kwargs)
+        exported = python_state.checked(module, lambda: torch.export.export(module, *args, **kwargs))
     program = Program(exported)
 
     def with_grad_mode(weights: Any, inputs: Any) -> Any:

@@ -217,3 +217,23 @@ def test_nothing_is_overwritten_or_half_written(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(FileExistsError):
         fb.export.save(nn.ReLU(), (torch.ones(2),), tmp_path)
+
+
+class Counting(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.calls, self.factor = 0, factor
+
+    def forward(self, x):
+        self.calls += 1
+        return x * self.factor(self)
+
+
+@pytest.mark.parametrize("factor", [lambda net: net.calls, lambda _: torch.tensor(np.random.rand())])
+def test_python_state_that_would_be_frozen_is_refused(factor, tmp_path):
+    with pytest.raises(fb.export.ExportError, match="one value for ever"):
+        fb.export.save(net := Counting(factor), torch.ones(2), tmp_path / "refused")
+    assert net.calls == 0 and not net._forward_hooks
+    assert fb.export.save(
+        Counting(lambda _: 2 + 0 * np.random.rand()), torch.ones(2), tmp_path / "kept"
+    ).exists()

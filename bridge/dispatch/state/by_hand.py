@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from flaxbridge.base import patching
 from flaxbridge.base.compat import jax_core, torch_modules
-from flaxbridge.dispatch.state import bytecode, jit_cache, lines, places, refusal
+from flaxbridge.dispatch.state import bytecode, jit_cache, lines, refusal
 from flaxbridge.dispatch.state.effects import Effects
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.tensor.context import context
@@ -75,11 +75,8 @@ def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         result = torch_modules.CALL(module, *args, **kwargs)
     # The jitted function can use what the call keeps, and may have made the objects that the call changes.
     changes = Effects(reads).changes
-    for change in changes:
-        kind = change.place.kind
-        is_counter = kind in (places.NAMESPACE, places.CLASS) and "increment" in reads.uses[change.key]
-        if kind in places.GENERATORS or (is_counter and type(change.value) in (int, float)):
-            raise refusal.frozen(f"changes {change.label}")
+    for change in (x for x in changes if x.counts_or_draws(reads)):
+        raise refusal.frozen(f"changes {change.label}")
     jit_cache.watch_surroundings(reads, [(x.place, x.key) for x in changes])
     return result
 

@@ -63,6 +63,12 @@ class Change:
         if not self.undone:
             dataclasses.replace(self, how=how).apply(self.earlier())
 
+    def counts_or_draws(self, reads: Reads) -> bool:
+        """Whether it is a generator's, or a `+=` on a number of a module, a class or the globals."""
+        kind = self.place.kind
+        is_counter = kind in (places.NAMESPACE, places.CLASS) and "increment" in reads.uses[self.key]
+        return kind in places.GENERATORS or (is_counter and type(self.value) in (int, float))
+
     def keeps_form(self) -> bool:
         """Whether it only puts tensors where others were."""
         return trees.flatten(self.earlier())[1] == trees.flatten(self.value)[1]
