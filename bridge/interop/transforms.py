@@ -285,5 +285,4 @@ def fori_loop(lower: Any, upper: Any, body_fun: Function, init_val: Any, **optio
         return calls.call_jax(jax.lax.fori_loop, lower, upper, body_fun, init_val, **options)
 
     # A compiled call takes the weights that the body closes over as inputs, so that they get gradients.
-    is_recorded = torch.is_grad_enabled() and not context.tracing()
-    return (Compiled(loop, only_traced=True) if is_recorded else loop)(lower, upper, init_val)
+    return (loop if context.tracing() else Compiled(loop, only_traced=True))(lower, upper, init_val)

@@ -232,9 +232,9 @@ class _Step:
             loss, new, structure, written, batch, (code, causes) = self._compiled(*operands)
             call.hold.harmless, self._compiling, is_new = bool, False, self._compiling
         with torch_modes.no_torch_functions():
-            given.write(written, batch)
             loss = trees.map_leaves(lambda x: in_kind(x, given.leaves[0], None), loss, trees.is_array)
             call.results = loss, *given.carried(new, structure)
+            given.write(written, batch)  # Last, since a batch's tensor may refuse that.
         # Only now, when the caller's arguments can be given the values that the step has passed through.
         if causes:
             pending.watch(Outcome(code, causes), wait=is_new)

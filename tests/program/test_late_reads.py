@@ -120,3 +120,22 @@ def test_what_a_jax_derivative_reads_is_followed(route):
     call = call if route == "flax" else fb.compile(lambda x: fb.interop.call_jax(identity, x))
     for scale[0] in (1.0, 2.0, 3.0):
         assert torch.autograd.grad(call(x := torch.ones((), requires_grad=True)), x)[0] == scale[0]
+
+
+def test_arguments_and_tuples_on_ctx_leave_one_program():
+    class Masked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, mask, sizes):
+            ctx.mask, ctx.sizes = mask, sizes
+            return x * 1
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.mask * ctx.sizes[0], None, None
+
+    (net := Net(lambda net, x: Masked.apply(net.fc(x), x, net.sizes))).sizes = 2, 3
+    assert fb.explain(net, X).python is None
+    y = fb.compile(net)(x := X.clone())
+    x += 1
+    with pytest.raises(fb.StateError, match="has changed"):
+        y.sum().backward()

@@ -105,3 +105,12 @@ def test_value_and_grad_replaces_an_entry_and_leaves_its_tensor_alone(env):
         return value, {"w": torch.autograd.grad(value, weights["w"])[0]}
 
     assert_same(history(fb.interop.jax_value_and_grad(loss), "jax"), history(in_torch, "cpu"))
+
+
+def test_a_batch_that_refuses_the_write_costs_no_weights():
+    with torch.inference_mode():
+        x = torch.ones(4, 2)
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        our_step(net := Net(in_place))({"x": x}, torch.zeros(4, 2))
+    torch_step(expected := Net(in_place))({"x": torch.ones(4, 2)}, torch.zeros(4, 2))
+    assert_same(net.fc.weight, expected.fc.weight)

@@ -44,7 +44,7 @@ Case = tuple[int, ...]
 """The results that have a gradient."""
 
 
-def is_traced(x: Any) -> bool:
+def may_get_gradient(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and dtypes.is_inexact(x.dtype) and values.carries_gradient(value_of(x))
 
 
@@ -77,7 +77,7 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         return checkpointing.recomputed(args[0], *args[2:])
     given = [*args, *kwargs.values()]
     is_known = context.scope is not None and context.scope.knows_gradients
-    positions = [i for i, x in enumerate(given) if is_traced(x) and (x.requires_grad or not is_known)]
+    positions = [i for i, x in enumerate(given) if may_get_gradient(x) and (x.requires_grad or not is_known)]
     if not positions:
         return _apply_natively(cls, args, kwargs)
     # Copies that require grad, so that torch builds the node and its backward ends at them.
@@ -149,7 +149,7 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         changed = hook(gradients[0])
         return [gradients[0] if changed is None else changed]
 
-    if is_traced(tensor):
+    if may_get_gradient(tensor):
         with late_reads.watching(handle.hooks_dict_ref()):
             attach([array_of(tensor)], [tensor], backward)
     tensor._view.was_read = False

@@ -24,7 +24,7 @@ class _Node:
     """The inputs or the outputs of one call, of which JAX may differentiate the `tensors`."""
 
     def __init__(self, items: tuple[Any, ...]) -> None:
-        self.places = [i for i, x in enumerate(items) if custom_gradients.is_traced(x)]
+        self.places = [i for i, x in enumerate(items) if custom_gradients.may_get_gradient(x)]
         # Views, since other users of these tensors must not get the hooks.
         self.tensors = [items[i].view_as(items[i]) for i in self.places]
         self.count = len(items)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Read(NamedTuple):
     value: Any = None
     version: Any = None
     is_settled: bool = False
+    is_buffer: bool = False
 
     def now(self, inputs: Sequence[Any] = ()) -> Read:
         place = self.place
@@ -69,10 +71,16 @@ def watching(*roots: Any) -> Iterator[None]:
         reads.visit(root)
     with lines.reported_to(reads):
         yield
-    for holder, group in reads.places.items() if context.scope is not None else ():
+    if context.scope is not None:
+        context.scope.late_reads += _found_by(reads)
+
+
+def _found_by(reads: Reads) -> Iterator[Read]:
+    for holder, group in reads.places.items():
+        is_buffer = any(key == torch_modules.SLOT_NAMES[1] for _, key in reads.edges[holder].values())
         for i, place in enumerate(group):
-            keys = () if place.kind is places.LIBRARY else _keys_read(place, reads)
-            context.scope.late_reads += [Read(place.name(x), place, x, (holder, i)).now() for x in keys]  # type: ignore[union-attr]
+            for key in () if place.kind is places.LIBRARY else _keys_read(place, reads):
+                yield Read(place.name(key), place, key, (holder, i), is_buffer=is_buffer).now()
 
 
 def check(found: Sequence[Read]) -> None:
@@ -97,14 +105,17 @@ def of_the_caller(found: Sequence[Read], call: Reads, inputs: Sequence[Any]) -> 
         if (group := call.places.get(read.origin[0], ()))[read.origin[1] :]:
             kept[read.origin, read.key] = read._replace(place=group[read.origin[1]], value=None)
         elif id(read.value) in positions:
-            kept[None, id(read.value)] = Read(read.label, None, positions[id(read.value)])
+            kept[None, id(read.value)] = read._replace(place=None, key=positions[id(read.value)], value=None)
     return list(kept.values())
 
 
 def likely_to_change(found: Sequence[Read]) -> str | None:
-    """A reason to run as Python. A constant's name is in capitals, and a library's globals are its own."""
+    """A reason to run as Python. Constants in capitals, tuples, a library's globals and arguments are not."""
     for read in found:
-        if not (str(read.key).isupper() or (read.place and lines.is_installed(read.place.owner))):
+        owner, is_constant = read.place and read.place.owner, re.split("[ .]", read.label)[-1].isupper()
+        if read.is_buffer or not (
+            is_constant or isinstance(owner, tuple | None) or lines.is_installed(owner)
+        ):
             return f"has {_READER} that reads {read.label}, which may change before the backward pass,"
     return None
 
