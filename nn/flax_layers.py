@@ -13,6 +13,7 @@ import torch
 
 from flaxbridge.base import arrays, dtypes, errors, trees
 from flaxbridge.base.compat import torch_compiler, torch_modules
+from flaxbridge.dispatch.gradients import closed_over
 from flaxbridge.nn import carried, flax_arguments, flax_models, replay
 from flaxbridge.nn.flax_calls import Calls, type_of
 from flaxbridge.nn.flax_models import FlaxModel
@@ -21,6 +22,10 @@ from flaxbridge.nn.pauses import Reason, Type
 from flaxbridge.nn.segments import Walk
 from flaxbridge.tensor.tensor import Tensor, copy_to_array
 
+_NO_GRADIENT = (
+    "Flax code calls torch code that closes over weights, which would get no gradient. Make that code a layer with "
+    "TorchToNNX or TorchToLinen, or freeze the weights with requires_grad_(False)."
+)
 NOT_EXPORTED = (
     "torch.export and torch.jit.trace can't record Flax or JAX code. Use torch.compile, or flaxbridge.export."
 )
@@ -245,6 +250,9 @@ class Layer(torch.nn.Module):
             carried.until_backward([*written, *added.values()], result)
         for norm, old in zip(averaging, before, strict=True):
             norm.average(old)
+        if traced.closed_over:
+            leaves, spec = trees.flatten(result, trees.is_tensor)
+            result = trees.unflatten(spec, closed_over.linked(leaves, traced.closed_over, _NO_GRADIENT))
         return flax_arguments.with_objects(objects, result)
 
     def _members(self) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class Traced(Program):
     error: Exception | None = None
     """What ended the trace after a pause. It counts only if torch's answers are those that were guessed."""
     course: Any = None
+    closed_over: dict[int, torch.Tensor] = dataclasses.field(default_factory=dict)
+    """The weights of the torch code that it calls, which are constants of the program."""
     carried: Sequence[int] = ()
     """The buffers whose new values may have gradients."""
 
@@ -177,11 +179,7 @@ def _trace(request: Request, inputs: list[Any], answers: Mapping[int, pauses.Ans
         staged = flax_original.traced(
             request.outside, model, spec, lambda: stage(fn, inputs, model.name, request.device)
         )
-    if weights and torch.is_grad_enabled():
-        raise errors.StateError(
-            f"{model.name} calls torch code that closes over weights, which would get no gradient. Make that code a "
-            "layer with TorchToNNX or TorchToLinen, or freeze the weights with requires_grad_(False)."
-        )
+    found["closed_over"] = weights
     _refuse_other_collectives(model.name, staged, axes)
     guard = Guard()
     guard.objects = Snapshot((), model.attributes())

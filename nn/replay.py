@@ -139,9 +139,9 @@ class Replay:
 
 
 def _refuse_global_hooks(child: str) -> None:
-    """Torch's own, such as those of `FlopCounterMode`, and a training step's only follow which module is running."""
+    """Torch's own, such as those of `FlopCounterMode`, only follow which module is running."""
     for hook in (x for hooks in torch_modules.global_hooks() for x in hooks.values()):
-        if not str(getattr(hook, "__module__", "")).startswith(("torch.", "flaxbridge.")):
+        if not str(getattr(hook, "__module__", "")).startswith("torch."):
             raise NotImplementedError(
                 f"The global module hook {getattr(hook, '__qualname__', hook)} can't run for {child}, which lies "
                 "under a JAX transformation such as scan, vmap, remat or jit. Register it on the children that "

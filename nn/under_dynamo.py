@@ -156,6 +156,8 @@ def _plan_call(layer: Any, method: Method, outline: Any, leaves: list[Any]) -> t
         raise NotImplementedError("It has NNX objects or JAX's arrays among its inputs.")
     if traced.carried and any(x is not None and x.requires_grad for x in (*state, *leaves)):
         raise NotImplementedError(carried.NOT_COMPILED)
+    if traced.closed_over:
+        raise NotImplementedError("It calls torch code that closes over weights.")
     _walks[number := next(_numbers)] = Walk(traced.course), layer._programs.model
     return number, len(state), device
 

@@ -91,6 +91,10 @@ def _with_modes_on(func: Any, args: Args, kwargs: Kwargs) -> Any:
 _body_of = functools.cache(torch_ops.without_override_check)
 
 
+def _grad(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    return _with_modes_on(func, (args[0], custom_gradients.with_originals(args[1]), *args[2:]), kwargs)
+
+
 def _backward(func: Any, args: Args, kwargs: Kwargs) -> Any:
     grad_attribute.check_backward(args[0], kwargs.get("inputs"))
     return _with_modes_on(func, args, kwargs)
@@ -183,7 +187,7 @@ _HANDLERS: dict[Any, operators.Handler] = {
     torch_ops.can_nest_by_mask: _no_nested_tensors,
     **dict.fromkeys((torch.tensor_split, torch.Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.matmul, torch.linalg.matmul, torch.linalg.matrix_rank), _out_by_copy),
-    torch.autograd.grad: _with_modes_on,
+    torch.autograd.grad: _grad,
     torch.autograd.backward: _backward,
     torch.Tensor.backward: _backward,
     torch.Tensor.register_hook: custom_gradients.register_hook,

@@ -134,12 +134,13 @@ def j2t_autograd(fn: Function, call_jax: Function = calls.call_jax) -> Function:
 def _write_assigned(old: Any, new: Any, names: set[str]) -> None:
     """A buffer that a module has assigned goes into the tensor that was given, which may be the module's own."""
 
-    def has_one(x: Any) -> bool:
-        return isinstance(x, dict) and not names.isdisjoint(x)
-
-    for before, after in zip(trees.flatten(old, has_one)[0], trees.flatten(new, has_one)[0], strict=True):
-        for name in names & before.keys():
-            after[name] = before[name].copy_(after[name])
+    if isinstance(old, list | tuple) and isinstance(new, list | tuple):
+        for before, after in zip(old, new, strict=False):
+            _write_assigned(before, after, names)
+    for key in old.keys() & new.keys() if isinstance(old, dict) and isinstance(new, dict) else ():
+        if key in names and old[key] is not new[key] and all(map(trees.is_tensor, (old[key], new[key]))):
+            new[key] = old[key].copy_(new[key])
+        _write_assigned(old[key], new[key], names)
 
 
 def jax_value_and_grad(torch_function: Function, kwargs_for_value_and_grad: Options = None) -> Function:

@@ -23,9 +23,9 @@ def with_hooks_of(weight: torch.Tensor, array: jax.Array) -> jax.Array:
     if not (hooks := torch_tensor.gradient_hooks(weight)) or jax_core.current_trace() is None:
         return array
     # Torch runs them once, on the sum over all the calls that use the weight.
-    key, known = (id(jax_core.current_trace()), id(weight), id(array)), jax_core.notes_of_outermost_call()
+    key, known = (id(weight), id(array)), jax_core.notes_of_traced_function()
     if key not in known:
-        known[key] = _hooked(array, hooks), array, jax_core.current_trace()
+        known[key] = _hooked(array, hooks), array
     return known[key][0]
 
 

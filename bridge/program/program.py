@@ -152,7 +152,7 @@ def check_unshared(written: set[int], inputs: list[Any]) -> None:
     for group in (group for group in groups.values() if len(group) > 1):
         for i, j in itertools.product(written.intersection(group), group):
             a, b = layout_of(inputs[i]), layout_of(inputs[j])
-            if i != j and a.overlaps(b):
+            if i != j and a.shares_elements(b):
                 raise errors.StateError(
                     f"A compiled call writes to a tensor of shape {a.shape} that shares memory with another "
                     f"of its inputs, of shape {b.shape}, which would not see the write. Pass a clone(), or "

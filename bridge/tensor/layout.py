@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
+import numpy as np
 import torch
+from numpy.lib.stride_tricks import as_strided
 
 from flaxbridge.base import dtypes, wide
 from flaxbridge.tensor import symbols
@@ -53,6 +55,17 @@ class Layout(NamedTuple):
     def overlaps(self, other: Layout) -> bool:
         """Whether their spans of one storage meet."""
         return self.offset < other.end() and other.offset < self.end()
+
+    def shares_elements(self, other: Layout) -> bool:
+        """Unlike `overlaps`, it is False of two columns of one table."""
+        start = np.empty(0, np.uint8)  # Only the addresses count.
+
+        def spread(x: Layout) -> np.ndarray:
+            size = x.dtype.itemsize
+            memory = as_strided(start, (x.end() * size,), (1,))[x.offset * size :]
+            return as_strided(memory, (*x.shape, size), (*(step * size for step in x.strides), 1))
+
+        return np.shares_memory(spread(self), spread(other))
 
     def end(self) -> int:
         """One past the last position in storage."""

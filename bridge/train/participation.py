@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -13,8 +12,9 @@ import torch
 from jax.custom_derivatives import SymbolicZero
 
 from flaxbridge.base import dtypes, errors, trees
-from flaxbridge.base.compat import torch_modes, torch_tensor
+from flaxbridge.base.compat import torch_modes, torch_modules, torch_tensor
 from flaxbridge.dispatch.gradients.grad_attribute import upstream
+from flaxbridge.dispatch.state import namespaces
 from flaxbridge.program.compiled import Input
 from flaxbridge.tensor import meshes
 from flaxbridge.tensor.tensor import Tensor, array_of
@@ -126,16 +126,17 @@ class Freezing:
     @contextlib.contextmanager
     def watching(self, weights: Any, buffers: Any) -> Iterator[None]:
         """Sees the modules that the block calls on these traced weights."""
-        thread, calls = threading.get_ident(), []
-        seen: set[int] = set()
+        calls, seen = [], set[int]()
 
-        def note(module: torch.nn.Module, args: Any) -> None:
-            if threading.get_ident() == thread and id(module) not in seen:
+        def note(module: torch.nn.Module, name: str) -> None:
+            if (
+                name == torch_modules.COMPILED_CALL and id(module) not in seen
+            ):  # Each call starts by reading it.
                 seen.update(map(id, module.modules()))
                 held = (*module.named_parameters(remove_duplicate=False), *module.named_buffers())
                 calls.append((module, dict(held)))
 
-        with torch.nn.modules.module.register_module_forward_pre_hook(note):
+        with namespaces.noting(note):
             yield
         paths = {id(x): path for path, x in jax.tree.leaves_with_path(weights)}
         names = weights if isinstance(weights, dict) else {}

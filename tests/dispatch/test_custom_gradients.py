@@ -7,6 +7,7 @@ import torch
 
 import flaxbridge as fb
 from tests.compare import assert_same
+from tests.program.test_extensions import TRACED, Net, X
 
 
 class Asking(torch.autograd.Function):
@@ -66,3 +67,26 @@ def test_a_missing_gradient_is_none(count, used):
 def test_too_many_optional_gradients_raise():
     with pytest.raises(NotImplementedError, match="5 results, of which 2"):
         jax.grad(fb.interop.jax_view(lambda x: sum(Optional.apply(x, 5)[:2]).sum()))(jnp.ones(2))
+
+
+class Recomputing(torch.autograd.Function):
+    """It is given a layer's weights, and runs the layer again to find their gradients."""
+
+    @staticmethod
+    def forward(ctx, layer, x, *weights):
+        ctx.layer, ctx.x, ctx.weights = layer, x, weights
+        return layer(x).tanh()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        with torch.enable_grad():
+            y = ctx.layer(x := ctx.x.detach().requires_grad_()).tanh()
+        return None, *torch.autograd.grad(y, (x, *ctx.weights), gradient, allow_unused=True)
+
+
+def test_a_backward_that_runs_a_layer_again():
+    net = Net(lambda net, x: Recomputing.apply(net.fc, net.fc(x), *net.fc.parameters()))
+    (expected,), jm = torch.autograd.grad(net(X).sum(), net.fc.weight), fb.JittableModule(net)
+    assert_same(torch.autograd.grad(TRACED["fullgraph"](net)(X).sum(), net.fc.weight)[0], expected)
+    found = jax.jit(jax.grad(lambda params: jm.jax_call(params, {}, X.numpy())[0].sum()))(jm.jax_state()[0])
+    assert_same(found["fc.weight"], expected)

@@ -91,8 +91,9 @@ def test_scanned_layers_that_change_a_shared_argument(change):
 def test_flax_code_in_torch_that_closes_over_a_weight():
     layer = nn.Linear(2, 2)
     module = fb.nn.JaxModule(lambda scale, x: fb.interop.call_torch(layer, x) * scale, jnp.ones(()))
-    with pytest.raises(fb.StateError, match="closes over weights"):
-        module(X)
+    assert_same(y := module(X), layer(X))
+    with pytest.raises(NotImplementedError, match="closes over weights"):
+        y.sum().backward()
     layer.requires_grad_(False)
     for _ in range(3):
         assert_same(module(X), layer(X))

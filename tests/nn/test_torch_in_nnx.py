@@ -127,7 +127,10 @@ def test_wrong_use_says_what_is_wrong():
 def test_a_weights_hook_gets_the_sum_over_its_calls():
     net, x = torch.nn.Linear(2, 2), torch.ones(1, 2)
     net.weight.register_hook(lambda gradient: gradient.clamp(max=1.5))
-    gradient = nnx.jit(nnx.grad(lambda layer: (layer(x.numpy()) + layer(x.numpy())).sum()))(TorchToNNX(net))
+    with jax.checking_leaks():
+        gradient = nnx.jit(nnx.grad(lambda layer: (layer(x.numpy()) + layer(x.numpy())).sum()))(
+            TorchToNNX(net)
+        )
     (net(x) + net(x)).sum().backward()
     assert_same(gradient.weight[...], net.weight.grad)
 

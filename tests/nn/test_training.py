@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flaxbridge as fb
 from flaxbridge.nn import TorchToLinen, TorchToNNX
-from tests.compare import assert_same, gradients_of
+from tests.compare import assert_same, gradients_of, trace_number
 from tests.nn.models import ENV, LinenNet, TorchNet, wrapped
 
 STEPS, RATE, DECAY = 50, 1e-2, 0.1
@@ -165,3 +165,18 @@ def test_weights_that_a_transformation_hands_back_are_not_written():
     )
     weights = step(jm.params, jm.buffers, sgd.init(fb.to_jax(jm.params)), x, None)[1]
     assert_same(weights, {name: weight - weight.grad for name, weight in module.named_parameters()})
+
+
+def test_a_step_traces_a_flax_module_once():
+    jm, sgd = fb.JittableModule(fb.FlaxNNModule(ENV, nnx.Linear(2, 2, rngs=nnx.Rngs(0)))), optax.sgd(1.0)
+    traces = {}
+
+    def loss(y, _):
+        number = trace_number()
+        traces[number] = None
+        return y.sum()
+
+    step = fb.train.make_train_step(functools.partial(jm.functional_call, "forward"), loss, sgd)
+    for _ in range(3):
+        step(jm.params, jm.buffers, sgd.init(fb.to_jax(jm.params)), torch.ones(1, 2), None)
+    assert len(traces) == 1

@@ -78,7 +78,7 @@ def a_tensor_that_is_written(net, x):
     return y
 
 
-@pytest.mark.parametrize("code", [a_loops_variable, a_removed_hook, a_tensor_that_is_written])
+@pytest.mark.parametrize("code", [a_loops_variable, a_tensor_that_is_written])
 def test_a_change_later_in_the_call(code):
     assert_same(*(gradient(lambda: (Net(code), tuple), wrap) for wrap in (fb.compile, lambda net: net)))
     for wrap in TRACED.values():
@@ -139,3 +139,16 @@ def test_arguments_and_tuples_on_ctx_leave_one_program():
     x += 1
     with pytest.raises(fb.StateError, match="has changed"):
         y.sum().backward()
+
+
+def only_a_shape(net, x):
+    (x := net.fc(x)).register_hook(lambda gradient: gradient / x.shape[1])
+    x = x.tanh()
+    return x
+
+
+@pytest.mark.parametrize("code", [a_removed_hook, only_a_shape])
+def test_a_removed_hook_and_a_variable_whose_shape_stays(code):
+    assert_same(
+        *(gradient(lambda: (Net(code), tuple), wrap) for wrap in (TRACED["fullgraph"], lambda net: net))
+    )

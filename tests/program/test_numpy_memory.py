@@ -25,6 +25,12 @@ def nobody_reads_the_array(net, x):
     return x
 
 
+def only_its_shape_is_read(net, x):
+    tensor = torch.from_numpy(array := np.ones(2, np.float32)).mul_(x[0] + 1)
+    size, array = array.shape[0], np.ones(1)
+    return tensor * size * float(array[0])
+
+
 def a_copy_is_written(net, x):
     array = np.zeros(2, np.float32)
     return (
@@ -67,7 +73,7 @@ def history(code, wrap):
     return call(X), call(X), torch.tensor(net.array)
 
 
-FOLLOWED = [the_array_is_written, nobody_reads_the_array, a_copy_is_written]
+FOLLOWED = [the_array_is_written, nobody_reads_the_array, only_its_shape_is_read, a_copy_is_written]
 REFUSED = [
     the_array_is_read,
     it_is_read_in_the_next_turn,

@@ -245,3 +245,20 @@ def test_a_warning_that_raises_costs_a_step_no_weights(env):
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="the user's"):
         step(X)
     assert_same(net.fc.weight, before)
+
+
+def test_a_cached_function_warns_once():
+    once = functools.cache(lambda: warnings.warn("once", stacklevel=1))
+    fast = fb.compile(lambda x: once() or x * 2)
+    with warnings.catch_warnings(record=True, action="always") as found:
+        fast(X), fast(X), fast(X)
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("route", ["compiled", "jit"])
+def test_the_length_of_a_large_dataset(route):
+    subset = torch.utils.data.Subset([0], [0] * 2000)
+    call = ROUTES[route](lambda x: x * len(subset))
+    for length in (2000, 2001, 2002):
+        assert call(X)[0, 0] == length
+        subset.indices.append(0)

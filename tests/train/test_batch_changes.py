@@ -114,3 +114,16 @@ def test_a_batch_that_refuses_the_write_costs_no_weights():
         our_step(net := Net(in_place))({"x": x}, torch.zeros(4, 2))
     torch_step(expected := Net(in_place))({"x": torch.ones(4, 2)}, torch.zeros(4, 2))
     assert_same(net.fc.weight, expected.fc.weight)
+
+
+def test_columns_of_one_table_and_a_key_that_a_buffer_has_too():
+    def code(net, batch):
+        net.step = net.step + 1
+        return in_place(net, batch)
+
+    def history(make_step):
+        (net := Net(code)).register_buffer("step", torch.zeros(()))
+        table = torch.ones(4, 4)
+        return make_step(net)({"x": table[:, :2], "step": 0}, table[:, 2:]), table, net.step
+
+    assert_same(history(our_step), history(torch_step))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import traceback
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -380,5 +381,20 @@ def linearize_by(primitive: Any, jvp: Any) -> None:
 def notes_of_outermost_call() -> dict[Any, Any]:
     """A dict that lasts until this thread's outermost call of JAX returns, since its frame holds it."""
     frames = [frame for frame, _ in traceback.walk_stack(None)]
-    call = next((x for x in reversed(frames) if str(x.f_globals.get("__name__")).startswith("jax.")), None)
-    return {} if call is None else call.f_locals.setdefault("<flaxbridge notes>", {})
+    return _notes_of(next((x for x in reversed(frames) if _home(x).startswith("jax.")), None))
+
+
+def notes_of_traced_function() -> dict[Any, Any]:
+    """Likewise, until the innermost function that JAX traces returns. So it may hold tracers."""
+    for frame, caller in itertools.pairwise(frame for frame, _ in traceback.walk_stack(None)):
+        if _home(caller).startswith("jax.") and not _home(caller).endswith(".traceback_util"):
+            return _notes_of(frame)
+    return {}
+
+
+def _home(frame: Any) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def _notes_of(frame: Any) -> dict[Any, Any]:
+    return {} if frame is None else frame.f_locals.setdefault("<flaxbridge notes>", {})

@@ -47,9 +47,9 @@ def note(results: Any) -> None:
         context.closed_over |= behind(results)
 
 
-def linked(results: list[Any], weights: dict[int, torch.Tensor]) -> list[Any]:
+def linked(results: list[Any], weights: dict[int, torch.Tensor], error: str | None = None) -> list[Any]:
     """In a trace, JAX has the weights' gradient. Otherwise a backward pass that asks for it raises."""
-    sources, error = list(weights.values()), None if context.tracing() else _NO_GRADIENT
+    sources, error = list(weights.values()), error or (None if context.tracing() else _NO_GRADIENT)
 
     def link(x: torch.Tensor) -> torch.Tensor:
         return x + autograd.link([x.new_full((), -0.0)], sources, error)[0]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -17,8 +18,9 @@ import torch
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.interpreters import ad
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.weak import WeakIdKeyDictionary
 
-from flaxbridge.base import dtypes, eager, errors
+from flaxbridge.base import dtypes, eager, errors, trees
 from flaxbridge.base.compat import jax_core, torch_autograd, torch_modes
 from flaxbridge.base.failures import Outcome
 from flaxbridge.dispatch import randomness
@@ -38,6 +40,8 @@ _MAX_ORDER = 3
 # Up to so many results, a backward that takes None is traced for each set of them.
 _MAX_OPTIONAL = 4
 _TAKES_NONE = "_flaxbridge_takes_none"
+_originals = WeakIdKeyDictionary()
+"""By the copies that custom functions were given in their places."""
 
 Rule = Callable[[list[Any]], Sequence[Any]]
 Case = tuple[int, ...]
@@ -87,6 +91,8 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
         proxies[i] = (
             given[i] if given[i].requires_grad else from_view(source._view, source._layout).requires_grad_()
         ).clone()
+        if given[i].requires_grad:
+            _originals[proxies[i]] = weakref.ref(given[i])
     inputs = [array_of(proxies[i]) for i in positions]
     edges = [torch.autograd.graph.get_gradient_edge(proxies[i]) for i in positions]
     result = _apply_natively(cls, proxies[: len(args)], dict(zip(kwargs, proxies[len(args) :], strict=True)))
@@ -101,6 +107,15 @@ def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
             given[i].copy_(proxies[i])
         results = tuple(given[i] if x is proxies[i] else x for x in results)
     return results if isinstance(result, tuple) else results[0]
+
+
+def with_originals(inputs: Any) -> Any:
+    """For `torch.autograd.grad` in a `backward` that runs a module again, on the weights that the module holds."""
+
+    def original(x: torch.Tensor) -> torch.Tensor:
+        return x if (found := _originals.get(x, lambda: None)()) is None else found
+
+    return trees.map_leaves(original, inputs, trees.is_tensor) if _originals else inputs
 
 
 def set_materialize_grads(original: Any, ctx: Any, value: bool) -> None:
@@ -150,8 +165,9 @@ def register_hook(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return [gradients[0] if changed is None else changed]
 
     if may_get_gradient(tensor):
-        with late_reads.watching(handle.hooks_dict_ref()):
-            attach([array_of(tensor)], [tensor], backward)
+        table = handle.hooks_dict_ref()
+        with late_reads.watching(hook):
+            attach([array_of(tensor)], [tensor], backward, was_removed=lambda: handle.id not in table)
     tensor._view.was_read = False
     return handle
 
@@ -264,9 +280,14 @@ class Backward:
 
 
 def attach(
-    inputs: list[jax.Array], outputs: list[Tensor], backward: Rule, cases: Sequence[Case] = ()
+    inputs: list[jax.Array],
+    outputs: list[Tensor],
+    backward: Rule,
+    cases: Sequence[Case] = (),
+    was_removed: Callable[[], bool] = bool,
 ) -> None:
-    """Has JAX take the gradient of `outputs` with respect to `inputs` from `backward`."""
+    """Has JAX take the gradient of `outputs` with respect to `inputs` from `backward`, unless that is a hook that
+    `was_removed` by then."""
     primals = [values.stop_gradient(array_of(output)) for output in outputs]
     for output, primal in zip(outputs, primals, strict=True):
         output._view.take_gradient_from(primal)
@@ -286,6 +307,8 @@ def attach(
         return results, [x if link is None else results[link] for x, link in zip(saved, links, strict=True)]
 
     def pull_back(saved: Any, cotangents: Any) -> Any:
+        if was_removed():
+            return cotangents, None, None
         case = tuple(i for i, x in enumerate(cotangents) if not isinstance(x, SymbolicZero))
         if case and case not in programs:
             raise NotImplementedError(

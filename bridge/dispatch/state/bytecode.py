@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import dis
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -147,12 +148,19 @@ def loaded_later(code: CodeType, offset: int) -> set[str]:
     steps = list(dis.get_instructions(code))
     later = [x for x in steps if x.offset > offset]
     start = min((x.argval for x in later if "BACKWARD" in x.opname), default=offset)
-    first: dict[str, bool] = {}
-    for step in (*later, *(x for x in steps if start <= x.offset < offset)):
+    first, has_branched = dict[str, bool](), False
+    for step, following in itertools.pairwise(
+        (*later, *(x for x in steps if start <= x.offset <= offset), steps[0])
+    ):
         accesses = re.findall("(LOAD|STORE)_(?:FAST|DEREF|CLOSURE)", step.opname)
         names = step.argval if type(step.argval) is tuple else [step.argval]  # Two, from Python 3.13.
+        if following.opname == "LOAD_ATTR" and following.argval in ("shape", "dtype", "ndim", "size"):
+            accesses = accesses[:-1]
+        has_branched |= "JUMP" in step.opname or step.opname == "FOR_ITER"
         for access, name in zip(accesses, names, strict=False):
-            if access == "LOAD" or step.offset < offset:  # A later store may be on another branch.
+            if (
+                access == "LOAD" or step.offset < offset or not has_branched
+            ):  # A store may be on another branch.
                 first.setdefault(name, access == "LOAD")
     return {name for name, is_loaded in first.items() if is_loaded}
 

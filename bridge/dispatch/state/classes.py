@@ -35,12 +35,15 @@ def _is_under(home: str, packages: tuple[str, ...]) -> bool:
 def is_record(cls: type) -> bool:
     """Whether a library's code reads its attributes, so that all count and not only those that a line names."""
     homes = {str(base.__module__) for base in cls.__mro__} - {"collections.abc"}
-    if any(home.startswith(_RECORDS) for home in homes):
-        return True
+    return any(home.startswith(_RECORDS) for home in homes) or is_librarys(cls)
+
+
+def is_librarys(cls: type) -> bool:
+    """Whether it is a library's own class for data, such as a dataset's."""
     home = str(cls.__module__)
     has_attributes = cls.__flags__ & _WRITTEN_IN_PYTHON and (cls.__dictoffset__ or hasattr(cls, "__slots__"))
     is_data = _is_under(home, _DATA_OF_TORCH) or not _is_under(home, _MACHINERY)
-    return bool(has_attributes) and lines.is_library(home) and is_data
+    return bool(has_attributes) and lines.is_library(home) and is_data and not home.startswith(_RECORDS)
 
 
 def follows_attributes(cls: type) -> bool:

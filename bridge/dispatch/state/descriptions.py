@@ -16,6 +16,7 @@ from flaxbridge.dispatch.state.classes import follows_attributes
 _CONTAINERS = list, tuple, set, collections.deque, dict
 _WRAPPERS = types.MethodType, property, staticmethod, classmethod
 _COMPARED_BYTES, _SAMPLES = 2**20, 2**10
+ONLY_LENGTH = {len}
 Keys = Mapping[int, Collection[Any] | None]
 """By a container's id, the keys that count, or None if all do. What the traced code itself changes has none."""
 
@@ -39,6 +40,10 @@ class Description:
         cls, counted = type(x), self._keys.get(id(x))
         if issubclass(cls, places.ATOMS):
             return cls, repr(x) if issubclass(cls, float | complex | slice | np.inexact) else x
+        if counted == ONLY_LENGTH:
+            self.skipped.append(x)
+            self.is_elusive = True
+            return cls, id(x), len(x)
         if counted == () or id(x) in outer:
             self.skipped.append(x)
             return cls

@@ -66,7 +66,10 @@ class Change:
     def counts_or_draws(self, reads: Reads) -> bool:
         """Whether it is a generator's, or a `+=` on a number of a module, a class or the globals."""
         kind = self.place.kind
-        is_counter = kind in (places.NAMESPACE, places.CLASS) and "increment" in reads.uses[self.key]
+        is_counter = kind in (places.NAMESPACE, places.CLASS) and reads.uses[self.key] & {
+            "increment",
+            "store",
+        } == {"increment"}
         return kind in places.GENERATORS or (is_counter and type(self.value) in (int, float))
 
     def keeps_form(self) -> bool:

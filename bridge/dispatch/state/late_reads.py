@@ -19,7 +19,7 @@ from flaxbridge.dispatch.state import lines, places
 from flaxbridge.dispatch.state.places import ABSENT, Place, same
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.tensor.context import context
-from flaxbridge.tensor.tensor import Tensor
+from flaxbridge.tensor.tensor import Tensor, is_traced
 
 _READER = "a gradient hook or a custom backward"
 
@@ -35,6 +35,8 @@ class Read(NamedTuple):
     version: Any = None
     is_settled: bool = False
     is_buffer: bool = False
+    only_its_form: bool = False
+    """It is a traced tensor whose values the code has not used."""
 
     def now(self, inputs: Sequence[Any] = ()) -> Read:
         place = self.place
@@ -43,6 +45,8 @@ class Read(NamedTuple):
 
     def holds(self) -> bool:
         x = self.value if self.place is None else self.now().value
+        if self.only_its_form and isinstance(x, Tensor) and isinstance(self.value, Tensor):
+            return x._layout[::3] == self.value._layout[::3]
         return same(x, self.value) and _version(x) == self.version
 
 
@@ -62,33 +66,54 @@ def _keys_read(place: Place, reads: Reads) -> set[Any]:
     return {x for x in keys - torch_modules.NOT_ATTRIBUTES if not str(x).startswith("__")}
 
 
+class _Reads(Reads):
+    handles_effects = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.read_before: dict[Any, bool] = {}
+        """By the views of the traced tensors in reach, whose marks are cleared meanwhile."""
+
+    def _explore(self, x: Any, place: Place | None, key: Any, label: str) -> None:
+        if issubclass(type(x), Tensor):
+            self.read_before.setdefault(x._view, x._view.was_read)
+            x._view.was_read = False
+        super()._explore(x, place, key, label)
+
+
 @contextlib.contextmanager
 def watching(*roots: Any) -> Iterator[None]:
     """A block that traces the backward code to which the `roots` lead."""
-    reads = Reads()
-    reads.handles_effects = False
-    for root in roots:
-        reads.visit(root)
-    with lines.reported_to(reads):
-        yield
-    if context.scope is not None:
-        context.scope.late_reads += _found_by(reads)
+    reads = _Reads()
+    try:
+        for root in roots:
+            reads.visit(root)
+        with lines.reported_to(reads):
+            yield
+        if context.scope is not None:
+            context.scope.late_reads += _found_by(reads)
+    finally:
+        for view, was_read in reads.read_before.items():
+            view.was_read |= was_read
 
 
 def _found_by(reads: Reads) -> Iterator[Read]:
+    traced = {key for key, x in reads.seen.items() if issubclass(type(x), Tensor) and is_traced(x)}
     for holder, group in reads.places.items():
         is_buffer = any(key == torch_modules.SLOT_NAMES[1] for _, key in reads.edges[holder].values())
         for i, place in enumerate(group):
             for key in () if place.kind is places.LIBRARY else _keys_read(place, reads):
-                yield Read(place.name(key), place, key, (holder, i), is_buffer=is_buffer).now()
+                read = Read(place.name(key), place, key, (holder, i), is_buffer=is_buffer).now()
+                is_unused = id(read.value) in traced and not read.value._view.was_read
+                yield read._replace(only_its_form=is_unused)
 
 
 def check(found: Sequence[Read]) -> None:
     """To be called when the code that was traced around the backward code has ended."""
     for read in (x for x in found if not (x.is_settled or x.holds())):
         error = errors.StateError(
-            f"The traced code changes {read.label} after it has set up {_READER} that reads it, or it removes that "
-            "hook. The backward code is traced at once. Give it the value as a default argument, or on `ctx`."
+            f"The traced code changes {read.label} after it has set up {_READER} that reads it. The backward code "
+            "is traced at once. Give it the value as a default argument, or on `ctx`."
         )
         raise eager.would_run(error, f"changes {read.label}, which {_READER} reads,")
 
@@ -101,7 +126,9 @@ def settle(found: list[Read]) -> None:
 def of_the_caller(found: Sequence[Read], call: Reads, inputs: Sequence[Any]) -> list[Read]:
     """Those that the caller can change before the backward pass. `inputs` are the program's traced tensors."""
     positions, kept = {id(x): i for i, x in enumerate(inputs)}, dict[Any, Read]()
-    for read in (x for x in found if issubclass(type(x.value), (torch.Tensor, *places.ATOMS))):
+    for read in (
+        x for x in found if issubclass(type(x.value), (torch.Tensor, *places.ATOMS)) and not x.only_its_form
+    ):
         if (group := call.places.get(read.origin[0], ()))[read.origin[1] :]:
             kept[read.origin, read.key] = read._replace(place=group[read.origin[1]], value=None)
         elif id(read.value) in positions:

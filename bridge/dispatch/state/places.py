@@ -158,6 +158,8 @@ FLAG = Kind(lambda x: {"": x.is_set()})
 # One that was never set can't be told from one that was set to None.
 CONTEXT = Kind(lambda x: {"": x.get(None)}, fill=lambda x, new: x.set(new[""]))
 SETTING = Kind(lambda x: x.ask(), fill=lambda x, new: x.tell(**new))
+LENGTH = Kind(lambda x: {"": len(x)})
+"""Of a long list in a library's object, such as a dataset's indices."""
 REGISTRY = Kind(lambda fn: {"": str(fn.registry)})
 """Of a `singledispatch` function."""
 RESULTS = Kind(lambda cache: {"": lru_caches.oldest_result(cache)})

@@ -31,7 +31,7 @@ from flaxbridge.dispatch.state.places import Kind, Place
 from flaxbridge.tensor.tensor import user_attributes
 
 # Comparing more than this at each call would cost more than compiling saves.
-_MAX_ARRAY_BYTES = 2**26
+_MAX_ARRAY_BYTES, _MAX_LIBRARYS_ITEMS = 2**26, 2**10
 _NNX_BOOKKEEPING = "_pytree__", "_trace_state"
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 # Python and torch look these up with no line of the user's naming them.
@@ -260,6 +260,10 @@ class Search:
         elif issubclass(cls, enum.Enum):
             if not lines.is_installed(cls):
                 self._open(x, places.ATTRIBUTES, f"{label}.{{}}", by_name=True)
+        elif (
+            cls is list and len(x) > _MAX_LIBRARYS_ITEMS and place and classes.is_librarys(type(place.owner))
+        ):
+            self._add(x, places.LENGTH, x, label)
         elif not self._open_special(x, cls, place, key, label):
             self._open_object(x, cls, label)
 

@@ -24,7 +24,7 @@ import torch
 from flaxbridge.base.compat import jax_core, torch_modules, torch_tensor
 from flaxbridge.dispatch.state import lines, places
 from flaxbridge.dispatch.state.baked import BakedTensors
-from flaxbridge.dispatch.state.descriptions import Description, Keys, is_data
+from flaxbridge.dispatch.state.descriptions import ONLY_LENGTH, Description, Keys, is_data
 from flaxbridge.dispatch.state.places import ABSENT, Place
 from flaxbridge.dispatch.state.reads import Reads
 from flaxbridge.dispatch.state.snapshots import Snapshot, identical
@@ -116,6 +116,7 @@ class Surroundings:
         self._names |= reads.names
         everything = [place for group in reads.places.values() for place in group]
         keys: dict[int, Any] = {id(x.owner): _keys_of(x, reads) for x in everything if x.kind is places.ITEMS}
+        keys |= {id(x.owner): ONLY_LENGTH for x in everything if x.kind is places.LENGTH}
         keys |= {id(place.owner): () for place, _ in changed if place.kind.fill is not None}
         for place in everything:
             for owner, read, names in self._ways_to(place, reads):

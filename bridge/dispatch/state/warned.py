@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -44,10 +45,17 @@ def _is_noting() -> bool:
     return _thread.filters is warnings.filters and bool(lines.listeners())
 
 
+def _is_cached() -> bool:
+    """Whether the running code is inside an `lru_cache`, and so would not warn again."""
+    cached = (getattr(x, "__wrapped__", None) for reads in lines.listeners() for x, _ in reads.caches)
+    codes = {id(getattr(fn, "__code__", None)) for fn in cached}
+    return any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(None))
+
+
 def _noting_warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
     frame, home = sys._getframe(1), str(sys._getframe(1).f_globals.get("__name__"))
     # What JAX and flaxbridge say is about the trace, and not about each call.
-    if not _is_noting() or (lines.is_library(home) and not home.startswith("torch.nn.")):
+    if not _is_noting() or (lines.is_library(home) and not home.startswith("torch.nn.")) or _is_cached():
         _warn(message, category, max(stacklevel, 1) + 1, *args, **kwargs)
         return
     for _ in range(stacklevel - 1):
