@@ -7,15 +7,15 @@ import itertools
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.overrides import TorchFunctionMode
 
 from flaxbridge.base import eager, errors, trees
-from flaxbridge.base.compat import torch_autograd, torch_modes, torch_ops, torch_tensor
+from flaxbridge.base.compat import torch_autograd, torch_modes, torch_tensor
 from flaxbridge.compilation import graphs
-from flaxbridge.dispatch import operators
 from flaxbridge.dispatch.gradients import checkpointing, grad_attribute
 from flaxbridge.dispatch.special import plain_only
 from flaxbridge.dispatch.state import lines
@@ -25,6 +25,7 @@ from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, bridged, copy_kind, layout_of, to_host
 
 _REAL = Tensor, torch.Tensor, torch.nn.Parameter
+_LIFTING = torch.ops.aten.lift_fresh.default, torch.ops.aten.lift_fresh_copy.default
 _READERS = {
     getattr(torch.Tensor, name) for name in ("tolist", "item", "numpy", "__bool__", "__int__", "__float__")
 }
@@ -61,6 +62,22 @@ class _Closure(TorchFunctionMode):
         super().__init__()
         self.inputs, self.device = inputs, context.call_device()
         self.examples: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self.borrowed: list[tuple[np.ndarray, bytes, torch.Tensor]] = []
+        """The tensors that the code makes of NumPy's memory, of which export takes a copy when it ends."""
+
+    def _note_borrowed(self, func: Any, source: Any, result: Any) -> None:
+        if func in _LIFTING and type(source) is torch.Tensor and is_borrowed(source):
+            with torch_modes.plain_torch():
+                source = source.numpy()
+        elif not (func in (torch.as_tensor, torch.asarray) and isinstance(source, np.ndarray)):
+            return
+        self.borrowed.append((source, source.tobytes(), result))
+
+    def check_borrowed(self) -> None:
+        if any(
+            array.tobytes() != contents or torch_tensor.version(x) for array, contents, x in self.borrowed
+        ):
+            raise _dropped("a write to memory that a tensor shares with NumPy")
 
     def swap(self, tensor: Any) -> Any:
         if type(tensor) not in _REAL or tensor.is_meta or torch_autograd.func_unwrapped(tensor) is not tensor:
@@ -107,34 +124,11 @@ class _Closure(TorchFunctionMode):
             if func in _READERS and type(args[0]) in _REAL:
                 with torch_modes.plain_torch():
                     return func(to_host(bridged(args[0])), *args[1:], **(kwargs or {}))
-            args, kwargs = jax.tree.map(self.swap, (args, kwargs))
+            first, (args, kwargs) = next(iter(args), None), jax.tree.map(self.swap, (args, kwargs))
+            self._note_borrowed(func, first, result := func(*args, **(kwargs or {})))
             # A write gives its example back, which the code must not keep.
-            return self.original(func(*args, **(kwargs or {})))
+            return self.original(result)
         return func(*args, **(kwargs or {}))
-
-
-class _Borrowed(torch_modes.DispatchMode):
-    """Finds the tensors that the code makes of NumPy's memory, of which export takes a copy when it ends."""
-
-    def __init__(self, closure: _Closure) -> None:
-        super().__init__()
-        self.closure = closure
-        self.found: dict[Any, tuple[Any, bytes]] = {}
-        self.written: list[Any] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if func is torch.ops.aten.lift_fresh_copy.default:
-            with torch_modes.plain_torch():
-                if type(plain := self.closure.original(args[0])) is torch.Tensor and is_borrowed(plain):
-                    self.found[result.untyped_storage()] = (array := plain.numpy()), array.tobytes()
-        elif self.found and torch_ops.is_overload(func):
-            self.written += [x.untyped_storage() for x in operators.written_tensors(func, args, kwargs or {})]
-        return result
-
-    def check(self) -> None:
-        if any(key in self.written or x.tobytes() != contents for key, (x, contents) in self.found.items()):
-            raise _dropped("a write to memory that a tensor shares with NumPy")
 
 
 class _Flat(torch.nn.Module):
@@ -150,9 +144,9 @@ class _Flat(torch.nn.Module):
         for fake, given in zip(inputs, closure.inputs, strict=True):
             copy_kind(given, fake)
         args, kwargs = trees.unflatten(spec, inputs)
-        with closure, _Borrowed(closure) as borrowed:
+        with closure:
             result = fn(*args, **kwargs)
-        borrowed.check()
+        closure.check_borrowed()
         outputs, output_spec = trees.flatten((result, (args, kwargs)), trees.is_tensor)
         outputs = [closure.swap(x) for x in outputs]
         _check_gradients(outputs)

@@ -14,6 +14,7 @@ import transformers as hf
 from jax.sharding import AxisType
 
 import flaxbridge as fb
+from flaxbridge.dispatch.state import lines
 from flaxbridge.generation import cache, decoding
 from tests.models.catalogue import ARCHITECTURES, VOCABULARY
 
@@ -56,7 +57,8 @@ def llama():
 def traces(monkeypatch):
     """Grows by one with each program that is traced."""
     found, run = [], decoding._Decoder.run
-    monkeypatch.setattr(decoding._Decoder, "run", lambda self: found.append(None) or run(self))
+    note = lines.unwatched(lambda: found.append(None))  # Or each call would repeat it.
+    monkeypatch.setattr(decoding._Decoder, "run", lambda self: note() or run(self))
     return found
 
 
