@@ -32,7 +32,8 @@ class _SumOverProcesses(torch.autograd.Function):
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         total = x.clone(memory_format=torch.contiguous_format)
         torch.distributed.all_reduce(total)
-        return total
+        # Dynamo in torch 2.11 gives no gradient through a result that was written in place.
+        return total.clone()
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
