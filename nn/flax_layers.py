@@ -251,8 +251,7 @@ class Layer(torch.nn.Module):
         for norm, old in zip(averaging, before, strict=True):
             norm.average(old)
         if traced.closed_over:
-            leaves, spec = trees.flatten(result, trees.is_tensor)
-            result = trees.unflatten(spec, closed_over.linked(leaves, traced.closed_over, _NO_GRADIENT))
+            result = closed_over.linked(result, traced.closed_over, _NO_GRADIENT)
         return flax_arguments.with_objects(objects, result)
 
     def _members(self) -> dict[str, Any]:

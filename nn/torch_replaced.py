@@ -79,9 +79,8 @@ class _Proxy(torch.nn.Module):
             trees.update_in_place((args, kwargs), arguments)
         # As those of a torch layer with weights, its results require grad.
         trains = any(isinstance(x, nnx.Param) for x in _variables(self._layer).values())
-        leaves, spec = trees.flatten(result, trees.is_tensor)
         weights = {0: torch.zeros((), requires_grad=True)} if trains else {}
-        return trees.unflatten(spec, closed_over.linked(leaves, weights))
+        return closed_over.linked(result, weights)
 
 
 def _variables(layer: Any) -> dict[Any, nnx.Variable]:

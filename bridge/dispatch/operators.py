@@ -142,7 +142,7 @@ def _plain_handler(op: Any, rule: Rule) -> Handler:
 def _missing(op: Any, args: Args, kwargs: Kwargs) -> Any:
     if context.tracing() or op.namespace in ("aten", "prims"):
         raise errors.MissingOperatorError(op)
-    return foreign.run(op, args, kwargs, written_tensors(op, args, kwargs))
+    return foreign.run(op, args, kwargs, _written_tensors(op, args, kwargs))
 
 
 def only_in_torch(func: Any) -> Any:
@@ -157,7 +157,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     if context.running.count(op) >= _MAX_SELF_CALLS:
         raise errors.MissingOperatorError(op)
     schema, blocked = torch_ops.schema(op), context.blocks_gradient()
-    written = [t for t in written_tensors(op, args, kwargs) if blocked]
+    written = [t for t in _written_tensors(op, args, kwargs) if blocked]
     before = [value_of(tensor) for tensor in written]
     context.running.append(op)
     try:
@@ -195,7 +195,7 @@ def _decompose(fn: Callable[..., Any], op: Any, args: Args, kwargs: Kwargs) -> A
     return fresh(result)
 
 
-def written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+def _written_tensors(op: Any, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
     schema = torch_ops.schema(op)
     positional = tuple(value for a, value in zip(schema.positional, args, strict=False) if a.written)
     return list(signatures.tensors_in(positional, {name: kwargs[name] for name in schema.outs}))

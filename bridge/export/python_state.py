@@ -15,8 +15,7 @@ def checked(
     module: torch.nn.Module, export: Callable[[], torch.export.ExportedProgram]
 ) -> torch.export.ExportedProgram:
     """`export()`. Code may count its calls or draw a number, as long as its program does not show that."""
-    reads, effects = Reads(), list[Effects]()
-    reads.handles_effects = False
+    reads, effects = Reads(handles_effects=False), list[Effects]()
     # When it ends, torch puts the module's attributes back.
     with module.register_forward_hook(lambda *_: effects.append(Effects(reads))), reads.watching(module):
         first = export()

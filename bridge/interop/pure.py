@@ -67,7 +67,7 @@ def _call(
     trained = [name for name, x in stand_ins.items() if jax_core.differentiating_trace(x._view.storage.value)]
     if trained:
         grad_attribute.check_saved(trees.flatten(result)[0])
-    _refuse_constants(state, trained, closed_over.behind(result))
+        _refuse_constants(state, trained, closed_over.behind(result))
     written = {name: x.tensor for name, x in inputs.items() if x.was_written()}
     weight_aliases.refuse_shared(state.tensors(), [*written, *trained])
     written |= {name: tensor for name, tensor in changes.tensors.items() if name in state.entries}
@@ -81,8 +81,6 @@ def _call(
 
 def _refuse_constants(state: ModuleState, trained: list[str], constants: dict[int, torch.Tensor]) -> None:
     """Raises if one module closes over a weight that another, under the same `jax.grad`, has as an array."""
-    if not trained:
-        return
     notes = jax_core.notes_of_outermost_call()
     names, others = notes.setdefault("trained", {}), notes.setdefault("closed over", set())
     names |= {id(state.entries[name].tensor): f"{type(state.module).__name__}'s {name}" for name in trained}

@@ -85,14 +85,14 @@ class Orders:
         self._known: dict[int, _Rows] = {}
 
     def _of(self, x: torch.Tensor) -> _Rows:
-        return self._known.get(id(x), _Rows(x, _BATCH if depends_on_inputs(x) else None))
+        return self._known.get(id(x), _Rows(x, _BATCH if holds_tracer(x) else None))
 
     def before(self, name: str, args: Any, kwargs: Any, lengths: dict[int, Lengths], by_size: bool) -> _Call:
         """Looks at the operands, which the call may overwrite. With `by_size`, a number follows the batch's size."""
         given = [self._of(x) for x in trees.flatten((args, kwargs), trees.is_tensor)[0] if lengths.get(id(x))]
         if name == "grad":  # Of a custom function, whose inputs may be in several orders.
             return _Call(name)
-        if given and name in ("sort", "argsort") and depends_on_inputs(key := given[0].tensor):
+        if given and name in ("sort", "argsort") and holds_tracer(key := given[0].tensor):
             dim = args[1] if len(args) > 1 else kwargs.get("dim", -1)
             if dim % key.ndim in lengths[id(key)]:
                 return _Call(name, sorts=self._known.setdefault(id(key), given[0]))
@@ -101,7 +101,7 @@ class Orders:
         others = [x for x in given if not any(x.tensor is index for index in on_rows.values())]
         orders, target = {x.order for x in others if not (on_rows and x.tensor is source)}, None
         positions = [x for x in others if x.is_position]
-        mixes = depends_on_inputs(source) and any(
+        mixes = holds_tracer(source) and any(
             x.tensor is index for x in positions for index in indices.values()
         )
         for dim, index in on_rows.items():
@@ -132,7 +132,7 @@ class Orders:
             return call.mixes
         mixes, has_numbers = call.mixes, any(x.tensor.dtype != torch.bool for x in call.positions)
         for x, whole in zip(results, wholes, strict=False):
-            if depends_on_inputs(x):
+            if holds_tracer(x):
                 mixes |= call.misuses or (has_numbers and x.is_floating_point())
                 is_position = has_numbers or (bool(call.positions) and call.order is None)
                 self._known[id(x)] = _Rows(x, call.order, is_position, call.target)
@@ -245,7 +245,7 @@ def _combined(name: str, params: dict[str, Any], shapes: list[Any]) -> list[int]
     return [shapes[0][i] for i in dims]
 
 
-def depends_on_inputs(x: Any) -> bool:
+def holds_tracer(x: Any) -> bool:
     return isinstance(x, Selection) or (isinstance(x, Tensor) and isinstance(value_of(x), values.Tracer))
 
 

@@ -32,7 +32,7 @@ from flaxbridge.tensor import values
 from flaxbridge.tensor.context import context
 from flaxbridge.tensor.tensor import Tensor, array_of, value_of
 from flaxbridge.train import rows
-from flaxbridge.train.rows import depends_on_inputs, mixing
+from flaxbridge.train.rows import holds_tracer, mixing
 
 Shape = tuple[int, ...]
 
@@ -210,11 +210,7 @@ class _OnWhole(Mode):
         if results := _results(name, args, result):
             is_one = trees.is_tensor(result) and not isinstance(result, Selection)
             is_outermost = context.owning_trace() is self._trace  # No share could leave an inner trace.
-            kind = (
-                _kind_of(name, args, kwargs)
-                if is_one and is_outermost and depends_on_inputs(result)
-                else None
-            )
+            kind = _kind_of(name, args, kwargs) if is_one and is_outermost and holds_tracer(result) else None
             numbers, constants = _numbers(name, args, kwargs), list(map(_constant, results))
             shapes = _shapes(results)
             self.totals.calls.append(
@@ -340,7 +336,7 @@ class _OnPart(Mode):
             return x.copy_(constant()) if is_in_place else constant()
         if isinstance(x, Selection):
             raise mixing(cause)
-        if not depends_on_inputs(x):
+        if not holds_tracer(x):
             return x
         bases = [y._view.storage for y in given if isinstance(y, Tensor) and not isinstance(y, Selection)]
         is_view = not is_in_place and any(x._view.storage is base for base in bases)
@@ -402,11 +398,11 @@ def _differing(a: Shape, b: Shape) -> list[int]:
 
 
 def _is_zeros(x: torch.Tensor) -> bool:
-    return not depends_on_inputs(x) and not x.any()
+    return not holds_tracer(x) and not x.any()
 
 
 def _constant(x: Any) -> Any:
-    if depends_on_inputs(x):
+    if holds_tracer(x):
         return None
     if not isinstance(x, Tensor):
         return x.clone

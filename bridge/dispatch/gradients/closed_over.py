@@ -47,13 +47,15 @@ def note(results: Any) -> None:
         context.closed_over |= behind(results)
 
 
-def linked(results: list[Any], weights: dict[int, torch.Tensor], error: str | None = None) -> list[Any]:
+def linked(results: Any, weights: dict[int, torch.Tensor], error: str | None = None) -> Any:
     """In a trace, JAX has the weights' gradient. Otherwise a backward pass that asks for it raises."""
     sources, error = list(weights.values()), error or (None if context.tracing() else _NO_GRADIENT)
 
     def link(x: torch.Tensor) -> torch.Tensor:
+        if not dtypes.is_inexact(x.dtype):
+            return x
         return x + autograd.link([x.new_full((), -0.0)], sources, error)[0]
 
     if not (sources and torch.is_grad_enabled()):
         return results
-    return [link(x) if trees.is_tensor(x) and dtypes.is_inexact(x.dtype) else x for x in results]
+    return trees.map_leaves(link, results, trees.is_tensor)

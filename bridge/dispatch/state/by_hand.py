@@ -69,8 +69,7 @@ def _call(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             end()
     if lines.listeners() or _unwatched_trace() is None:
         return torch_modules.CALL(module, *args, **kwargs)
-    reads = Reads()
-    reads.handles_effects = False
+    reads = Reads(handles_effects=False)
     with reads.watching(module), jit_cache.watching(module):
         result = torch_modules.CALL(module, *args, **kwargs)
     # The jitted function can use what the call keeps, and may have made the objects that the call changes.

@@ -43,8 +43,7 @@ class Outside:
 
     def watched(self, roots: Iterable[Any], arguments: trees.Spec, run: Callable[[], T]) -> tuple[T, Effects]:
         """`run()`, which traces the code that the `roots` lead to, and what it changed."""
-        reads = Reads()
-        reads.handles_effects = False
+        reads = Reads(handles_effects=False)
         reads.visit_arguments(arguments)
         scopes = context.scopes_entered
         with jit_cache.in_sight(reads), reads.watching(*roots):

@@ -67,10 +67,8 @@ def _keys_read(place: Place, reads: Reads) -> set[Any]:
 
 
 class _Reads(Reads):
-    handles_effects = False
-
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(handles_effects=False)
         self.read_before: dict[Any, bool] = {}
         """By the views of the traced tensors in reach, whose marks are cleared meanwhile."""
 

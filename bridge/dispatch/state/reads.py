@@ -29,12 +29,11 @@ class NeedsPython(BaseException):
 
 
 class Reads(Search):
-    handles_effects = True
-    """Whoever watches also repeats or refuses what torch code changes."""
-
-    def __init__(self, *, stops: bool = False, exact: bool = False) -> None:
+    def __init__(self, *, stops: bool = False, exact: bool = False, handles_effects: bool = True) -> None:
         """With `stops`, `NeedsPython` is raised. With `exact`, `note` is told what is read of modules."""
         super().__init__(exact=exact)
+        self.handles_effects = handles_effects
+        """Whoever watches also repeats or refuses what torch code changes."""
         self.stops, self.seeds, self.serial = stops, False, next_serial()
         self.uses: dict[str, set[bytecode.Use]] = collections.defaultdict(set)
         self.assigned: set[tuple[Place, str]] = set()
